@@ -1,0 +1,57 @@
+"""The command line: `python -m keras_seqops build` and `info`."""
+
+import argparse
+import os
+import re
+import sys
+
+from keras_seqops import __version__
+from keras_seqops.kernels._build import build
+from keras_seqops.kernels._cache import Unavailable, installed_frameworks, target_for
+from keras_seqops.kernels._info import describe, report
+
+
+def _architectures(text: str) -> list[int]:
+    words = re.split(r"[,; ]+", text.strip())
+    matches = [re.fullmatch(r"(?:sm_|compute_)?(\d+)\.?(\d)(?:\+PTX)?", word) for word in words]
+    if not all(matches):
+        raise argparse.ArgumentTypeError(f"expected a list like 80,90 or 8.0;9.0, not {text!r}")
+    return [int("".join(match.groups())) for match in matches if match]
+
+
+def _build(architectures: list[int]) -> None:
+    targets = [target_for(framework) for framework in installed_frameworks()]
+    if not targets:
+        print("Nothing to build: the kernels serve TensorFlow and torch, and neither is installed.")
+        return
+    for target, manifest in zip(targets, build(targets, architectures), strict=True):
+        print(f"{target.framework}: built for {describe(manifest)}, in {target.folder}")
+
+
+def _main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m keras_seqops")
+    commands = parser.add_subparsers(dest="command", required=True)
+    builder = commands.add_parser("build", help="compile the kernels for the installed frameworks")
+    builder.add_argument(
+        "--arch",
+        type=_architectures,
+        action="extend",
+        default=[],
+        help="CUDA architectures, such as 80,90 (default: the GPUs present)",
+    )
+    commands.add_parser("info", help="say what is built, what is in use, and if not, why")
+    arguments = parser.parse_args()
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    try:
+        if arguments.command == "build":
+            _build(arguments.arch)
+        else:
+            print(f"keras-seqops {__version__}", *report(), sep="\n")
+    except Unavailable as problem:
+        sys.exit(f"The kernels were not built; everything works without them. {problem}")
+    except ValueError as error:
+        sys.exit(str(error))
+
+
+if __name__ == "__main__":
+    _main()

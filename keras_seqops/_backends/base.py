@@ -1,0 +1,203 @@
+"""What the ops ask of a backend, written in `keras.ops`.
+
+A backend overrides a method only where this form is slow, loses precision or does not export.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_seqops._layout import INT32_MAX, Size, Tensor
+
+Map = Callable[[Tensor], Tensor]
+
+
+class Backend:
+    name: str = keras.config.backend()
+
+    # Looking at tensors
+
+    is_tensor = staticmethod(ops.is_tensor)
+
+    def dtype(self, x: Tensor) -> str:
+        return keras.backend.standardize_dtype(x.dtype)
+
+    def static_shape(self, x: Tensor) -> tuple[int | None, ...]:
+        """The shape to check arguments against, with None where it is unknown."""
+        return tuple(x.shape)
+
+    def shape(self, x: Tensor) -> tuple[Size, ...]:
+        """The shape to compute with."""
+        return ops.shape(x)
+
+    def has_64_bits(self) -> bool:
+        return not hasattr(keras.config, "x64_mode") or keras.config.x64_mode() != "off"
+
+    def host_array(self, value: Any) -> Tensor:
+        """A list or number as an array that can be inspected."""
+        return np.asarray(value)
+
+    def host_values(self, x: Tensor, wait: bool) -> np.ndarray | None:
+        """The values of `x`, or None if it is traced, or on a device and we may not `wait`."""
+        return ops.convert_to_numpy(x)
+
+    def check_when_run(self, rule: Callable[..., None], name: str, values: Sequence[Any]) -> None:
+        """Has a traced program call `rule(name, *arrays)` each time it runs, if it can."""
+
+    def exact_size(self, size: Tensor) -> Size | None:
+        """A computed size as a dimension, or None under a compiler that needs static shapes."""
+        return int(size)
+
+    def infers_shapes_only(self, x: Tensor) -> bool:
+        """Whether `x` is a stand-in that Keras passes through a model to build it."""
+        return False
+
+    # Making tensors
+
+    def convert(self, x: Any, dtype: str | None = None) -> Tensor:
+        return ops.convert_to_tensor(x, dtype)
+
+    def constant(self, value: Any, dtype: str) -> Tensor:
+        return self.convert(np.asarray(value, dtype), dtype)
+
+    def arange(self, size: Size) -> Tensor:
+        return ops.arange(size, dtype="int32")
+
+    def full(self, shape: Sequence[Size], value: Any, dtype: str) -> Tensor:
+        return self.broadcast_to(self.constant(value, dtype), shape)
+
+    # Transformations
+
+    def fused(self, function: Callable[..., Tensor], *arguments: Any) -> Tensor:
+        """Calls `function`, as one program where that beats running it op by op."""
+        return function(*arguments)
+
+    def linear(self, x: Tensor, forward: Map, adjoint: Map) -> Tensor:
+        """`forward(x)`, a linear map. A backend may use `adjoint` in place of autodiff."""
+        return forward(x)
+
+    # Elementwise and shape operations
+
+    broadcast_to = staticmethod(ops.broadcast_to)
+    cast = staticmethod(ops.cast)
+    clip = staticmethod(ops.clip)
+    concatenate = staticmethod(ops.concatenate)
+    exp = staticmethod(ops.exp)
+    expand_dims = staticmethod(ops.expand_dims)
+    reshape = staticmethod(ops.reshape)
+    squeeze = staticmethod(ops.squeeze)
+    stack = staticmethod(ops.stack)
+    stop_gradient = staticmethod(ops.stop_gradient)
+    transpose = staticmethod(ops.transpose)
+    where = staticmethod(ops.where)
+    equal = staticmethod(ops.equal)
+
+    def at_least_one(self, x: Tensor, axis: int) -> Tensor:
+        """`x`, with a step of zeros if `axis` is empty, so that index 0 can be read."""
+        shape = self.shape(x)
+        if not isinstance(shape[axis], int) or shape[axis] > 0:
+            return x
+        zeros = self.full((*shape[:axis], 1, *shape[axis + 1 :]), 0, self.dtype(x))
+        return self.concatenate([x, zeros], axis)
+
+    # Gathers. Every index is in range.
+
+    def take(self, x: Tensor, index: Tensor, axis: int = 0) -> Tensor:
+        return ops.take(x, index, axis=axis)
+
+    def take_padded(self, x: Tensor, sequence: Tensor, position: Tensor, axis: int) -> Tensor:
+        """The rows of padded `x` at each pair of `sequence` and `position` in time."""
+        first, second, *features = self.shape(x)
+        outer, inner = (sequence, position) if axis == 1 else (position, sequence)
+        return self.take(self.reshape(x, (first * second, *features)), outer * second + inner)
+
+    def take_steps(self, x: Tensor, position: Tensor, axis: int) -> Tensor:
+        """The same, where `position` is laid out like padded data of the same batch."""
+        sequence = self.expand_dims(self.arange(self.shape(x)[1 - axis]), axis)
+        return self.take_padded(x, sequence, position, axis)
+
+    def invert_steps(self, order: Tensor, axis: int) -> Tensor:
+        """The inverse of the permutation that `order` holds for each sequence."""
+        first, second = shape = self.shape(order)
+        sequence = self.expand_dims(self.arange(shape[1 - axis]), axis)
+        position = self.broadcast_to(self.expand_dims(self.arange(shape[axis]), 1 - axis), shape)
+        row = sequence * second + order if axis == 1 else order * second + sequence
+        rows = first * second
+        inverse = ops.scatter(
+            self.reshape(row, (rows, 1)), self.reshape(position, (rows,)), (rows,)
+        )
+        return self.reshape(inverse, shape)
+
+    # Reductions
+
+    sum = staticmethod(ops.sum)
+
+    def cumsum(self, x: Tensor, axis: int = 0) -> Tensor:
+        return ops.cumsum(x, axis=axis)
+
+    def extreme(self, x: Tensor, axis: int, mode: str) -> Tensor:
+        """The `"max"` or `"min"` along `axis`. An empty axis gives any value."""
+        reduce = np.max if mode == "max" else np.min  # keras.ops refuses any empty tensor
+        return reduce(self.at_least_one(x, axis), axis)
+
+    def segment_reduce(self, x: Tensor, ids: Tensor, count: Size, mode: str) -> Tensor:
+        """The `"sum"`, `"max"` or `"min"` of rows by sorted `ids`, each below `count`."""
+        if mode == "sum":
+            return ops.segment_sum(x, ids, count)
+        if mode == "max":
+            return ops.segment_max(x, ids, count)
+        flip = (lambda v: -v) if "float" in self.dtype(x) else (lambda v: ~v)
+        return flip(ops.segment_max(flip(x), ids, count))
+
+    def running_max(self, x: Tensor) -> Tensor:
+        """Cumulative maximum of a vector. Each round looks eight times as far back."""
+        size = self.shape(x)[0]
+        position = self.expand_dims(self.arange(size), 1)
+        reach = 1
+        while reach < (size if isinstance(size, int) else INT32_MAX):
+            back = self.convert([min(i * reach, INT32_MAX) for i in range(8)], "int32")
+            x = self.extreme(self.take(x, self.clip(position - back, 0, INT32_MAX)), 1, "max")
+            reach *= 8
+        return x
+
+    # Diagonals. `keras.ops.diagonal` does not export, and may transpose the whole input.
+
+    def diagonal(self, x: Tensor, k: int, axis1: int, axis2: int) -> Tensor:
+        if axis1 > axis2:
+            k, axis1, axis2 = -k, axis2, axis1
+        shape = self.shape(x)
+        height, width = shape[axis1], shape[axis2]
+        between: Size = 1
+        for size in shape[axis1 + 1 : axis2]:
+            between = between * size
+        top, left = max(-k, 0), max(k, 0)
+        count = self.smallest(height - top, width - left)
+        step = self.arange(count)
+        middle = self.expand_dims(self.arange(between), 1)
+        index = ((step + top) * between + middle) * width + step + left
+        before, after = shape[:axis1], shape[axis2 + 1 :]
+        merged = self.reshape(x, (*before, height * between * width, *after))
+        picked = self.take(merged, self.reshape(index, (between * count,)), axis1)
+        picked = self.reshape(picked, (*before, *shape[axis1 + 1 : axis2], count, *after))
+        if not after:
+            return picked
+        others = [axis for axis in range(len(shape) - 1) if axis != axis2 - 1]
+        return self.transpose(picked, (*others, axis2 - 1))
+
+    def diag_embed(self, x: Tensor, k: int) -> Tensor:
+        *leading, count = self.shape(x)
+        dtype, step = self.dtype(x), self.arange(count + abs(k))
+        if k:
+            zeros = self.full((*leading, abs(k)), 0, dtype)
+            x = self.concatenate([zeros, x] if k > 0 else [x, zeros], len(leading))
+        on_diagonal = self.equal(self.expand_dims(step, 1) + k, step)
+        return self.where(on_diagonal, self.expand_dims(x, len(leading)), self.constant(0, dtype))
+
+    def smallest(self, a: Size, b: Size) -> Size:
+        """The smaller of two sizes, and at least 0."""
+        if isinstance(a, int) and isinstance(b, int):
+            return max(min(a, b), 0)
+        return ops.maximum(ops.minimum(a, b), 0)

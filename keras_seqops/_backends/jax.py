@@ -1,0 +1,85 @@
+"""Where JAX departs from the `keras.ops` forms."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import keras
+import numpy as np
+
+from keras_seqops._backends.base import Backend, Map
+from keras_seqops._layout import Size, Tensor
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
+def _call(function: Callable[..., Tensor], tree: Any, static: tuple, arrays: list) -> Tensor:
+    leaves = [s if a is None else a for s, a in zip(static, arrays, strict=True)]
+    return function(*jax.tree.unflatten(tree, leaves))
+
+
+class JaxBackend(Backend):
+    def static_shape(self, x: Tensor) -> tuple[int | None, ...]:
+        # An export traces with symbolic dimensions.
+        return tuple(size if isinstance(size, int) else None for size in x.shape)
+
+    def has_64_bits(self) -> bool:
+        explicit = hasattr(keras.config, "x64_mode") and super().has_64_bits()
+        return explicit or jax.config.jax_enable_x64
+
+    def host_values(self, x: Tensor, wait: bool) -> np.ndarray | None:
+        if isinstance(x, jax.core.Tracer) or not x.is_fully_addressable:
+            return None
+        on_host = all(device.platform == "cpu" for device in x.devices())
+        return np.asarray(x) if wait or on_host else None
+
+    def check_when_run(self, rule: Callable[..., None], name: str, values: Sequence[Any]) -> None:
+        jax.debug.callback(lambda *arrays: rule(name, *map(np.asarray, arrays)), *values)
+
+    def exact_size(self, size: Tensor) -> Size | None:
+        return None if isinstance(size, jax.core.Tracer) else int(size)
+
+    def fused(self, function: Callable[..., Tensor], *arguments: Any) -> Tensor:
+        leaves, tree = jax.tree.flatten(arguments)
+        static = tuple(None if isinstance(leaf, jax.Array) else leaf for leaf in leaves)
+        arrays = [leaf if isinstance(leaf, jax.Array) else None for leaf in leaves]
+        return _call(function, tree, static, arrays)
+
+    def linear(self, x: Tensor, forward: Map, adjoint: Map) -> Tensor:
+        # custom_vjp would rule out forward mode. A map that is its own adjoint here is a reversal,
+        # so also its own inverse: as a linear solve it is differentiated by a gather, not a
+        # scatter, and keeps jvp and vmap.
+        if forward is not adjoint or not jnp.issubdtype(x.dtype, jnp.inexact):
+            return forward(x)
+        return jax.lax.custom_linear_solve(forward, x, lambda _, x: forward(x), symmetric=True)
+
+    def take(self, x: Tensor, index: Tensor, axis: int = 0) -> Tensor:
+        return jnp.take(x, index, axis, mode="clip")
+
+    def take_steps(self, x: Tensor, position: Tensor, axis: int) -> Tensor:
+        # Unlike a flat take, this stays on its device when the batch is sharded.
+        index = position.reshape(position.shape + (1,) * (x.ndim - 2))
+        return jnp.take_along_axis(x, index, axis, mode="clip")
+
+    def invert_steps(self, order: Tensor, axis: int) -> Tensor:
+        position = self.arange(order.shape[axis])
+
+        def invert(row: Tensor) -> Tensor:
+            return jnp.zeros_like(row).at[row].set(position, unique_indices=True)
+
+        return jax.vmap(invert, 1 - axis, 1 - axis)(order)
+
+    def extreme(self, x: Tensor, axis: int, mode: str) -> Tensor:
+        return getattr(jnp, mode)(self.at_least_one(x, axis), axis)
+
+    def segment_reduce(self, x: Tensor, ids: Tensor, count: Size, mode: str) -> Tensor:
+        return getattr(jax.ops, f"segment_{mode}")(x, ids, count, indices_are_sorted=True)
+
+    running_max = staticmethod(jax.lax.cummax)
+
+    def diagonal(self, x: Tensor, k: int, axis1: int, axis2: int) -> Tensor:
+        return jnp.diagonal(x, k, axis1, axis2)
+
+
+BACKEND = JaxBackend()

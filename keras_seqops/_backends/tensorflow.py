@@ -1,0 +1,123 @@
+"""Where TensorFlow departs from the `keras.ops` forms."""
+
+import functools
+import re
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from keras_seqops._backends.base import Backend, Map
+from keras_seqops._layout import Size, Tensor
+
+_EXPORTERS = re.compile(
+    r"keras\.src\..*export|tf2onnx\.|tensorflow\.lite\.|tensorflow\.python\.saved_model\.save"
+)
+
+
+def under_xla() -> bool:
+    return not tf.executing_eagerly() and tf.__internal__.get_enclosing_xla_context() is not None
+
+
+def exporting() -> bool:
+    """Whether an exporter is tracing. Most trace before TensorFlow's own save context opens."""
+    return not tf.executing_eagerly() and any(
+        _EXPORTERS.match(frame.f_globals.get("__name__", ""))
+        for frame, _ in traceback.walk_stack(sys._getframe())
+    )
+
+
+class TensorFlowBackend(Backend):
+    def dtype(self, x: Tensor) -> str:
+        return x.dtype if isinstance(x.dtype, str) else x.dtype.name
+
+    def shape(self, x: Tensor) -> tuple[Size, ...]:
+        static = tuple(x.shape)
+        return super().shape(x) if None in static else static
+
+    def host_values(self, x: Tensor, wait: bool) -> np.ndarray | None:
+        if isinstance(x, tf.__internal__.EagerTensor) and (wait or "CPU" in x.backing_device):
+            return x.numpy()
+        return None
+
+    def check_when_run(self, rule: Callable[..., None], name: str, values: Sequence[Any]) -> None:
+        if not under_xla() and not exporting():
+            tf.numpy_function(functools.partial(rule, name), list(values), [], stateful=True)
+
+    def exact_size(self, size: Tensor) -> Size | None:
+        if tf.executing_eagerly():
+            return int(size)
+        return None if under_xla() else size
+
+    def convert(self, x: Any, dtype: str | None = None) -> Tensor:
+        if isinstance(x, (tf.RaggedTensor, tf.SparseTensor)):
+            raise TypeError(
+                f"Expected a dense tensor, received a {type(x).__name__}. Pass a RaggedTensor "
+                "as `x.values` with `offsets=x.row_splits`."
+            )
+        if not isinstance(x, tf.Tensor) or dtype is not None:
+            # Keras leaves a tf.Variable as it is, which custom gradients cannot take.
+            x = tf.convert_to_tensor(super().convert(x, dtype))
+        return x
+
+    def constant(self, value: Any, dtype: str) -> Tensor:
+        return tf.constant((value or "") if dtype == "string" else np.asarray(value, dtype))
+
+    def linear(self, x: Tensor, forward: Map, adjoint: Map) -> Tensor:
+        # Autodiff of a gather is a scatter into IndexedSlices; the adjoint is another gather.
+        if not (x.dtype.is_floating or x.dtype.is_complex) or exporting():
+            return forward(x)
+
+        @tf.custom_gradient
+        def apply(x: Tensor) -> tuple[Tensor, Map]:
+            return forward(x), lambda g: self.linear(tf.convert_to_tensor(g), adjoint, forward)
+
+        return apply(x)
+
+    where = staticmethod(tf.where)  # keras.ops.where promotes, which narrows 64-bit types
+
+    def at_least_one(self, x: Tensor, axis: int) -> Tensor:
+        if x.shape[axis] is not None:
+            return super().at_least_one(x, axis)
+        # A pad of nothing hands on its input without a copy.
+        missing = tf.maximum(1 - tf.shape(x)[axis], 0)
+        padding = [[0, missing if i == axis else 0] for i in range(x.shape.rank)]
+        result = tf.pad(x, padding, constant_values=self.constant(0, x.dtype.name))
+        result.set_shape(x.shape)
+        return result
+
+    def take(self, x: Tensor, index: Tensor, axis: int = 0) -> Tensor:
+        return tf.gather(x, index, axis=axis)
+
+    def extreme(self, x: Tensor, axis: int, mode: str) -> Tensor:
+        return (tf.reduce_max if mode == "max" else tf.reduce_min)(x, axis)
+
+    def segment_reduce(self, x: Tensor, ids: Tensor, count: Size, mode: str) -> Tensor:
+        return getattr(tf.math, f"unsorted_segment_{mode}")(x, ids, count)
+
+    def running_max(self, x: Tensor) -> Tensor:
+        repair = functools.partial(super().running_max, x)
+        if under_xla() or exporting():
+            return repair()
+        return tf.cond(tf.reduce_any(x[1:] < x[:-1]), repair, lambda: x)
+
+    def diagonal(self, x: Tensor, k: int, axis1: int, axis2: int) -> Tensor:
+        rank = x.shape.rank
+        if min(axis1, axis2) < rank - 2 or not x.shape[-2] or not x.shape[-1] or exporting():
+            gather = super().diagonal
+            return gather(x, k, axis1, axis2)
+        return tf.linalg.diag_part(x, k=k if axis1 < axis2 else -k, padding_value=self._zero(x))
+
+    def diag_embed(self, x: Tensor, k: int) -> Tensor:
+        if x.shape[-1] == 0 or exporting():
+            return super().diag_embed(x, k)
+        return tf.linalg.diag(x, k=k, padding_value=self._zero(x))
+
+    def _zero(self, x: Tensor) -> Tensor:
+        return self.constant(0, x.dtype.name)
+
+
+BACKEND = TensorFlowBackend()

@@ -1,0 +1,1 @@
+"""Checked layouts, the two primitives, and symbolic calls."""

@@ -1,0 +1,204 @@
+"""Turns arguments as users have them into checked tensors and options."""
+
+import numbers
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_seqops._backends import backend
+from keras_seqops._core import rules
+from keras_seqops._dtypes import FLOAT_MAX, INTEGER_RANGE
+from keras_seqops._layout import INT32_MAX, Tensor
+
+X64_SWITCH = (
+    f"64-bit integers are off on the {backend.name} backend: set KERAS_X64_MODE=explicit_x64 "
+    "(before Keras 3.16, JAX_ENABLE_X64=1)"
+)
+
+
+def is_symbolic(x: Any) -> bool:
+    return isinstance(x, keras.KerasTensor)
+
+
+def as_array(name: str, value: Any) -> Tensor:
+    """Something with a shape and a dtype. Host values stay on the host, to be checked there."""
+    if backend.is_tensor(value) or is_symbolic(value):
+        return value
+    if isinstance(value, keras.Variable) or (
+        isinstance(value, (list, tuple)) and value and backend.is_tensor(value[0])
+    ):
+        return backend.convert(value)
+    try:
+        array = backend.host_array(value)
+    except ValueError as error:
+        raise ValueError(
+            f"`{name}` must be rectangular; received rows of different lengths. "
+            "Pad them first, for example with `keras.utils.pad_sequences`."
+        ) from error
+    if not backend.is_tensor(array) and array.dtype.kind in "OSU":
+        raise TypeError(f"`{name}` must hold numbers; received {value!r:.80}.")
+    return array
+
+
+def read_data(name: str, x: Any) -> Tensor:
+    """A backend tensor of the dtype that `x` has, as far as the backend has that dtype."""
+    if is_symbolic(x):
+        return x
+    if backend.is_tensor(x):
+        return backend.convert(x)
+    array = as_array(name, x)
+    if isinstance(x, (list, tuple)) or backend.is_tensor(array):
+        return backend.convert(x)
+    if backend.has_64_bits():
+        return backend.convert(array, array.dtype.name)
+    if array.dtype.name in ("int64", "uint64") and array.size:
+        low, high = INTEGER_RANGE[array.dtype.name.replace("64", "32")]
+        if array.min() < low or array.max() > high:
+            raise ValueError(f"`{name}` holds values that need 64 bits, but {X64_SWITCH}.")
+    return backend.convert(array)
+
+
+def read_integers(name: str, value: Any) -> Tensor:
+    """An array whose dtype can hold whole numbers exactly."""
+    array = as_array(name, value)
+    dtype = backend.dtype(array)
+    if dtype in ("float16", "bfloat16"):
+        raise TypeError(
+            f"`{name}` must be integers, float32 or float64; received {dtype}, which rounds "
+            f"whole numbers above {2048 if dtype == 'float16' else 256}. Mixed precision casts "
+            "the float inputs of a layer or model, so give it an integer dtype."
+        )
+    if "int" not in dtype and dtype not in ("float32", "float64"):
+        hint = " A boolean mask goes in `mask`." if dtype == "bool" and name == "lengths" else ""
+        raise TypeError(f"`{name}` must be integers, float32 or float64; received {dtype}.{hint}")
+    return array
+
+
+def read_vector(name: str, value: Any, batch: int | None = None) -> Tensor:
+    """One whole number per sequence, from shape (batch,) or (batch, 1)."""
+    array = read_integers(name, value)
+    shape = backend.static_shape(array)
+    column = len(shape) == 2 and shape[1] == 1
+    if (len(shape) != 1 and not column) or differ(shape[0], batch):
+        rows = "batch + 1" if name == "offsets" else "batch" if batch is None else batch
+        hint = " A mask goes in `mask`." if len(shape) == 2 and not column else ""
+        raise ValueError(
+            f"`{name}` must have shape ({rows},) or ({rows}, 1); received {shape}.{hint}"
+        )
+    if not column:
+        return array
+    if is_symbolic(array):
+        return keras.KerasTensor(shape[:1], array.dtype)
+    return backend.squeeze(array, 1) if backend.is_tensor(array) else array[:, 0]
+
+
+def differ(a: int | None, b: int | None) -> bool:
+    """Whether two dimensions are known to differ."""
+    return a is not None and b is not None and a != b
+
+
+def verify(rule: Callable[..., None], name: str, *values: Any) -> bool:
+    """Applies `rule` if the values can be read without a stall, and says whether it did."""
+    insist = os.environ.get("KERAS_SEQOPS_CHECK", "0") not in ("0", "")
+    arrays = []
+    for value in values:
+        if backend.is_tensor(value):
+            value = backend.host_values(value, insist)
+        if not isinstance(value, (int, np.ndarray, np.generic)):
+            if insist and not any(is_symbolic(value) for value in values):
+                backend.check_when_run(rule, name, values)
+            return False
+        arrays.append(value)
+    rule(name, *arrays)
+    return True
+
+
+def read_counts(
+    name: str, array: Tensor, rule: Callable[..., None] = rules.counts, limit: Any = INT32_MAX
+) -> tuple[Tensor, bool]:
+    """An int32 or int64 tensor of the values, and whether they are known to pass `rule`."""
+    in_range = verify(rule, name, array, INT32_MAX if limit is None else limit)
+    if not in_range and not isinstance(limit, int):
+        verify(rule, name, array, INT32_MAX)  # the limit is traced, but the values may not be
+    if is_symbolic(array):
+        return array, False
+    if not backend.is_tensor(array):
+        return backend.convert(array.astype("int32"), "int32"), in_range
+    array, dtype = backend.convert(array), backend.dtype(array)
+    if dtype in ("int32", "int64"):
+        return array, in_range
+    if "float" in dtype:
+        # Casting NaN or a huge float to an integer differs between devices.
+        capped = backend.clip(array, 0, 2.0**31 - 128)
+        array = backend.where(array > 0, capped, backend.constant(0, dtype))
+    elif dtype in ("uint32", "uint64"):
+        signed = backend.cast(array, dtype[1:])
+        return backend.where(signed < 0, backend.constant(INT32_MAX, dtype[1:]), signed), in_range
+    return backend.cast(array, "int32"), in_range
+
+
+def read_int(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, (int, np.integer)):
+        raise TypeError(f"`{name}` must be a Python integer; received {value!r}.")
+    return value if isinstance(value, int) else int(value)
+
+
+def read_size(size: Any) -> int | None:
+    if size is None:
+        return None
+    size = read_int("size", size)
+    if not 0 <= size <= INT32_MAX:
+        raise ValueError(f"`size` must be from 0 to {INT32_MAX}; received {size}.")
+    return size
+
+
+def read_time_axis(axis: Any) -> int:
+    if read_int("axis", axis) not in (0, 1):
+        raise ValueError(f"`axis` must be 1 (batch first) or 0 (time first); received {axis}.")
+    return int(axis)
+
+
+def read_axis(name: str, axis: Any, rank: int) -> int:
+    if not -rank <= read_int(name, axis) < rank:
+        raise ValueError(f"`{name}` must be from {-rank} to {rank - 1}; received {axis}.")
+    return int(axis) % rank
+
+
+def read_choice(name: str, value: Any, choices: Sequence[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"`{name}` must be one of {list(choices)}; received {value!r}.")
+    return value
+
+
+def read_number(value: Any) -> Any:
+    """The fill value as a Python number."""
+    if type(value) in (bool, int, float):
+        return value
+    host = backend.host_values(value, True) if backend.is_tensor(value) else value
+    if isinstance(host, (np.ndarray, np.generic)) and host.ndim == 0:
+        host = host.item()
+    if not isinstance(host, numbers.Real):
+        raise TypeError(f"`value` must be one real number, known in advance; received {value!r}.")
+    return host
+
+
+def read_fill(value: Any, dtype: str) -> Any:
+    """The fill value, if `dtype` can hold it."""
+    value = read_number(value)
+    if dtype in INTEGER_RANGE:
+        low, high = INTEGER_RANGE[dtype]
+        if not low <= value <= high or value != int(value):
+            raise ValueError(
+                f"`value` must be a whole number from {low} to {high} for {dtype} data; "
+                f"received {value}."
+            )
+        return int(value)
+    if dtype in FLOAT_MAX and FLOAT_MAX[dtype] < abs(value) < float("inf"):
+        raise ValueError(
+            f"`value` must be infinite or at most {FLOAT_MAX[dtype]:g} in magnitude for {dtype} "
+            f"data; received {value}."
+        )
+    return float(value)

@@ -1,0 +1,97 @@
+"""What makes a value bad, in NumPy. Each rule raises a ValueError that names the first bad row."""
+
+import numpy as np
+
+
+def _refuse(name: str, values: np.ndarray, bad: np.ndarray, expected: str) -> None:
+    if bad.any():
+        place = tuple(int(i) for i in np.argwhere(bad)[0])
+        row = f" in row {place[0]}" if place else ""
+        element = f" (element {place})" if len(place) > 1 else ""
+        raise ValueError(f"`{name}` must {expected}; received {values[place]}{row}{element}.")
+
+
+def whole(name: str, values: np.ndarray) -> None:
+    if values.dtype.kind == "f":
+        bad = ~np.isfinite(values) | (values != np.floor(values))
+        _refuse(name, values, bad, "hold whole numbers")
+
+
+def counts(name: str, values: np.ndarray, limit: int, limit_name: str = "the limit") -> None:
+    whole(name, values)
+    if values.size and not 0 <= values.min() <= values.max() <= limit:
+        _refuse(name, values, values < 0, "not be negative")
+        _refuse(name, values, values > limit, f"not exceed {limit_name}, {limit}")
+
+
+def lengths_in_width(name: str, lengths: np.ndarray, width: int) -> None:
+    counts(name, lengths, width, "the number of time steps")
+
+
+def lengths_in_size(name: str, lengths: np.ndarray, size: int) -> None:
+    counts(name, lengths, size, "`size`")
+
+
+def mask_in_size(name: str, ends: np.ndarray, size: int) -> None:
+    _refuse(name, ends, ends > size, f"have its last valid step within `size`, {size}")
+
+
+def total_in_size(name: str, lengths: np.ndarray, size: int, size_name: str = "`size`") -> None:
+    ends = np.cumsum(lengths, dtype="int64")
+    if ends.size and ends[-1] > size:
+        row = int(np.argmax(ends > size))
+        raise ValueError(
+            f"`{name}` must fit {size_name}, {size} rows; received {ends[-1]} steps in all, "
+            f"and row {row} ends at {ends[row]}."
+        )
+
+
+def total_in_int32(name: str, lengths: np.ndarray, limit: int) -> None:
+    counts(name, lengths, limit)
+    total_in_size(name, lengths, limit, "int32 offsets")
+
+
+def offsets_in_rows(
+    name: str, offsets: np.ndarray, rows: int, rows_name: str = "the number of rows"
+) -> None:
+    counts(name, offsets, rows, rows_name)
+    if offsets[0] != 0:
+        raise ValueError(
+            f"`{name}` must start at 0; received {offsets[0]} in row 0. "
+            "If these are lengths, `lengths_to_offsets` converts them."
+        )
+    falling = offsets[1:] < offsets[:-1]
+    if falling.any():
+        _refuse(name, offsets, np.concatenate([[False], falling]), "never fall")
+
+
+def offsets_in_size(name: str, offsets: np.ndarray, size: int) -> None:
+    offsets_in_rows(name, offsets, size, "`size`")
+
+
+def zero_or_one(name: str, mask: np.ndarray) -> None:
+    _refuse(name, mask, (mask != 0) & (mask != 1), "be boolean or hold only 0 and 1")
+
+
+def slice_in_sequence(name: str, start: np.ndarray, count: np.ndarray, lengths: np.ndarray) -> None:
+    outside = start.astype("int64") + count > lengths
+    if outside.any():
+        row = int(np.argmax(outside))
+        raise ValueError(
+            f"`{name}` must not exceed the length of its sequence; received start {start[row]} "
+            f"and count {count[row]} in row {row}, whose length is {lengths[row]}."
+        )
+
+
+def indices_in_shape(name: str, indices: np.ndarray, largest: np.ndarray, note: str = "") -> None:
+    """`largest` broadcasts against `indices`."""
+    whole(name, indices)
+    bad = (indices < 0) | (indices > largest)
+    if bad.any():
+        limit = np.broadcast_to(largest, indices.shape)[bad][0]
+        _refuse(name, indices, bad, f"lie inside `shape`, from 0 to {limit}{note}")
+
+
+def indices_in_int32(name: str, indices: np.ndarray, largest: np.ndarray) -> None:
+    note = " (a -1 in `shape` goes past int32 with int64 indices and KERAS_X64_MODE=explicit_x64)"
+    indices_in_shape(name, indices, largest, note)

@@ -1,0 +1,80 @@
+"""Lets the ops take `KerasTensor`s, so that they work in functional models and are saved."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import keras
+
+from keras_seqops._backends import backend
+from keras_seqops._core.arguments import as_array, is_symbolic
+from keras_seqops._layout import Layout, Size, Tensor
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_FUNCTIONS: dict[str, Callable[..., Any]] = {}
+
+
+@keras.saving.register_keras_serializable(package="keras_seqops")
+class Op(keras.Operation):
+    """One call of an op in a functional model. The arguments are saved with the model's node."""
+
+    def __init__(self, function: str, name: str | None = None) -> None:
+        if function not in _FUNCTIONS:
+            raise ValueError(f"This keras_seqops has no op {function!r}. Is the model newer?")
+        super().__init__(name=name or f"{function}_op_{keras.backend.get_uid(function + '_op')}")
+        self.function = function
+
+    def call(self, data: Any, **options: Any) -> Any:
+        return _FUNCTIONS[self.function](data, **options)
+
+    def compute_output_spec(self, data: Any, **options: Any) -> Any:
+        # An op returns only shapes and dtypes once it sees that its first argument is symbolic.
+        is_list = self.function == "sequence_concat" and isinstance(data, (list, tuple))
+        return self.call([_spec_of(x) for x in data] if is_list else _spec_of(data), **options)
+
+    def get_config(self) -> dict[str, Any]:
+        return {"name": self.name, "function": self.function}
+
+
+def op(function: Function) -> Function:
+    """Records a call as a node of the model if any argument is symbolic."""
+    name, signature = function.__name__, inspect.signature(function)
+    _FUNCTIONS[name] = function
+
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if not _any_symbolic(args) and not _any_symbolic(kwargs.values()):
+            return function(*args, **kwargs)
+        options = signature.bind(*args, **kwargs).arguments
+        data = options.pop(next(iter(signature.parameters)))
+        return Op(name)(data, **options)
+
+    return cast(Function, wrapper)
+
+
+def spec(shape: tuple[Size, ...], dtype: str) -> Tensor:
+    return keras.KerasTensor(shape, dtype)
+
+
+def rows_spec(shape: tuple[Size, ...], x: Tensor, layout: Layout) -> Tensor:
+    """The rows of `x`, under new leading axes."""
+    return spec((*shape, *x.shape[len(layout.shape) :]), x.dtype)
+
+
+def offsets_spec(batch: int | None) -> Tensor:
+    return spec((None if batch is None else batch + 1,), "int32")
+
+
+def _spec_of(x: Any) -> Tensor:
+    if not is_symbolic(x):
+        x = backend.convert(as_array("x", x))
+    return spec(tuple(x.shape), backend.dtype(x))
+
+
+def _any_symbolic(values: Any) -> bool:
+    for value in values:
+        if is_symbolic(value) or (isinstance(value, (list, tuple)) and _any_symbolic(value)):
+            return True
+    return False

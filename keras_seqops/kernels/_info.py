@@ -1,0 +1,55 @@
+"""What `python -m keras_seqops info` prints."""
+
+from collections.abc import Iterator
+
+from keras_seqops.kernels._cache import FRAMEWORKS, Manifest, Unavailable, installed_frameworks
+from keras_seqops.kernels._library import load
+from keras_seqops.kernels._mode import current_mode
+from keras_seqops.kernels._toolchain import find_cxx
+
+_PLACES = {
+    "tensorflow": "eager calls and Keras's fit, evaluate and predict, outside XLA",
+    "torch": "eager calls, outside torch.compile",
+}
+
+
+def describe(manifest: Manifest) -> str:
+    if not manifest.architectures:
+        return f"CPU only ({manifest.cuda})"
+    architectures = ", ".join(f"sm_{number}" for number in manifest.architectures)
+    return f"CPU, and CUDA {manifest.cuda} for {architectures} with PTX for newer GPUs"
+
+
+def report() -> Iterator[str]:
+    mode = current_mode()
+    yield f"mode: {mode}"
+    for framework in installed_frameworks():
+        library = load(framework)
+        if isinstance(library, Unavailable):
+            yield f"{framework}: not available. {library}"
+            continue
+        yield f"{framework}: built for {describe(library.manifest)}"
+        yield f"  library: {library.path}"
+        yield f"  GPU: {library.gpu_problem or 'ready'}"
+    try:
+        yield f"compiler: {' '.join(find_cxx())}"
+    except Unavailable as problem:
+        yield f"compiler: {problem}"
+    yield f"in use: {_in_use(mode)}"
+
+
+def _in_use(mode: str) -> str:
+    try:
+        import keras
+    except ImportError as error:
+        return f"nothing, because Keras does not import ({error}). Set KERAS_BACKEND."
+    name = keras.config.backend()
+    if name not in FRAMEWORKS:
+        return f"keras.ops, because the {name} backend takes no kernels"
+    if mode == "off":
+        return "keras.ops, because the mode is 'off'"
+    if isinstance(load(name), Unavailable):
+        result = "nothing (ops raise)" if mode == "always" else "keras.ops"
+        return f"{result}, because the {name} kernels are not available"
+    also = ", and your own tf.function" if mode == "always" and name == "tensorflow" else ""
+    return f"the {name} kernels, in {_PLACES[name]}{also}"

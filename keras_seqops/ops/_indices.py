@@ -1,0 +1,226 @@
+"""Between coordinates and flat indices, in integer arithmetic."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from keras_seqops._backends import backend
+from keras_seqops._core import arguments, rules
+from keras_seqops._core.arguments import X64_SWITCH, differ, is_symbolic
+from keras_seqops._core.rows import select
+from keras_seqops._core.symbolic import op, spec
+from keras_seqops._dtypes import INTEGER_RANGE
+from keras_seqops._layout import INT32_MAX, Tensor
+
+MODES = ("raise", "wrap", "clip")
+ORDERS = ("C", "F")
+
+
+@op
+def ravel_multi_index(
+    indices: Any, shape: Sequence[int], *, axis: int = 0, mode: str = "raise", order: str = "C"
+) -> Tensor:
+    """The flat index of each set of coordinates along `axis`, as in NumPy. Not a flatten.
+
+    The slowest-varying dimension of `shape` may be -1. A coordinate outside `shape` is wrapped or
+    clipped if `mode` says so; otherwise it raises, or gives -1 where it cannot be seen.
+
+    >>> show(ravel_multi_index([[1, 2], [3, 0]], (3, 4)))
+    [7, 8]
+    """
+    return ravel(indices, shape, axis, mode, order)
+
+
+@op
+def unravel_index(indices: Any, shape: Sequence[int], *, axis: int = 0, order: str = "C") -> Tensor:
+    """The coordinates of each flat index, along a new `axis`, as in NumPy.
+
+    The slowest-varying dimension of `shape` may be -1. An index outside `shape` raises, or gives
+    -1 for every coordinate where it cannot be seen.
+
+    >>> show(unravel_index([7, 8], (3, 4)))
+    [[1, 2], [3, 0]]
+    """
+    return unravel(indices, shape, axis, order)
+
+
+def ravel(
+    indices: Any, shape: Any, axis: int, mode: str, order: str, mask: Tensor = None
+) -> Tensor:
+    """Where `mask` is false, a bad index gives -1 and never raises."""
+    arguments.read_choice("mode", mode, MODES)
+    sizes, indices = read_shape(shape, order), arguments.read_integers("indices", indices)
+    static = backend.static_shape(indices)
+    if not static:
+        raise ValueError("`indices` must have an axis of coordinates; received shape ().")
+    axis = arguments.read_axis("axis", axis, len(static))
+    if differ(static[axis], len(sizes)):
+        raise ValueError(
+            f"`indices` must have {len(sizes)} coordinates along axis {axis}, one for each "
+            f"dimension of `shape` {sizes}; received shape {static}."
+        )
+    strides = _strides(sizes, order)
+    slowest = 0 if order == "C" else len(sizes) - 1
+    needed = math.prod(sizes)
+    if sizes[slowest] == -1:
+        needed = strides[slowest] * (_reach(indices, axis, slowest) + 1)
+    dtype = _result_dtype(needed - 1, sizes)
+    if is_symbolic(indices):
+        return spec(static[:axis] + static[axis + 1 :], dtype)
+    # An open dimension ends where the flat index would no longer fit.
+    room = (INTEGER_RANGE[dtype][1] + 1) // max(strides[slowest], 1)
+    largest = [(room if size == -1 else size) - 1 for size in sizes]
+    if mode == "raise":
+        limits: list[Any] = largest
+        for _ in static[axis + 1 :]:
+            limits = [[limit] for limit in limits]
+        _verify(indices, mask, limits, -1 in sizes and dtype == "int32")
+    elif 0 in sizes:
+        raise ValueError(f"`shape` must not be empty for `mode` {mode!r}; received {sizes}.")
+    else:
+        arguments.verify(rules.whole, "indices", indices)
+    indices, whole = _integers(indices, dtype)
+    return backend.fused(_ravel, indices, whole, axis, sizes, tuple(largest), strides, mode, dtype)
+
+
+def unravel(indices: Any, shape: Any, axis: int, order: str, mask: Tensor = None) -> Tensor:
+    """Where `mask` is false, a bad index gives -1 and never raises."""
+    sizes, indices = read_shape(shape, order), arguments.read_integers("indices", indices)
+    static = backend.static_shape(indices)
+    axis = arguments.read_axis("axis", axis, len(static) + 1)
+    is_open = -1 in sizes
+    needed = _reach(indices) if is_open else math.prod(sizes) - 1
+    dtype = _result_dtype(needed, sizes)
+    if is_symbolic(indices):
+        return spec((*static[:axis], len(sizes), *static[axis:]), dtype)
+    largest = INTEGER_RANGE[dtype][1] if is_open else needed
+    _verify(indices, mask, largest, is_open and dtype == "int32")
+    indices, whole = _integers(indices, dtype)
+    return backend.fused(_unravel, indices, whole, axis, sizes, largest, order, dtype)
+
+
+def read_shape(shape: Any, order: str = "C") -> tuple[int, ...]:
+    arguments.read_choice("order", order, ORDERS)
+    if isinstance(shape, (int, np.integer)):
+        shape = (shape,)
+    if not hasattr(shape, "__len__") or len(shape) == 0:
+        raise TypeError(f"`shape` must be one or more integers; received {shape!r}.")
+    sizes = tuple(arguments.read_int(f"shape[{i}]", size) for i, size in enumerate(shape))
+    slowest, *others = sizes if order == "C" else sizes[::-1]
+    if slowest < -1 or any(size < (1 if slowest == -1 else 0) for size in others):
+        raise ValueError(
+            f"`shape` must not be negative, but for -1 as its {'first' if order == 'C' else 'last'}"
+            f" dimension when no other is 0; received {sizes}."
+        )
+    if abs(math.prod(sizes)) > INTEGER_RANGE["int64"][1]:
+        raise ValueError(f"`shape` must have fewer than 2**63 elements; received {sizes}.")
+    return sizes
+
+
+def _strides(sizes: tuple[int, ...], order: str) -> tuple[int, ...]:
+    return tuple(
+        math.prod(sizes[i + 1 :] if order == "C" else sizes[:i]) for i in range(len(sizes))
+    )
+
+
+def _reach(indices: Tensor, axis: int | None = None, coordinate: int = 0) -> int:
+    """How far the indices go in an open dimension, as far as that decides the result's dtype.
+
+    Host arrays count by their values. Tensors count by their dtype, so that the dtype of the
+    result is the same eager, traced and symbolic.
+    """
+    if backend.is_tensor(indices) or is_symbolic(indices):
+        return INT32_MAX + 1 if "64" in backend.dtype(indices) and backend.has_64_bits() else 0
+    rules.whole("indices", indices)
+    return int((indices if axis is None else indices.take(coordinate, axis)).max(initial=0))
+
+
+def _result_dtype(largest: int, sizes: tuple[int, ...]) -> str:
+    if max(largest, *sizes, -math.prod(sizes)) <= INT32_MAX:
+        return "int32"
+    if not backend.has_64_bits():
+        raise ValueError(f"`shape` {sizes} and these `indices` need 64 bits, but {X64_SWITCH}.")
+    return "int64"
+
+
+def _verify(indices: Tensor, mask: Tensor, largest: Any, open_int32: bool) -> None:
+    if mask is not None:
+        indices = select(mask, indices)
+    rule = rules.indices_in_int32 if open_int32 else rules.indices_in_shape
+    arguments.verify(rule, "indices", indices, backend.host_array(largest))
+
+
+def _integers(indices: Tensor, result_dtype: str) -> tuple[Tensor, Tensor]:
+    """Signed integers wide enough for the input and the result, and which ones are exact."""
+    if not backend.is_tensor(indices):
+        fits = not indices.size or -INT32_MAX <= indices.min() <= indices.max() <= INT32_MAX
+        indices = arguments.read_data("indices", indices.astype("int32" if fits else "int64"))
+    indices, given = backend.convert(indices), backend.dtype(indices)
+    wide = given in ("int64", "uint64") or (
+        given in ("uint32", "float64") and backend.has_64_bits()
+    )
+    dtype = "int64" if wide else result_dtype
+    if given in ("uint32", "uint64"):
+        indices = backend.cast(indices, dtype)
+        return indices, indices >= 0
+    if "float" not in given:
+        return backend.cast(indices, dtype), None
+    integers = backend.cast(select(abs(indices) < INTEGER_RANGE[dtype][1] + 1.0, indices), dtype)
+    return integers, backend.equal(backend.cast(integers, given), indices)
+
+
+def _ravel(
+    indices: Tensor,
+    whole: Tensor,
+    axis: int,
+    sizes: tuple[int, ...],
+    largest: tuple[int, ...],
+    strides: tuple[int, ...],
+    mode: str,
+    dtype: str,
+) -> Tensor:
+    def number(value: int) -> Tensor:
+        return backend.constant(value, backend.dtype(indices))
+
+    def column(x: Tensor, i: int) -> Tensor:
+        return x[(*[slice(None)] * axis, i)]
+
+    flat, checks = None, []
+    for i, size in enumerate(sizes):
+        coordinate = column(indices, i)
+        if mode == "clip":
+            coordinate = backend.clip(coordinate, number(0), number(largest[i]))
+        elif mode == "wrap" and size != -1:
+            coordinate = coordinate % number(size)
+        else:
+            checks += [coordinate >= 0, coordinate <= number(largest[i])]
+        if whole is not None:
+            checks.append(column(whole, i))
+        term = coordinate if strides[i] == 1 else coordinate * number(strides[i])
+        flat = term if flat is None else flat + term
+    for check in checks[1:]:
+        checks[0] = checks[0] & check
+    return backend.cast(select(checks[0], flat, -1) if checks else flat, dtype)
+
+
+def _unravel(
+    indices: Tensor,
+    whole: Tensor,
+    axis: int,
+    sizes: tuple[int, ...],
+    largest: int,
+    order: str,
+    dtype: str,
+) -> Tensor:
+    inside = (indices >= 0) & (indices <= backend.constant(largest, backend.dtype(indices)))
+    inside = inside if whole is None else inside & whole
+    rest, coordinates = backend.cast(indices, dtype), []
+    for size in sizes[:0:-1] if order == "C" else sizes[:-1]:
+        divisor = backend.constant(max(size, 1), dtype)
+        quotient = rest // divisor
+        coordinates.append(rest - quotient * divisor)
+        rest = quotient
+    coordinates = [select(inside, coordinate, -1) for coordinate in [*coordinates, rest]]
+    return backend.stack(coordinates[::-1] if order == "C" else coordinates, axis)

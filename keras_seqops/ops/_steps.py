@@ -1,0 +1,104 @@
+"""Ops that pick or rearrange steps within the width that the input has."""
+
+from typing import Any
+
+from keras_seqops._backends import backend
+from keras_seqops._core import arguments
+from keras_seqops._core.arguments import is_symbolic
+from keras_seqops._core.move import fill_padding, move, reverse
+from keras_seqops._core.rows import PaddedRows
+from keras_seqops._core.sequences import read_sequences
+from keras_seqops._core.symbolic import op, rows_spec, spec
+from keras_seqops._layout import Layout, Tensor, padded, single
+
+PADDINGS = ("post", "pre")
+
+
+@op
+def sequence_mask(
+    x: Any, lengths: Any = None, *, mask: Any = None, value: Any = 0, axis: int = 1
+) -> Tensor:
+    """Sets the padding of `x` to `value`, which the dtype of `x` must be able to hold.
+
+    >>> show(sequence_mask([[1, 2, 3], [4, 5, 6]], [2, 1], value=-1))
+    [[1, 2, -1], [4, -1, -1]]
+    """
+    x = arguments.read_data("x", x)
+    if len(x.shape) == 1 or isinstance(lengths, int):
+        raise ValueError(
+            "`sequence_mask` takes data with a batch and a time axis, and one length per "
+            f"sequence; received `x` of shape {tuple(x.shape)} and `lengths` {lengths!r}. For a "
+            "boolean mask, as from `tf.sequence_mask`, use `lengths_to_mask(lengths, size)`."
+        )
+    x, layout = read_sequences(x, lengths, mask, None, axis)
+    value = arguments.read_fill(value, backend.dtype(x))
+    return spec(x.shape, x.dtype) if is_symbolic(x) else fill_padding(x, layout, value)
+
+
+@op
+def sequence_first(
+    x: Any, lengths: Any = None, *, mask: Any = None, offsets: Any = None, axis: int = 1
+) -> Tensor:
+    """The first valid step of each sequence, shape (batch, ...); 0 for an empty one.
+
+    >>> show(sequence_first([[1, 2, 3], [4, 5, 6]], mask=[[0, 1, 1], [0, 0, 0]]))
+    [2, 0]
+    """
+    return _first(*read_sequences(x, lengths, mask, offsets, axis))
+
+
+@op
+def sequence_last(
+    x: Any, lengths: Any = None, *, mask: Any = None, offsets: Any = None, axis: int = 1
+) -> Tensor:
+    """The last valid step of each sequence, shape (batch, ...); 0 for an empty one.
+
+    >>> show(sequence_last([[1, 2, 3], [4, 5, 6]], [2, 3]))
+    [2, 6]
+    >>> show(sequence_last([1, 2, 3, 4, 5], offsets=[0, 2, 2, 5]))
+    [2, 0, 5]
+    """
+    x, layout = read_sequences(x, lengths, mask, offsets, axis)
+    return _first(x, layout._replace(backwards=True))
+
+
+@op
+def sequence_reverse(
+    x: Any, lengths: Any = None, *, mask: Any = None, offsets: Any = None, axis: int = 1
+) -> Tensor:
+    """Reverses the valid steps of each sequence. Padding stays where it is.
+
+    >>> show(sequence_reverse([[1, 2, 9], [4, 5, 6]], [2, 3]))
+    [[2, 1, 9], [6, 5, 4]]
+    """
+    x, layout = read_sequences(x, lengths, mask, offsets, axis)
+    return spec(x.shape, x.dtype) if is_symbolic(x) else reverse(x, layout)
+
+
+@op
+def sequence_align(
+    x: Any, lengths: Any = None, *, mask: Any = None, padding: str = "post", axis: int = 1
+) -> tuple[Tensor, Tensor]:
+    """Closes the gaps in each sequence and puts zeros after (`"post"`) or before (`"pre"`) it.
+
+    Returns the values and their mask.
+
+    >>> values, mask = sequence_align([[1, 9, 2]], mask=[[1, 0, 1]], padding="pre")
+    >>> show(values), show(mask)
+    ([[0, 1, 2]], [[False, True, True]])
+    """
+    to_end = arguments.read_choice("padding", padding, PADDINGS) == "pre"
+    x, source = read_sequences(x, lengths, mask, None, axis)
+    if is_symbolic(x):
+        return spec(x.shape, x.dtype), spec(source.shape, "bool")
+    target = padded(source.batch, source.capacity, source.axis)
+    values = move(x, source._replace(backwards=to_end), target._replace(backwards=to_end))
+    rows = PaddedRows(source)
+    step = source.capacity - 1 - rows.position if to_end else rows.position
+    return values, step < rows.spread(rows.lengths)
+
+
+def _first(x: Tensor, layout: Layout) -> Tensor:
+    if is_symbolic(x):
+        return rows_spec((layout.batch,), x, layout)
+    return move(x, layout, single(layout.batch))
