@@ -1,0 +1,120 @@
+"""Layers between all the steps of a sequence and one row for it."""
+
+from typing import Any
+
+from keras_seqops import ops
+from keras_seqops._backends import backend
+from keras_seqops._core import arguments
+from keras_seqops._layout import Tensor
+from keras_seqops.layers._base import SameStepsLayer, SequenceLayer, register
+from keras_seqops.ops._lengths import all_steps
+from keras_seqops.ops._reductions import POOL_MODES
+
+
+@register
+class SequencePool(SequenceLayer):
+    """Reduces the valid steps of each sequence, or gives 0 for an empty one: (batch, ...).
+
+    Args:
+        mode: `"sum"`, `"mean"`, `"sqrt"` (the sum over the root of the length), `"max"`, `"min"`.
+        axis: The time axis, 1 or 0.
+        packed: Whether the input is `[values, offsets]`.
+
+    Call arguments:
+        inputs: `x` with its Keras mask, `[x, lengths]`, `[x, mask]` or `[values, offsets]`.
+
+    Example:
+
+    >>> show(SequencePool(packed=True)([np.array([1.0, 2.0, 5.0]), [0, 2, 2, 3]]))
+    [1.5, 0.0, 5.0]
+    """
+
+    _options = ("mode", "axis", "packed")
+
+    def __init__(
+        self, mode: str = "mean", axis: int = 1, packed: bool = False, **kwargs: Any
+    ) -> None:
+        super().__init__(axis, **kwargs)
+        self.mode = arguments.read_choice("mode", mode, POOL_MODES)
+        self.packed = bool(packed)
+
+    def call(self, inputs: Any, mask: Any = None) -> Tensor:
+        x, where = self._sequences(inputs, mask)
+        return ops.sequence_pool(x, mode=self.mode, **where)
+
+
+@register
+class SequenceSoftmax(SameStepsLayer):
+    """Softmax over the valid steps of each sequence, for each feature. Padding gives 0.
+
+    Args:
+        axis: The time axis, 1 or 0.
+        packed: Whether the input is `[values, offsets]`.
+
+    Call arguments:
+        inputs: `x` with its Keras mask, `[x, lengths]`, `[x, mask]` or `[values, offsets]`.
+
+    Example:
+
+    >>> show(SequenceSoftmax()([np.array([[3.0, 3.0, 9.0]]), [2]]))
+    [[0.5, 0.5, 0.0]]
+    """
+
+    _options = ("axis", "packed")
+
+    def __init__(self, axis: int = 1, packed: bool = False, **kwargs: Any) -> None:
+        super().__init__(axis, **kwargs)
+        self.packed = bool(packed)
+
+    def call(self, inputs: Any, mask: Any = None) -> Tensor:
+        x, where = self._sequences(inputs, mask)
+        return ops.sequence_softmax(x, **where)
+
+
+@register
+class SequenceExpand(SequenceLayer):
+    """Puts row b of `x` (batch, ...) at each step of sequence b, and zeros in the padding.
+
+    Args:
+        size: Time steps of the output, or rows if packed. A compiler that needs static shapes
+            needs it, unless the input has a mask.
+        axis: The time axis of the output, 1 or 0.
+        packed: Whether the input is `[x, offsets]` and the output packed.
+
+    Call arguments:
+        inputs: `[x, lengths]`, `[x, mask]` or `[x, offsets]`.
+
+    Example:
+
+    >>> show(SequenceExpand(size=3)([np.array([7, 8]), [1, 2]]))
+    [[7, 0, 0], [8, 8, 0]]
+    """
+
+    _options = ("size", "axis", "packed")
+
+    def __init__(
+        self, size: int | None = None, axis: int = 1, packed: bool = False, **kwargs: Any
+    ) -> None:
+        super().__init__(axis, **kwargs)
+        self.size = arguments.read_size(size)
+        self.packed = bool(packed)
+
+    @property
+    def _forms(self) -> tuple[str, ...]:
+        return ("[x, offsets]",) if self.packed else ("[x, lengths]", "[x, mask]")
+
+    def _steps_of(self, x: Tensor, given: Tensor) -> tuple[int | None, ...]:
+        batch, width = (*backend.static_shape(x), None)[0], backend.static_shape(given)[self.axis]
+        return (batch, width) if self.axis == 1 else (width, batch)
+
+    def call(self, inputs: Any, mask: Any = None) -> Tensor:
+        if not isinstance(inputs, list) or len(inputs) != 2:
+            raise self._usage_error(inputs)
+        x, where = self._sequences(inputs, None)
+        return ops.sequence_expand(x, size=self.size, **where)
+
+    def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
+        if not self._carries_mask:
+            return None
+        x, where = self._sequences(inputs, None)
+        return ops.sequence_expand(all_steps(x, 1), size=self.size, **where)

@@ -1,0 +1,179 @@
+"""Layers that pick or rearrange steps within the width that the input has."""
+
+from typing import Any
+
+from keras_seqops import ops
+from keras_seqops._core import arguments
+from keras_seqops._layout import Tensor
+from keras_seqops.layers._base import OpLayer, SameStepsLayer, SequenceLayer, register
+from keras_seqops.ops._lengths import all_steps
+from keras_seqops.ops._steps import PADDINGS
+
+
+@register
+class SequenceMask(SameStepsLayer):
+    """Sets the padding to `value`, and gives the output the Keras mask of the valid steps.
+
+    Args:
+        value: What the padding becomes. The data's dtype must be able to hold it.
+        axis: The time axis, 1 or 0.
+
+    Call arguments:
+        inputs: `x` with its Keras mask, `[x, lengths]` or `[x, mask]`.
+
+    Example:
+
+    >>> show(SequenceMask(value=-1)([np.array([[1, 2, 3], [4, 5, 6]]), [2, 1]]))
+    [[1, 2, -1], [4, -1, -1]]
+    """
+
+    _options = ("value", "axis")
+
+    def __init__(self, value: Any = 0, axis: int = 1, **kwargs: Any) -> None:
+        super().__init__(axis, **kwargs)
+        self.value = arguments.read_number(value)
+
+    def call(self, inputs: Any, mask: Any = None) -> Tensor:
+        x, where = self._sequences(inputs, mask)
+        return ops.sequence_mask(x, value=self.value, **where)
+
+
+@register
+class SequenceFirst(SequenceLayer):
+    """Takes the first valid step of each sequence, or 0 for an empty one: (batch, ...).
+
+    Args:
+        axis: The time axis, 1 or 0.
+        packed: Whether the input is `[values, offsets]`.
+
+    Call arguments:
+        inputs: `x` with its Keras mask, `[x, lengths]`, `[x, mask]` or `[values, offsets]`.
+
+    Example:
+
+    >>> show(SequenceFirst()([np.array([[1, 2, 3]]), [[False, True, True]]]))
+    [2]
+    """
+
+    _options = ("axis", "packed")
+
+    def __init__(self, axis: int = 1, packed: bool = False, **kwargs: Any) -> None:
+        super().__init__(axis, **kwargs)
+        self.packed = bool(packed)
+
+    def call(self, inputs: Any, mask: Any = None) -> Tensor:
+        x, where = self._sequences(inputs, mask)
+        return ops.sequence_first(x, **where)
+
+
+@register
+class SequenceLast(SequenceLayer):
+    """Takes the last valid step of each sequence, or 0 for an empty one: (batch, ...).
+
+    Args:
+        axis: The time axis, 1 or 0.
+        packed: Whether the input is `[values, offsets]`.
+
+    Call arguments:
+        inputs: `x` with its Keras mask, `[x, lengths]`, `[x, mask]` or `[values, offsets]`.
+
+    Example:
+
+    >>> show(SequenceLast()([np.array([[1, 2, 3], [4, 5, 6]]), [2, 3]]))
+    [2, 6]
+    """
+
+    _options = ("axis", "packed")
+
+    def __init__(self, axis: int = 1, packed: bool = False, **kwargs: Any) -> None:
+        super().__init__(axis, **kwargs)
+        self.packed = bool(packed)
+
+    def call(self, inputs: Any, mask: Any = None) -> Tensor:
+        x, where = self._sequences(inputs, mask)
+        return ops.sequence_last(x, **where)
+
+
+@register
+class SequenceReverse(SameStepsLayer):
+    """Reverses the valid steps of each sequence. Padding stays where it is.
+
+    Args:
+        axis: The time axis, 1 or 0.
+        packed: Whether the input is `[values, offsets]`.
+
+    Call arguments:
+        inputs: `x` with its Keras mask, `[x, lengths]`, `[x, mask]` or `[values, offsets]`.
+
+    Example:
+
+    >>> show(SequenceReverse()([np.array([[1, 2, 9], [4, 5, 6]]), [2, 3]]))
+    [[2, 1, 9], [6, 5, 4]]
+    """
+
+    _options = ("axis", "packed")
+
+    def __init__(self, axis: int = 1, packed: bool = False, **kwargs: Any) -> None:
+        super().__init__(axis, **kwargs)
+        self.packed = bool(packed)
+
+    def call(self, inputs: Any, mask: Any = None) -> Tensor:
+        x, where = self._sequences(inputs, mask)
+        return ops.sequence_reverse(x, **where)
+
+
+@register
+class SequenceAlign(SequenceLayer):
+    """Closes the gaps in each sequence and pads it on one side. The Keras mask moves with it.
+
+    Args:
+        padding: `"post"` puts zeros after each sequence, `"pre"` before it.
+        axis: The time axis, 1 or 0.
+
+    Call arguments:
+        inputs: `x` with its Keras mask, `[x, lengths]` or `[x, mask]`.
+
+    Example:
+
+    >>> show(SequenceAlign("pre")([np.array([[1, 2, 9]]), [2]]))
+    [[0, 1, 2]]
+    """
+
+    _options = ("padding", "axis")
+
+    def __init__(self, padding: str = "post", axis: int = 1, **kwargs: Any) -> None:
+        super().__init__(axis, **kwargs)
+        self.padding = arguments.read_choice("padding", padding, PADDINGS)
+
+    def call(self, inputs: Any, mask: Any = None) -> Tensor:
+        x, where = self._sequences(inputs, mask)
+        return ops.sequence_align(x, padding=self.padding, **where)[0]
+
+    def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
+        if not self._carries_mask:
+            return None
+        x, where = self._sequences(inputs, previous_mask)
+        return ops.sequence_align(all_steps(x, 2), padding=self.padding, **where)[1]
+
+
+@register
+class SequenceLengths(OpLayer):
+    """Counts the valid steps of each sequence, as int32 (batch,).
+
+    Call it before a layer that drops the Keras mask; `SequenceMask` restores the mask afterwards.
+
+    Call arguments:
+        inputs: `x` (batch, time, ...) with a Keras mask. Without one, every step counts.
+
+    Example:
+
+    >>> x = keras.layers.Masking()(np.array([[[1.0], [2.0], [0.0]]]))
+    >>> show(SequenceLengths()(x))
+    [2]
+    """
+
+    def call(self, inputs: Any, mask: Any = None) -> Tensor:
+        x = self._only(inputs)
+        if len(x.shape) < 2:
+            raise ValueError(f"`x` must have shape (batch, time, ...); received {tuple(x.shape)}.")
+        return ops.mask_to_lengths(all_steps(x, 2) if mask is None else mask)
