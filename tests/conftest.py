@@ -1,0 +1,29 @@
+import os
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+# Otherwise JAX and torch narrow the 64-bit cases. test_64_bits.py covers the default.
+os.environ.setdefault("KERAS_X64_MODE", "explicit_x64")
+
+import pytest
+
+from keras_seqops.kernels._library import Library, load
+from tests.frameworks import BACKEND, KERNELS_ON
+
+
+def pytest_configure():
+    if KERNELS_ON and not isinstance(problem := load(BACKEND), Library):
+        raise pytest.UsageError(f"{problem} Or test without them: KERAS_SEQOPS_KERNELS=off.")
+
+
+@pytest.fixture
+def kernel_calls():
+    """A function that gives the number of kernel calls run since it was last called."""
+    core = load(BACKEND).core
+    last = core.seqops_cpu_calls()
+
+    def count():
+        nonlocal last
+        before, last = last, core.seqops_cpu_calls()
+        return last - before
+
+    return count
