@@ -3,6 +3,8 @@ import os
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 # Otherwise JAX and torch narrow the 64-bit cases. test_64_bits.py covers the default.
 os.environ.setdefault("KERAS_X64_MODE", "explicit_x64")
+# The tests compile thousands of tiny programs, and do not care how fast those run.
+os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 
 import pytest
 

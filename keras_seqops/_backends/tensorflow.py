@@ -100,8 +100,15 @@ class TensorFlowBackend(Backend):
 
     def running_max(self, x: Tensor) -> Tensor:
         repair = functools.partial(super().running_max, x)
-        if under_xla() or exporting():
+        if exporting():
             return repair()
+        if under_xla():
+            from tensorflow.compiler.tf2xla.python import xla
+
+            larger = tf.function(tf.maximum).get_concrete_function(*[tf.TensorSpec((), x.dtype)] * 2)
+            window = tf.shape(x)
+            result = xla.reduce_window(x, 0, larger, window, [1], padding=[[window[0] - 1, 0]], base_dilations=[1], window_dilations=[1])
+            return tf.reshape(result, window)
         return tf.cond(tf.reduce_any(x[1:] < x[:-1]), repair, lambda: x)
 
     def diagonal(self, x: Tensor, k: int, axis1: int, axis2: int) -> Tensor:

@@ -50,8 +50,10 @@ def read_data(name: str, x: Any) -> Tensor:
     if backend.is_tensor(x):
         return backend.convert(x)
     array = as_array(name, x)
-    if isinstance(x, (list, tuple)) or backend.is_tensor(array):
+    if isinstance(x, (list, tuple)):
         return backend.convert(x)
+    if backend.is_tensor(array):
+        return keras.ops.convert_to_tensor(array)
     if backend.has_64_bits():
         return backend.convert(array, array.dtype.name)
     if array.dtype.name in ("int64", "uint64") and array.size:

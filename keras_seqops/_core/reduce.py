@@ -55,16 +55,14 @@ def _extreme(x: Tensor, rows: Rows, mode: str) -> Tensor:
     if dtype in INTEGER_RANGE:
         return select(rows.lengths > 0, best)
     # Autodiff would share the gradient among ties. The first NaN wins, or else the first best.
-    position = like(rows.position, x)
-    rank = backend.where(
-        backend.equal(x, rows.spread(best)),
-        position,
-        backend.where(
-            backend.equal(x, x), backend.constant(INT32_MAX, "int32"), position - INT32_MAX
-        ),
-    )
-    winner = backend.equal(rank, rows.spread(rows.reduce(rank, "min", INT32_MAX)))
-    return rows.reduce(select(winner, x), "sum")
+    position, none = like(rows.position, x), backend.constant(INT32_MAX, "int32")
+    rank = backend.where(backend.equal(x, rows.spread(best)), position, none)
+    rank = backend.where(backend.equal(x, x), rank, position - INT32_MAX)
+    rank = rows.reduce(rank, "min", INT32_MAX)
+    winner = backend.where(rank < 0, rank + INT32_MAX, rank)
+    # No step equals the best if all are infinite: TensorFlow's segments start from a finite one.
+    winner = backend.where(rank < none, winner, like(rows.end(last=False), winner))
+    return rows.reduce(select(backend.equal(position, rows.spread(winner)), x), "sum")
 
 
 def _softmax(x: Tensor, layout: Layout) -> Tensor:

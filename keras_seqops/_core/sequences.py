@@ -92,4 +92,5 @@ def with_shape(tensor: Tensor, shape: tuple[Size, ...]) -> Tensor:
     if is_symbolic(tensor) or any(size is None for size in shape):
         return tensor
     known = None not in backend.static_shape(tensor) and all(isinstance(s, int) for s in shape)
-    return tensor if known else backend.reshape(tensor, shape)
+    # TensorFlow drops a reshape from one vector to another, hence the further axis.
+    return tensor if known else backend.squeeze(backend.reshape(tensor, (1, *shape)), 0)

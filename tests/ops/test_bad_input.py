@@ -1,0 +1,175 @@
+"""Errors where bad input can be seen, and input in the forms that users have."""
+
+import keras
+import numpy as np
+import pytest
+
+from keras_seqops import ops
+from tests.frameworks import assert_same, has_64_bits, only, show, tensor
+
+X = np.arange(6, dtype="float32").reshape(2, 3)
+ROWS = X.ravel()
+
+BAD_VALUES = [
+    (ops.sequence_last, X, {"lengths": [1, -1]}, r"`lengths` must not be negative.*-1 in row 1"),
+    (ops.sequence_mask, X, {"lengths": [4, 1]}, r"time steps, 3; received 4 in row 0"),
+    (ops.sequence_pool, X, {"lengths": [1, 1.5]}, r"whole numbers; received 1.5 in row 1"),
+    (ops.sequence_pool, X, {"lengths": [np.nan, 1]}, r"whole numbers; received nan in row 0"),
+    (ops.pack, X, {"mask": [[1, 0, 0], [1, 2, 0]]}, r"only 0 and 1; received 2 in row 1"),
+    (ops.sequence_first, ROWS, {"offsets": [2, 4]}, r"start at 0; received 2 in row 0"),
+    (ops.sequence_first, ROWS, {"offsets": [0, 4, 3]}, r"never fall; received 3 in row 2"),
+    (ops.unpack, ROWS, {"offsets": [0, 7]}, r"number of rows, 6; received 7 in row 1"),
+    (ops.sequence_slice, X, {"start": [0, -1], "count": [1, 1]}, r"`start`.*-1 in row 1"),
+    (ops.sequence_slice, X, {"start": [0, 0], "count": [-2, 1]}, r"`count`.*-2 in row 0"),
+    (
+        ops.sequence_slice,
+        ROWS,
+        {"offsets": [0, 4, 6], "start": [0, 1], "count": [4, 2]},
+        r"start 1 and count 2 in row 1, whose length is 2",
+    ),
+    (ops.sequence_slice, X, {"start": [0, 0], "count": [1, 3], "size": 2}, r"`size`, 2.*row 1"),
+    (ops.pack, X, {"lengths": [2, 2], "size": 3}, r"`size`, 3 rows; received 4 steps.*row 1"),
+    (ops.unpack, ROWS, {"offsets": [0, 1, 5], "size": 3}, r"`size`, 3; received 4 in row 1"),
+    (ops.sequence_expand, X, {"lengths": [1, 5], "size": 3}, r"`size`, 3; received 5 in row 1"),
+    (ops.sequence_expand, X, {"offsets": [0, 1, 5], "size": 3}, r"`size`, 3; received 5"),
+    (ops.sequence_expand, X, {"mask": [[1, 0], [0, 1]], "size": 1}, r"`size`, 1.*row 1"),
+    (ops.lengths_to_mask, np.array([1, 5]), {"size": 3}, r"`size`, 3; received 5 in row 1"),
+    (ops.lengths_to_offsets, np.array([2**30] * 2), {}, r"int32 offsets"),
+    (ops.segment_ids, np.array([0, 5]), {"size": 3}, r"`size`, 3; received 5 in row 1"),
+    (ops.offsets_to_lengths, np.array([0, 2, 1]), {}, r"never fall; received 1 in row 2"),
+]
+BAD_CALLS = [
+    (ops.sequence_mask, np.array([1, 2]), {"lengths": 5}, r"lengths_to_mask"),
+    (ops.sequence_mask, np.array([[1], [2]]), {"lengths": 5}, r"lengths_to_mask"),
+    (ops.sequence_last, ROWS, {}, r"`x` must have shape \(batch, time, ...\); received \(6,\)"),
+    (ops.sequence_last, X, {"lengths": [1, 1, 1]}, r"`lengths` must have shape \(2,\).*\(3,\)"),
+    (ops.sequence_last, X, {"lengths": [1]}, r"`lengths` must have shape \(2,\).*\(1,\)"),
+    (ops.sequence_last, X, {"lengths": np.ones((2, 3), "int32")}, r"A mask goes in `mask`"),
+    (ops.sequence_last, X, {"lengths": [True, False]}, r"mask goes in `mask`"),
+    (ops.sequence_last, X, {"lengths": ["1", "2"]}, r"`lengths` must hold numbers"),
+    (ops.sequence_last, X, {"lengths": np.ones(2, "float16")}, r"float16, which rounds.*2048"),
+    (ops.sequence_last, X, {"lengths": np.ones(2, "bfloat16")}, r"bfloat16, which rounds"),
+    (ops.sequence_last, X, {"mask": np.ones((3, 2), bool)}, r"`mask`.*\(2, 3\).*\(3, 2\)"),
+    (ops.sequence_last, X, {"lengths": [1, 1], "mask": X > 0}, r"`lengths` and `mask`"),
+    (ops.sequence_last, X, {"axis": 2}, r"`axis` must be 1 .* or 0 .*received 2"),
+    (ops.sequence_last, X, {"offsets": []}, r"`offsets` must have shape \(batch \+ 1,\)"),
+    (ops.sequence_mask, X.astype("uint8"), {"value": -2.5}, r"0 to 255 for uint8.*-2.5"),
+    (ops.sequence_mask, X.astype("int32"), {"value": np.nan}, r"`value`.*int32.*nan"),
+    (ops.sequence_mask, X.astype("float16"), {"value": -1e9}, r"65504.*float16"),
+    (ops.sequence_mask, X, {"value": [0, 1]}, r"`value` must be one real number"),
+    (ops.sequence_pool, X, {"mode": "avg"}, r"`mode` must be one of.*'avg'"),
+    (ops.sequence_pool, X.astype("int32"), {}, r"mean pooling.*int32"),
+    (ops.sequence_softmax, X.astype("int32"), {}, r"softmax.*int32"),
+    (ops.sequence_align, X, {"padding": "left"}, r"`padding` must be one of.*'left'"),
+    (ops.pack, X, {"size": -1}, r"`size` must be from 0.*-1"),
+    (ops.pack, X, {"size": 2.0}, r"`size` must be a Python integer; received 2.0"),
+    (ops.sequence_expand, X, {}, r"needs one of"),
+    (ops.sequence_expand, X, {"offsets": [0, 1]}, r"each of the 1 sequences; received \(2, 3\)"),
+    (
+        ops.sequence_slice,
+        ROWS,
+        {"offsets": [0, 4, 6], "start": [0, 0, 0], "count": 1},
+        r"`start` must have shape \(2,\).*received \(3,\)",
+    ),
+]
+
+
+def label(value):
+    return getattr(value, "__name__", "")
+
+
+@pytest.mark.parametrize("as_tensors", [False, True])
+@pytest.mark.parametrize(("op", "x", "arguments", "message"), BAD_VALUES, ids=label)
+def test_bad_values_name_the_row(op, x, arguments, message, as_tensors):
+    if as_tensors:
+        x = keras.ops.convert_to_tensor(x)
+        arguments = {
+            name: keras.ops.convert_to_tensor(value) if isinstance(value, list) else value
+            for name, value in arguments.items()
+        }
+    with pytest.raises(ValueError, match=message):
+        op(x, **arguments)
+
+
+@pytest.mark.parametrize("symbolic", [False, True])
+@pytest.mark.parametrize(("op", "x", "arguments", "message"), BAD_CALLS, ids=label)
+def test_bad_calls_fail_as_early_as_model_construction(op, x, arguments, message, symbolic):
+    x = keras.KerasTensor(x.shape, x.dtype.name) if symbolic else x
+    with pytest.raises((ValueError, TypeError), match=message):
+        op(x, **arguments)
+
+
+@pytest.mark.parametrize(
+    ("xs", "arguments", "message"),
+    [
+        (X, {}, r"`xs` must be a list"),
+        ([X, X], {"lengths": [[1, 1]]}, r"an entry for each of the 2"),
+        ([X, X[:1]], {}, r"`xs\[1\]` must have the batch and features"),
+        ([X, X.astype("int32")], {}, r"`xs\[1\]` must have the dtype"),
+        ([X, X], {"size": 5}, r"`size`, 5; received 6 in row 0"),
+        ([ROWS, ROWS], {"offsets": [[0, 6], [0, 1, 6]]}, r"`xs\[1\]` must have the batch"),
+    ],
+)
+def test_bad_concat(xs, arguments, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        ops.sequence_concat(xs, **arguments)
+
+
+def test_unpadded_lists_get_advice():
+    with pytest.raises(ValueError, match="pad_sequences"):
+        ops.sequence_last([[1, 2], [3]])
+
+
+def test_too_many_steps_are_refused_before_any_work():
+    with pytest.raises(ValueError, match="at most 2147483647 steps"):
+        ops.sequence_expand(X, [1, 1], size=2**30)
+
+
+@only("tensorflow")
+def test_ragged_tensors_get_advice():
+    import tensorflow as tf
+
+    ragged = tf.ragged.constant([[1, 2], [3]])
+    with pytest.raises(TypeError, match="row_splits"):
+        ops.sequence_last(ragged)
+    assert show(ops.sequence_last(ragged.values, offsets=ragged.row_splits)) == [2, 3]
+
+
+@only("tensorflow")
+def test_strings_move_too():
+    import tensorflow as tf
+
+    words = tf.constant([["a", "b", "?"], ["?", "?", "?"]])
+    assert show(ops.sequence_last(words, [2, 0])) == [b"b", b""]
+    assert show(ops.sequence_reverse(words, [2, 0]))[0] == [b"b", b"a", b"?"]
+
+
+@pytest.mark.parametrize("shape", [(2,), (2, 1)])
+@pytest.mark.parametrize(
+    "dtype", ["int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64", "float32", "float64"]
+)
+def test_lengths_in_every_form(dtype, shape):
+    lengths = np.array([2, 3], dtype).reshape(shape)
+    forms = [lengths, lengths.tolist(), tuple(lengths.tolist()), list(lengths)]
+    if has_64_bits() or "64" not in dtype:
+        forms.append(tensor(lengths))
+    for given in forms:
+        assert show(ops.sequence_last(X, given)) == [1, 5]
+        assert_same(ops.lengths_to_offsets(given), np.array([0, 2, 5], "int32"))
+
+
+def test_other_forms_of_input():
+    read_only = X[:, ::-1].copy()[:, ::-1]
+    read_only.flags.writeable = False
+    assert show(ops.sequence_last(read_only, np.array([3, 2])[::-1])) == [1, 5]
+    assert show(ops.sequence_last(keras.Variable(X), range(2, 4))) == [1, 5]
+    assert show(ops.sequence_last(X, [tensor(np.array(n, "int32")) for n in (2, 3)])) == [1, 5]
+    assert show(ops.sequence_mask(X, [2, 3], value=np.float32(7), axis=np.int64(1)))[0] == [0, 1, 7]
+    assert show(ops.sequence_last(np.zeros((0, 3), "float32"), [])) == []
+    for dtype in ("uint8", "int32", "float16", "bfloat16", "float32"):
+        assert show(ops.sequence_last(X, mask=np.array([[1, 1, 0], [0, 0, 1]], dtype))) == [1, 5]
+
+
+def test_narrow_lengths_are_compared_with_a_wide_time_axis():
+    x = np.arange(300, dtype="float32")[None]
+    assert show(ops.sequence_last(x, tensor(np.array([100], "int8")))) == [99]

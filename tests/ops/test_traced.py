@@ -1,0 +1,251 @@
+"""What changes under a compiler: bad values are clamped, and shapes may have to be static."""
+
+import numpy as np
+import pytest
+
+from keras_seqops import ops
+from tests import reference
+from tests.cases import draw
+from tests.frameworks import (
+    BACKEND,
+    COMPILERS,
+    assert_same,
+    compiled,
+    first,
+    has_64_bits,
+    numpy,
+    only,
+    show,
+    tensor,
+)
+
+X = np.arange(1, 13, dtype="float32").reshape(4, 3)
+ROWS = X.ravel()
+compilers = pytest.mark.parametrize("compiler", COMPILERS)
+static_compilers = pytest.mark.parametrize("compiler", [c for c in COMPILERS if c != "graph"])
+
+
+def ints(*values):
+    return np.array(values, "int32")
+
+
+def agree(compiler, calls, bad, clamped):
+    """Each of `calls` gives on `bad` arguments what the reference gives on `clamped` ones."""
+    results = compiled(lambda *given: [call(ops, *given) for call in calls], compiler)(*tensor(bad))
+    for call, result in zip(calls, results, strict=True):
+        assert_same(result, call(reference, *clamped), 1e-6)
+
+
+@compilers
+@pytest.mark.parametrize(
+    ("bad", "clamped"),
+    [
+        (ints(-1, 4, 2**31 - 1, -(2**31)), [0, 3, 3, 0]),
+        (np.array([1.9, np.nan, np.inf, -1e20], "float32"), [1, 0, 3, 0]),
+        (np.array([2**32 + 1, -(2**32) + 1, 1, 2], "int64"), [3, 0, 1, 2]),
+        (np.array([2**32 - 1, 0, 1, 2], "uint32"), [3, 0, 1, 2]),
+    ],
+)
+def test_bad_lengths_are_clamped(compiler, bad, clamped):
+    if bad.dtype == "int64" and not has_64_bits():
+        pytest.skip("64-bit types are off")
+    calls = [
+        lambda m, x, n: m.sequence_mask(x, lengths=n),
+        lambda m, x, n: m.sequence_last(x, lengths=n),
+        lambda m, x, n: m.sequence_reverse(x, lengths=n),
+        lambda m, x, n: m.sequence_pool(x, lengths=n),
+        lambda m, x, n: m.sequence_softmax(x, lengths=n),
+        lambda m, x, n: m.sequence_expand(x, lengths=n, size=3),
+        lambda m, x, n: m.pack(x, lengths=n, size=12),
+    ]
+    agree(compiler, calls, [X, bad], [X, clamped])
+
+
+@compilers
+@pytest.mark.parametrize(
+    ("bad", "clamped"),
+    [
+        (ints(-3, 5, 3, 8, 99), [0, 5, 5, 8, 12]),
+        (ints(2, 4, 7, 0, 0), [2, 4, 7, 7, 7]),  # rows before the first offset are padding
+    ],
+)
+def test_bad_offsets_are_clamped(compiler, bad, clamped):
+    calls = [
+        lambda m, x, o: m.sequence_first(x, offsets=o),
+        lambda m, x, o: m.sequence_last(x, offsets=o),
+        lambda m, x, o: m.sequence_reverse(x, offsets=o),
+        lambda m, x, o: m.sequence_pool(x, offsets=o, mode="max"),
+        lambda m, x, o: m.sequence_softmax(x, offsets=o),
+        lambda m, x, o: m.sequence_expand(x[:4], offsets=o, size=12),
+        lambda m, x, o: m.sequence_concat([x, x], offsets=[o, o], size=17),
+        lambda m, x, o: m.unpack(x, o, size=3),
+    ]
+    agree(compiler, calls, [ROWS, bad], [ROWS, clamped])
+
+
+@compilers
+def test_one_high_offset_holds_up_a_long_batch(compiler):
+    offsets = np.zeros(700, "int32")
+    offsets[1] = 5
+    assert show(compiled(ops.offsets_to_lengths, compiler)(tensor(offsets))) == [5] + [0] * 698
+
+
+@compilers
+def test_bad_slices_and_small_sizes_are_clamped(compiler):
+    offsets = ints(0, 3, 6, 9, 12)
+    calls = [
+        lambda m, x, o, s, c: m.sequence_slice(x, start=s, count=c),
+        lambda m, x, o, s, c: m.sequence_slice(x, start=s, count=c, size=1),
+        lambda m, x, o, s, c: m.sequence_slice(ROWS, offsets=o, start=s, count=c, size=3),
+        lambda m, x, o, s, c: m.pack(x, size=7),
+        lambda m, x, o, s, c: m.sequence_concat([x, x], size=4),
+    ]
+    bad = [X, offsets, ints(-1, 1, 9, 0), ints(2, 2**31 - 1, 1, -4)]
+    agree(compiler, calls, bad, [X, offsets, [0, 1, 3, 0], [2, 2, 0, 0]])
+
+
+@compilers
+def test_bad_indices_give_minus_one(compiler):
+    def both(coordinates, flat):
+        return ops.ravel_multi_index(coordinates, (3, 4)), ops.unravel_index(flat, (3, 4))
+
+    for dtype in ("int32", "float32"):
+        given = np.array([[0, 2, -1], [5, 3, 0]], dtype), np.array([100, 11, -1], dtype)
+        flat, coordinates = compiled(both, compiler)(*tensor(given))
+        assert (show(flat), show(coordinates)) == ([-1, 11, -1], [[-1, 2, -1], [-1, 3, -1]])
+
+
+@static_compilers
+@pytest.mark.parametrize(
+    ("op", "layout"), [("pack", "lengths"), ("sequence_slice", "offsets"), ("sequence_concat", "offsets")]
+)
+def test_packed_outputs_take_the_capacity_of_their_input(op, layout, compiler):
+    case = draw(op, layout)
+    function = compiled(lambda x, tensors: case.call(ops, x, tensors), compiler)
+    result = function(tensor(case.x), tensor(case.tensors))
+    rows = {"pack": 20, "sequence_slice": len(case.x)}.get(op)
+    case.options["size"] = rows or 2 * len(case.x) + len(case.tensors["middle"])
+    assert_same(result, case.expected())
+
+
+NEED_SIZE = [
+    lambda o: ops.unpack(ROWS, o).values,
+    lambda o: ops.sequence_expand(ROWS[:2], offsets=o),
+    lambda o: ops.sequence_expand(ROWS[:3], o),
+    ops.lengths_to_mask,
+    ops.segment_ids,
+    ops.position_ids,
+]
+
+
+@static_compilers
+@pytest.mark.parametrize("function", NEED_SIZE)
+def test_other_outputs_ask_for_size(function, compiler):
+    with pytest.raises(Exception, match="needs `size`"):
+        compiled(function, compiler)(tensor(ints(0, 2, 5)))
+
+
+@only("tensorflow")
+@pytest.mark.parametrize("function", [*NEED_SIZE, lambda n: ops.pack(X[:3], n // 2).values])
+def test_outputs_are_exact_in_a_plain_graph(function):
+    given = tensor(ints(0, 2, 5))
+    assert_same(compiled(function, "graph")(given), numpy(function(given)))
+
+
+@only("tensorflow")
+@pytest.mark.parametrize("where", [{"lengths": ints(1)}, {"mask": np.ones((1, 3), bool)}])
+def test_a_mismatch_that_was_unknown_while_tracing_does_not_broadcast(where):
+    import tensorflow as tf
+
+    function = compiled(lambda x, where: ops.sequence_mask(x, **where), "graph")
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        function(tensor(X), tensor(where))
+
+
+@static_compilers
+def test_with_size_new_lengths_do_not_recompile(compiler):
+    traces = []
+
+    def model(x, lengths):
+        values, offsets = ops.pack(x, lengths, size=12)
+        values, offsets = ops.sequence_slice(values, offsets=offsets, start=0, count=lengths, size=12)
+        return ops.unpack(ops.sequence_softmax(values, offsets=offsets), offsets, size=3)
+
+    def counting(graph, _):
+        traces.append(graph)
+        return graph
+
+    def traced(x, lengths):
+        traces.append(x)
+        return model(x, lengths)
+
+    function = compiled(model, compiler, counting) if BACKEND == "torch" else compiled(traced, compiler)
+    for lengths in ints(1, 2, 3, 0), ints(3, 3, 3, 3), ints(0, 0, 0, 0):
+        result = first(function(*tensor([X, lengths])))
+        assert_same(result, reference.sequence_softmax(X, lengths=lengths), 1e-6)
+    assert len(traces) == 1
+
+
+@compilers
+def test_host_constants_inside_a_compiled_function(compiler):
+    lengths = np.array([1, 2, 3, 0])
+
+    def function(x):
+        return (
+            ops.sequence_last(x, [1, 2, 3, 0]),
+            ops.sequence_last(x, lengths),
+            ops.sequence_slice(x, start=1, count=1, size=1).values[:, 0],
+            ops.sequence_first(x, mask=[[0, 1, 1]] * 4),
+        )
+
+    assert [show(y) for y in compiled(function, compiler)(tensor(X))] == [
+        *[[1, 5, 9, 0]] * 2,
+        *[[2, 5, 8, 11]] * 2,
+    ]
+
+
+@pytest.mark.parametrize("compiler", [c for c in COMPILERS if c != "xla"])
+def test_the_check_switch_raises_in_compiled_code(compiler, monkeypatch):
+    monkeypatch.setenv("KERAS_SEQOPS_CHECK", "1")
+    function = compiled(lambda x, lengths: ops.sequence_last(x, lengths), compiler)
+    assert show(function(*tensor([X, ints(1, 1, 1, 3)]))) == [1, 4, 7, 12]
+    with pytest.raises(Exception, match="received 4 in row 2"):
+        numpy(function(*tensor([X, ints(1, 1, 4, 3)])))
+
+
+@only("torch")
+@static_compilers
+def test_inductor(compiler):
+    def function(x, lengths):
+        return ops.sequence_pool(ops.sequence_reverse(x, lengths), lengths)
+
+    lengths = ints(1, 2, 3, 0)
+    result = compiled(function, compiler, "inductor")(*tensor([X, lengths]))
+    assert_same(result, reference.sequence_pool(X, lengths=lengths), 1e-6)
+
+
+@only("torch")
+def test_torch_func_transforms():
+    import torch
+
+    lengths = ints(1, 2, 3, 0)
+    expected = reference.sequence_reverse(X, lengths=lengths)
+    x = tensor(X)
+    stacked = torch.stack([x, x]), tensor(np.stack([lengths, lengths]))
+    assert_same(torch.func.vmap(ops.sequence_reverse)(*stacked)[1], expected)
+    assert_same(torch.func.jvp(lambda x: ops.sequence_reverse(x, lengths), (x,), (x,))[1], expected)
+    with torch.autograd.forward_ad.dual_level():
+        y = ops.sequence_reverse(torch.autograd.forward_ad.make_dual(x, x), lengths)
+        assert_same(torch.autograd.forward_ad.unpack_dual(y).tangent, expected)
+
+
+@only("jax")
+def test_gradient_of_reverse_has_no_scatter():
+    import jax
+
+    def loss(x, lengths):
+        return (ops.sequence_reverse(x, lengths) * X).sum()
+
+    program = jax.jit(jax.grad(loss)).lower(X, ints(1, 2, 3, 0)).as_text()
+    assert "gather" in program
+    assert "scatter" not in program
