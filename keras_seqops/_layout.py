@@ -29,6 +29,9 @@ class Layout(NamedTuple):
     backwards: bool = False  # a move counts steps from the end of each sequence
     skip: Tensor = None  # steps of each sequence that a move passes over; int32, not negative
 
+    def from_end(self) -> "Layout":
+        return Layout(*self[:6], True, self.skip)
+
     @property
     def capacity(self) -> Size:
         """Time steps if padded, rows otherwise."""

@@ -4,7 +4,7 @@ A backend overrides a method only where this form is slow, loses precision or do
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import keras
 import numpy as np
@@ -12,6 +12,7 @@ from keras import ops
 
 from keras_seqops._layout import INT32_MAX, Size, Tensor
 
+Function = TypeVar("Function", bound=Callable[..., Any])
 Map = Callable[[Tensor], Tensor]
 
 
@@ -32,6 +33,10 @@ class Backend:
     def shape(self, x: Tensor) -> tuple[Size, ...]:
         """The shape to compute with."""
         return ops.shape(x)
+
+    def are_ready(self, x: Any, index: Any) -> bool:
+        """Whether both are eager tensors that `convert` would leave as they are. May say no."""
+        return False
 
     def has_64_bits(self) -> bool:
         return not hasattr(keras.config, "x64_mode") or keras.config.x64_mode() != "off"
@@ -71,6 +76,10 @@ class Backend:
 
     # Transformations
 
+    def as_written(self, function: Function) -> Function:
+        """Keeps a tracer from rewriting the Python of `function` and of all that it calls."""
+        return function
+
     def fused(self, function: Callable[..., Tensor], *arguments: Any) -> Tensor:
         """Calls `function`, as one program where that beats running it op by op."""
         return function(*arguments)
@@ -103,21 +112,40 @@ class Backend:
         zeros = self.full((*shape[:axis], 1, *shape[axis + 1 :]), 0, self.dtype(x))
         return self.concatenate([x, zeros], axis)
 
-    # Gathers. Every index is in range.
+    def like(self, per_row: Tensor, x: Tensor) -> Tensor:
+        """`per_row` with axes of size 1 added, to broadcast over the features of `x`."""
+        extra = len(x.shape) - len(per_row.shape)
+        return self.reshape(per_row, (*self.shape(per_row), *[1] * extra)) if extra else per_row
+
+    def select(self, valid: Tensor, x: Tensor, other: Any = 0) -> Tensor:
+        """The `valid` rows of `x` (all, if None), and `other` elsewhere."""
+        if valid is None:
+            return x
+        if not self.is_tensor(other):
+            other = self.constant(other, self.dtype(x))
+        return self.where(self.like(valid, x), x, other)
+
+    # Gathers. Every index is in range. Rows that are not `valid` are zeros.
 
     def take(self, x: Tensor, index: Tensor, axis: int = 0) -> Tensor:
         return ops.take(x, index, axis=axis)
 
-    def take_padded(self, x: Tensor, sequence: Tensor, position: Tensor, axis: int) -> Tensor:
+    def take_rows(self, x: Tensor, index: Tensor, valid: Tensor) -> Tensor:
+        return self.select(valid, self.take(x, index))
+
+    def take_padded(
+        self, x: Tensor, sequence: Tensor, position: Tensor, axis: int, valid: Tensor
+    ) -> Tensor:
         """The rows of padded `x` at each pair of `sequence` and `position` in time."""
         first, second, *features = self.shape(x)
         outer, inner = (sequence, position) if axis == 1 else (position, sequence)
-        return self.take(self.reshape(x, (first * second, *features)), outer * second + inner)
+        rows = self.reshape(x, (first * second, *features))
+        return self.take_rows(rows, outer * second + inner, valid)
 
-    def take_steps(self, x: Tensor, position: Tensor, axis: int) -> Tensor:
+    def take_steps(self, x: Tensor, position: Tensor, axis: int, valid: Tensor) -> Tensor:
         """The same, where `position` is laid out like padded data of the same batch."""
         sequence = self.expand_dims(self.arange(self.shape(x)[1 - axis]), axis)
-        return self.take_padded(x, sequence, position, axis)
+        return self.take_padded(x, sequence, position, axis, valid)
 
     def invert_steps(self, order: Tensor, axis: int) -> Tensor:
         """The inverse of the permutation that `order` holds for each sequence."""
@@ -137,6 +165,9 @@ class Backend:
 
     def cumsum(self, x: Tensor, axis: int = 0) -> Tensor:
         return ops.cumsum(x, axis=axis)
+
+    def offsets_from(self, lengths: Tensor) -> Tensor:
+        return self.cumsum(self.concatenate([self.full((1,), 0, "int32"), lengths], 0))
 
     def extreme(self, x: Tensor, axis: int, mode: str) -> Tensor:
         """The `"max"` or `"min"` along `axis`. An empty axis gives any value."""

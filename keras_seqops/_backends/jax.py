@@ -1,6 +1,7 @@
 """Where JAX departs from the `keras.ops` forms."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ import keras
 import numpy as np
 
 from keras_seqops._backends.base import Backend, Map
-from keras_seqops._layout import Size, Tensor
+from keras_seqops._layout import INT32_MAX, Size, Tensor
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
@@ -57,10 +58,24 @@ class JaxBackend(Backend):
     def take(self, x: Tensor, index: Tensor, axis: int = 0) -> Tensor:
         return jnp.take(x, index, axis, mode="clip")
 
-    def take_steps(self, x: Tensor, position: Tensor, axis: int) -> Tensor:
+    def take_rows(self, x: Tensor, index: Tensor, valid: Tensor) -> Tensor:
+        return self._gather(jnp.take, x, index, 0, valid, x.shape[1:])
+
+    def take_steps(self, x: Tensor, position: Tensor, axis: int, valid: Tensor) -> Tensor:
         # Unlike a flat take, this stays on its device when the batch is sharded.
-        index = position.reshape(position.shape + (1,) * (x.ndim - 2))
-        return jnp.take_along_axis(x, index, axis, mode="clip")
+        def along(x: Tensor, position: Tensor, axis: int, **options: Any) -> Tensor:
+            return jnp.take_along_axis(x, self.like(position, x), axis, **options)
+
+        return self._gather(along, x, position, axis, valid, x.shape[2:])
+
+    def _gather(
+        self, take: Callable, x: Tensor, index: Tensor, axis: int, valid: Tensor, row: tuple
+    ) -> Tensor:
+        # The gradient's scatter skips an index that is out of range. For narrow rows, testing
+        # the range costs more than that saves.
+        if valid is None or (isinstance(size := math.prod(row), int) and size < 32):
+            return self.select(valid, take(x, index, axis, mode="clip"))
+        return take(x, jnp.where(valid, index, INT32_MAX), axis, mode="fill", fill_value=0)
 
     def invert_steps(self, order: Tensor, axis: int) -> Tensor:
         position = self.arange(order.shape[axis])

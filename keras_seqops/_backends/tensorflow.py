@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_seqops._backends.base import Backend, Map
+from keras_seqops._backends.base import Backend, Function, Map
 from keras_seqops._layout import Size, Tensor
 
 _EXPORTERS = re.compile(
@@ -66,6 +66,9 @@ class TensorFlowBackend(Backend):
     def constant(self, value: Any, dtype: str) -> Tensor:
         return tf.constant((value or "") if dtype == "string" else np.asarray(value, dtype))
 
+    def as_written(self, function: Function) -> Function:
+        return tf.autograph.experimental.do_not_convert(function)  # converting takes seconds
+
     def linear(self, x: Tensor, forward: Map, adjoint: Map) -> Tensor:
         # Autodiff of a gather is a scatter into IndexedSlices; the adjoint is another gather.
         if not (x.dtype.is_floating or x.dtype.is_complex) or exporting():
@@ -105,9 +108,20 @@ class TensorFlowBackend(Backend):
         if under_xla():
             from tensorflow.compiler.tf2xla.python import xla
 
-            larger = tf.function(tf.maximum).get_concrete_function(*[tf.TensorSpec((), x.dtype)] * 2)
+            larger = tf.function(tf.maximum).get_concrete_function(
+                *[tf.TensorSpec((), x.dtype)] * 2
+            )
             window = tf.shape(x)
-            result = xla.reduce_window(x, 0, larger, window, [1], padding=[[window[0] - 1, 0]], base_dilations=[1], window_dilations=[1])
+            result = xla.reduce_window(
+                x,
+                0,
+                larger,
+                window,
+                [1],
+                padding=[[window[0] - 1, 0]],
+                base_dilations=[1],
+                window_dilations=[1],
+            )
             return tf.reshape(result, window)
         return tf.cond(tf.reduce_any(x[1:] < x[:-1]), repair, lambda: x)
 

@@ -24,6 +24,7 @@ _DTYPES = {
 _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 # torch can store these types but has few kernels for them.
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+_HAS_ACCELERATOR = torch.accelerator.is_available()
 _checks_run = torch.zeros((), device="cpu")
 
 
@@ -34,6 +35,13 @@ def runs_eagerly(x: Tensor) -> bool:
         and type(x) in (torch.Tensor, torch.nn.Parameter)
         and not (_is_tracing() or _are_functorch_transforms_active() or _len_torch_dispatch_stack())
     )
+
+
+def _is_placed(x: Tensor) -> bool:
+    """Whether `x` is where Keras puts tensors. Asking Keras takes as long as a small kernel."""
+    if x.is_cuda:
+        return x.get_device() == torch.cuda.current_device()
+    return x.is_cpu and not _HAS_ACCELERATOR
 
 
 @torch.library.custom_op("keras_seqops::check", mutates_args=["count"])
@@ -57,12 +65,20 @@ class TorchBackend(Backend):
     def shape(self, x: Tensor) -> tuple[Size, ...]:
         return tuple(x.shape)
 
+    def are_ready(self, x: Any, index: Any) -> bool:
+        return (
+            runs_eagerly(x)
+            and type(index) is torch.Tensor
+            and x.device == index.device
+            and _is_placed(x)
+        )
+
     def host_array(self, value: Any) -> Tensor:
         return torch.as_tensor(value) if is_compiling() else np.asarray(value)
 
     def host_values(self, x: Tensor, wait: bool) -> np.ndarray | None:
-        if runs_eagerly(x) and (x.is_cpu or (wait and not x.is_meta)):
-            return x.numpy(force=True)
+        if (x.is_cpu or (wait and not x.is_meta)) and runs_eagerly(x):
+            return x.numpy(force=x.requires_grad or not x.is_cpu)
         return None
 
     def check_when_run(self, rule: Callable[..., None], name: str, values: Sequence[Any]) -> None:
@@ -79,6 +95,8 @@ class TorchBackend(Backend):
         return x.is_meta
 
     def convert(self, x: Any, dtype: str | None = None) -> Tensor:
+        if dtype is None and runs_eagerly(x) and _is_placed(x):
+            return x
         if isinstance(x, np.ndarray) and dtype in ("uint16", "uint32", "uint64"):
             x, dtype = torch.tensor(x), None
         if isinstance(x, torch.Tensor) and dtype is None:
@@ -91,7 +109,7 @@ class TorchBackend(Backend):
         return torch.full((), value, dtype=_DTYPES[dtype], device=self.arange(0).device)
 
     def cast(self, x: Tensor, dtype: str) -> Tensor:
-        return x.to(_DTYPES[dtype])
+        return x if x.dtype is _DTYPES[dtype] else x.to(_DTYPES[dtype])
 
     def clip(self, x: Tensor, low: Any, high: Any) -> Tensor:
         if isinstance(high, torch.Tensor) and not isinstance(low, torch.Tensor):
@@ -124,16 +142,19 @@ class TorchBackend(Backend):
         picked = x.index_select(axis, index.flatten().long())
         return picked.reshape((*x.shape[:axis], *index.shape, *x.shape[axis + 1 :]))
 
-    def take_steps(self, x: Tensor, position: Tensor, axis: int) -> Tensor:
+    def take_steps(self, x: Tensor, position: Tensor, axis: int, valid: Tensor) -> Tensor:
         if x.dtype in _SIGNED or x.is_cpu:
-            return super().take_steps(x, position, axis)
+            return super().take_steps(x, position, axis, valid)
         # On a GPU, the gradient of a flat take of narrow rows is several times slower.
-        index = position.long().reshape(position.shape + (1,) * (x.ndim - 2))
-        return x.gather(axis, index.expand(position.shape + x.shape[2:]))
+        index = self.like(position.long(), x)
+        return self.select(valid, x.gather(axis, index.expand(position.shape + x.shape[2:])))
 
     def invert_steps(self, order: Tensor, axis: int) -> Tensor:
         position = self.arange(order.shape[axis]).unsqueeze(1 - axis).expand_as(order)
         return torch.zeros_like(order).scatter(axis, order.long(), position)
+
+    def offsets_from(self, lengths: Tensor) -> Tensor:
+        return torch.constant_pad_nd(lengths, (1, 0)).cumsum(0, dtype=lengths.dtype)
 
     def sum(self, x: Tensor, axis: int) -> Tensor:
         return x.sum(axis).to(x.dtype)
@@ -145,7 +166,7 @@ class TorchBackend(Backend):
         return (torch.amax if mode == "max" else torch.amin)(self.at_least_one(x, axis), axis)
 
     def segment_reduce(self, x: Tensor, ids: Tensor, count: Size, mode: str) -> Tensor:
-        index = ids.long().reshape(ids.shape + (1,) * (x.ndim - 1)).expand_as(x)
+        index = self.like(ids.long(), x).expand_as(x)
         shape = (count, *x.shape[1:])
         if mode == "sum":
             return x.new_zeros(shape).scatter_add(0, index, x)

@@ -104,18 +104,25 @@ def differ(a: int | None, b: int | None) -> bool:
 
 def verify(rule: Callable[..., None], name: str, *values: Any) -> bool:
     """Applies `rule` if the values can be read without a stall, and says whether it did."""
-    insist = os.environ.get("KERAS_SEQOPS_CHECK", "0") not in ("0", "")
+    arrays = _on_host(values, wait=False)
+    if arrays is None and os.environ.get("KERAS_SEQOPS_CHECK", "0") not in ("0", ""):
+        arrays = _on_host(values, wait=True)
+        if arrays is None and not any(is_symbolic(value) for value in values):
+            backend.check_when_run(rule, name, values)
+    if arrays is not None:
+        rule(name, *arrays)
+    return arrays is not None
+
+
+def _on_host(values: Sequence[Any], wait: bool) -> list[Any] | None:
     arrays = []
     for value in values:
-        if backend.is_tensor(value):
-            value = backend.host_values(value, insist)
         if not isinstance(value, (int, np.ndarray, np.generic)):
-            if insist and not any(is_symbolic(value) for value in values):
-                backend.check_when_run(rule, name, values)
-            return False
+            value = backend.host_values(value, wait) if backend.is_tensor(value) else None
+            if value is None:
+                return None
         arrays.append(value)
-    rule(name, *arrays)
-    return True
+    return arrays
 
 
 def read_counts(

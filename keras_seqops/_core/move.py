@@ -9,7 +9,7 @@ import math
 from typing import Any
 
 from keras_seqops._backends import backend
-from keras_seqops._core.rows import Rows, clamp, rows_of, select
+from keras_seqops._core.rows import Rows, clamp, rows_of
 from keras_seqops._layout import FULL, SINGLE, TABLE, Layout, Tensor
 from keras_seqops.kernels._choose import kernel_for
 from keras_seqops.kernels._plan import MOVE, Plan
@@ -36,11 +36,13 @@ def fill_padding(x: Tensor, layout: Layout, fill: Any) -> Tensor:
 def reverse(x: Tensor, layout: Layout) -> Tensor:
     """The move from a layout, read backwards, to itself. Padding rows stay."""
     if kernel := kernel_for(x):
-        return kernel(Plan(MOVE, layout._replace(backwards=True), layout, keep=True), x)
+        return kernel(Plan(MOVE, layout.from_end(), layout, keep=True), x)
     return backend.fused(_reverse, x, layout)
 
 
-def source_steps(source: Layout, target: Layout, lengths: Tensor, rows: Rows) -> tuple[Tensor, ...]:
+def _source_steps(
+    source: Layout, target: Layout, lengths: Tensor, rows: Rows
+) -> tuple[Tensor, ...]:
     """For each of the target's `rows`: the source step that it gets, and whether it gets one."""
     step, moved = rows.step(), rows.valid
     if target.backwards:
@@ -63,21 +65,21 @@ def _move(x: Tensor, source: Layout, target: Layout) -> Tensor:
 def _gather(x: Tensor, source: Layout, target: Layout) -> Tensor:
     if target.kind == TABLE:
         table = target.tensor
-        return select(table >= 0, backend.take(backend.at_least_one(x, 0), clamp(table)))
+        return backend.take_rows(backend.at_least_one(x, 0), clamp(table), table >= 0)
     if source.kind == SINGLE:
         rows = rows_of(target)
         chosen = backend.equal(rows.position, rows.spread(rows.end(target.backwards)))
-        return select(chosen & rows.valid, rows.spread(x))
+        return backend.select(chosen & rows.valid, rows.spread(x))
     origin = rows_of(source)
     if target.kind == SINGLE:
-        return select(origin.lengths > 0, origin.take(x, origin.end(source.backwards), None))
+        return origin.take(x, origin.end(source.backwards), None, origin.lengths > 0)
     rows = rows_of(target)
-    step, moved = source_steps(source, target, origin.lengths, rows)
-    return select(moved, origin.take(x, origin.locate(step, rows), rows))
+    step, moved = _source_steps(source, target, origin.lengths, rows)
+    return origin.take(x, origin.locate(step, rows), rows, moved)
 
 
 def _fill_padding(x: Tensor, layout: Layout, fill: Tensor) -> Tensor:
-    return select(rows_of(layout).valid, x, fill)
+    return backend.select(rows_of(layout).valid, x, fill)
 
 
 def _reverse(x: Tensor, layout: Layout) -> Tensor:
@@ -86,6 +88,6 @@ def _reverse(x: Tensor, layout: Layout) -> Tensor:
     position = backend.where(rows.valid, mirrored, rows.position)
 
     def permute(x: Tensor) -> Tensor:
-        return rows.take(x, position, rows)
+        return rows.take(x, position, rows, None)
 
     return backend.linear(x, permute, permute)

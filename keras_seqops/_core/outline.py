@@ -5,7 +5,7 @@ from typing import Any
 from keras_seqops._backends import backend
 from keras_seqops._core import arguments, rules
 from keras_seqops._core.arguments import is_symbolic
-from keras_seqops._core.rows import PaddedRows, clamp, offsets_of, select
+from keras_seqops._core.rows import PaddedRows, clamp, offsets_of
 from keras_seqops._core.sequences import read_mask, read_offsets, require_indexable, shape_of
 from keras_seqops._core.sizes import exact_size, longest
 from keras_seqops._layout import INT32_MAX, MASK, Layout, packed, padded
@@ -49,7 +49,7 @@ def outline_mask(mask: Any, size: int | None, axis: int) -> Layout:
         return resized
     require_indexable(resized.shape)
     rows = PaddedRows(layout)
-    ends = select(rows.lengths > 0, rows.end(last=True) + 1)
+    ends = backend.select(rows.lengths > 0, rows.end(last=True) + 1)
     arguments.verify(rules.mask_in_size, "mask", ends, size)
     mask = backend.concatenate([mask, backend.full(resized.shape, False, "bool")], axis)
     mask = mask[:, :size] if axis == 1 else mask[:size]

@@ -1,7 +1,7 @@
 """The second primitive: reduce the rows of each sequence. `spread` is its adjoint."""
 
 from keras_seqops._backends import backend
-from keras_seqops._core.rows import Rows, like, rows_of, select
+from keras_seqops._core.rows import Rows, rows_of
 from keras_seqops._dtypes import FLOAT_MAX, INTEGER_RANGE
 from keras_seqops._layout import INT32_MAX, Layout, Tensor, single
 from keras_seqops.kernels._choose import kernel_for
@@ -44,7 +44,7 @@ def _pool(x: Tensor, layout: Layout, mode: str) -> Tensor:
     total = rows.reduce(wide, "sum")
     if mode != "sum":
         count = backend.cast(backend.clip(rows.lengths, 1, INT32_MAX), backend.dtype(wide))
-        total = total / like(count if mode == "mean" else count**0.5, total)
+        total = total / backend.like(count if mode == "mean" else count**0.5, total)
     return backend.cast(total, backend.dtype(x))
 
 
@@ -53,16 +53,16 @@ def _extreme(x: Tensor, rows: Rows, mode: str) -> Tensor:
     low, high = INTEGER_RANGE.get(dtype, (-float("inf"), float("inf")))
     best = rows.reduce(backend.stop_gradient(x), mode, low if mode == "max" else high)
     if dtype in INTEGER_RANGE:
-        return select(rows.lengths > 0, best)
+        return backend.select(rows.lengths > 0, best)
     # Autodiff would share the gradient among ties. The first NaN wins, or else the first best.
-    position, none = like(rows.position, x), backend.constant(INT32_MAX, "int32")
+    position, none = backend.like(rows.position, x), backend.constant(INT32_MAX, "int32")
     rank = backend.where(backend.equal(x, rows.spread(best)), position, none)
     rank = backend.where(backend.equal(x, x), rank, position - INT32_MAX)
     rank = rows.reduce(rank, "min", INT32_MAX)
     winner = backend.where(rank < 0, rank + INT32_MAX, rank)
     # No step equals the best if all are infinite: TensorFlow's segments start from a finite one.
-    winner = backend.where(rank < none, winner, like(rows.end(last=False), winner))
-    return rows.reduce(select(backend.equal(position, rows.spread(winner)), x), "sum")
+    winner = backend.where(rank < none, winner, backend.like(rows.end(last=False), winner))
+    return rows.reduce(backend.select(backend.equal(position, rows.spread(winner)), x), "sum")
 
 
 def _softmax(x: Tensor, layout: Layout) -> Tensor:
@@ -70,17 +70,17 @@ def _softmax(x: Tensor, layout: Layout) -> Tensor:
     # With finite logits and a finite peak, no difference below is NaN.
     dtype, nothing = backend.dtype(wide), -float("inf")
     finite = [backend.constant(sign * FLOAT_MAX[dtype], dtype) for sign in (-1, 1)]
-    logits = select(rows.valid, backend.clip(wide, *finite), nothing)
+    logits = backend.select(rows.valid, backend.clip(wide, *finite), nothing)
     peak = backend.clip(rows.reduce(backend.stop_gradient(logits), "max", nothing), *finite)
     weights = backend.exp(logits - rows.spread(peak))
-    total = select(rows.lengths > 0, rows.reduce(weights, "sum"), 1)
-    return backend.cast(select(rows.valid, weights / rows.spread(total)), backend.dtype(x))
+    total = backend.select(rows.lengths > 0, rows.reduce(weights, "sum"), 1)
+    return backend.cast(backend.select(rows.valid, weights / rows.spread(total)), backend.dtype(x))
 
 
 def _spread(x: Tensor, layout: Layout) -> Tensor:
     def repeat(x: Tensor) -> Tensor:
         rows = rows_of(layout)
-        return select(rows.valid, rows.spread(x))
+        return backend.select(rows.valid, rows.spread(x))
 
     # Half types are widened for the sake of the gradient, which is a sum.
     wide = _widen(x) if backend.dtype(x) in FLOAT_MAX else x

@@ -43,23 +43,6 @@ def lengths_of(layout: Layout) -> Tensor:
     return clamp(layout.tensor, layout.capacity, layout.in_range)
 
 
-def offsets_from(lengths: Tensor) -> Tensor:
-    return backend.cumsum(backend.concatenate([backend.full((1,), 0, "int32"), lengths], 0))
-
-
-def like(per_row: Tensor, x: Tensor) -> Tensor:
-    """`per_row` with axes of size 1 added, to broadcast over the features of `x`."""
-    extra = len(x.shape) - len(per_row.shape)
-    return backend.reshape(per_row, (*backend.shape(per_row), *[1] * extra)) if extra else per_row
-
-
-def select(valid: Tensor, x: Tensor, other: Any = 0) -> Tensor:
-    """The valid rows of `x`, and `other` elsewhere."""
-    if not backend.is_tensor(other):
-        other = backend.constant(other, backend.dtype(x))
-    return backend.where(like(valid, x), x, other)
-
-
 class PaddedRows:
     """Per-row tensors broadcast against the first two axes of the data."""
 
@@ -84,7 +67,7 @@ class PaddedRows:
 
     def reduce(self, x: Tensor, mode: str, neutral: Any = 0) -> Tensor:
         """The sum, max or min of the valid rows of each sequence. `neutral` changes no result."""
-        x = select(self.valid, x, neutral)
+        x = backend.select(self.valid, x, neutral)
         return backend.sum(x, self.axis) if mode == "sum" else backend.extreme(x, self.axis, mode)
 
     def locate(self, step: Tensor, target: "Rows") -> Tensor:
@@ -94,7 +77,7 @@ class PaddedRows:
             return step
         own = self.step()
         order = backend.where(self.valid, own, self.spread(self.lengths) + self.position - own - 1)
-        return self.take(backend.invert_steps(order, self.axis), step, target)
+        return self.take(backend.invert_steps(order, self.axis), step, target, None)
 
     def end(self, last: bool) -> Tensor:
         """The position of each sequence's first or last step; any row if it is empty."""
@@ -103,17 +86,17 @@ class PaddedRows:
         found = self.reduce(self.position, *(("max", 0) if last else ("min", INT32_MAX)))
         return clamp_index(found, self.layout.capacity)
 
-    def take(self, x: Tensor, position: Tensor, target: "Rows | None") -> Tensor:
+    def take(self, x: Tensor, position: Tensor, target: "Rows | None", valid: Tensor) -> Tensor:
         """The rows of `x` at a position for each row of `target`, or for each sequence."""
         x = backend.at_least_one(x, self.axis)
         if target is None:
-            picked = backend.take_steps(x, self.spread(position), self.axis)
+            picked = backend.take_steps(x, self.spread(position), self.axis, self.spread(valid))
             return backend.squeeze(picked, self.axis)
         if isinstance(target, PaddedRows):
             position = backend.broadcast_to(position, target.layout.shape)
-            return backend.take_steps(x, position, self.axis)
+            return backend.take_steps(x, position, self.axis, valid)
         x = backend.at_least_one(x, 1 - self.axis)
-        return backend.take_padded(x, target.sequence(), position, self.axis)
+        return backend.take_padded(x, target.sequence(), position, self.axis, valid)
 
 
 class PackedRows:
@@ -167,8 +150,8 @@ class PackedRows:
             self.offsets[1:] - 1 if last else self.offsets[:-1], self.layout.capacity
         )
 
-    def take(self, x: Tensor, position: Tensor, target: "Rows | None") -> Tensor:
-        return backend.take(backend.at_least_one(x, 0), position)
+    def take(self, x: Tensor, position: Tensor, target: "Rows | None", valid: Tensor) -> Tensor:
+        return backend.take_rows(backend.at_least_one(x, 0), position, valid)
 
 
 Rows = PaddedRows | PackedRows

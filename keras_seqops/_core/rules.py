@@ -19,7 +19,11 @@ def whole(name: str, values: np.ndarray) -> None:
 
 def counts(name: str, values: np.ndarray, limit: int, limit_name: str = "the limit") -> None:
     whole(name, values)
-    if values.size and not 0 <= values.min() <= values.max() <= limit:
+    # On short vectors, argmin and argmax cost a fifth of what min and max do.
+    if (
+        values.size
+        and not 0 <= values.item(values.argmin()) <= values.item(values.argmax()) <= limit
+    ):
         _refuse(name, values, values < 0, "not be negative")
         _refuse(name, values, values > limit, f"not exceed {limit_name}, {limit}")
 
@@ -37,7 +41,7 @@ def mask_in_size(name: str, ends: np.ndarray, size: int) -> None:
 
 
 def total_in_size(name: str, lengths: np.ndarray, size: int, size_name: str = "`size`") -> None:
-    ends = np.cumsum(lengths, dtype="int64")
+    ends = lengths.cumsum(dtype="int64")
     if ends.size and ends[-1] > size:
         row = int(np.argmax(ends > size))
         raise ValueError(
@@ -61,7 +65,7 @@ def offsets_in_rows(
             "If these are lengths, `lengths_to_offsets` converts them."
         )
     falling = offsets[1:] < offsets[:-1]
-    if falling.any():
+    if np.count_nonzero(falling):
         _refuse(name, offsets, np.concatenate([[False], falling]), "never fall")
 
 
@@ -75,7 +79,7 @@ def zero_or_one(name: str, mask: np.ndarray) -> None:
 
 def slice_in_sequence(name: str, start: np.ndarray, count: np.ndarray, lengths: np.ndarray) -> None:
     outside = start.astype("int64") + count > lengths
-    if outside.any():
+    if np.count_nonzero(outside):
         row = int(np.argmax(outside))
         raise ValueError(
             f"`{name}` must not exceed the length of its sequence; received start {start[row]} "

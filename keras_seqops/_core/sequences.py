@@ -8,9 +8,33 @@ from keras_seqops._core import arguments, rules
 from keras_seqops._core.arguments import differ, is_symbolic
 from keras_seqops._layout import FULL, INT32_MAX, LENGTHS, MASK, OFFSETS, Layout, Size, Tensor
 
+# Eager code repeats a few shapes, and on small inputs checking them costs more than the kernel.
+_checked: dict[tuple, tuple[int, Size, tuple[Size, ...]]] = {}
+_RULES = {LENGTHS: (rules.lengths_in_width, "lengths"), OFFSETS: (rules.offsets_in_rows, "offsets")}
+
 
 def read_sequences(
     x: Any, lengths: Any, mask: Any, offsets: Any, axis: Any, name: str = "x"
+) -> tuple[Tensor, Layout]:
+    given = lengths if lengths is not None else mask if mask is not None else offsets
+    if type(axis) is not int or not backend.are_ready(x, given):
+        return _read(x, lengths, mask, offsets, axis, name)
+    key = (lengths is None, mask is None, offsets is None, axis, x.shape, given.shape, given.dtype)
+    if known := _checked.get(key):
+        kind, batch, shape = known
+        axis, width = (1, shape[0]) if kind == OFFSETS else (axis, shape[axis])
+        in_range = kind != MASK and arguments.verify(*_RULES[kind], given, width)
+        return x, Layout(kind, batch, shape, given, axis, in_range)
+    x, layout = _read(x, lengths, mask, offsets, axis, name)
+    if layout.tensor is given:
+        if len(_checked) >= 4096:
+            _checked.clear()
+        _checked[key] = layout[:3]
+    return x, layout
+
+
+def _read(
+    x: Any, lengths: Any, mask: Any, offsets: Any, axis: Any, name: str
 ) -> tuple[Tensor, Layout]:
     require_at_most_one(lengths, mask, offsets)
     axis = arguments.read_time_axis(axis)

@@ -3,7 +3,7 @@
 from keras_seqops._backends import backend
 from keras_seqops._core import rules
 from keras_seqops._core.arguments import verify
-from keras_seqops._core.rows import clamp, offsets_from
+from keras_seqops._core.rows import clamp
 from keras_seqops._core.sequences import require_indexable
 from keras_seqops._layout import Layout, Size, Tensor, packed, padded
 
@@ -38,7 +38,7 @@ def packed_output(
     name: str, lengths: Tensor, batch: Size, size: int | None, capacity: Size
 ) -> Layout:
     """A packed layout of `size` rows; without it exact, or `capacity` if shapes must be static."""
-    offsets = offsets_from(lengths)
+    offsets = backend.offsets_from(lengths)
     if size is None:
         exact = backend.exact_size(offsets[-1])
         return packed(batch, capacity if exact is None else exact, offsets)

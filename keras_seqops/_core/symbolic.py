@@ -3,16 +3,16 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import keras
 
 from keras_seqops._backends import backend
+from keras_seqops._backends.base import Function
 from keras_seqops._core.arguments import as_array, is_symbolic
 from keras_seqops._layout import Layout, Size, Tensor
 
-Function = TypeVar("Function", bound=Callable[..., Any])
-
+_MAY_BE_SYMBOLIC = (keras.KerasTensor, list, tuple)
 _FUNCTIONS: dict[str, Callable[..., Any]] = {}
 
 
@@ -45,13 +45,13 @@ def op(function: Function) -> Function:
 
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if not _any_symbolic(args) and not _any_symbolic(kwargs.values()):
+        if not _any_symbolic((*args, *kwargs.values())):
             return function(*args, **kwargs)
         options = signature.bind(*args, **kwargs).arguments
         data = options.pop(next(iter(signature.parameters)))
         return Op(name)(data, **options)
 
-    return cast(Function, wrapper)
+    return cast(Function, backend.as_written(wrapper))
 
 
 def spec(shape: tuple[Size, ...], dtype: str) -> Tensor:
@@ -75,6 +75,6 @@ def _spec_of(x: Any) -> Tensor:
 
 def _any_symbolic(values: Any) -> bool:
     for value in values:
-        if is_symbolic(value) or (isinstance(value, (list, tuple)) and _any_symbolic(value)):
+        if isinstance(value, _MAY_BE_SYMBOLIC) and (is_symbolic(value) or _any_symbolic(value)):
             return True
     return False

@@ -6,12 +6,13 @@ import math
 import struct
 from typing import Any, cast
 
+import numpy as np
 import torch
 from torch.autograd import forward_ad
 
 from keras_seqops._backends import backend
 from keras_seqops._backends.torch import runs_eagerly
-from keras_seqops._layout import Tensor
+from keras_seqops._layout import Layout, Tensor
 from keras_seqops.kernels._derivatives import gradients
 from keras_seqops.kernels._library import Library, load
 from keras_seqops.kernels._plan import (
@@ -25,7 +26,8 @@ from keras_seqops.kernels._plan import (
     form,
 )
 
-_pack_call = struct.Struct("6q 2qPq 2qPq 2q 8P q").pack  # `Call` in csrc/seqops.h
+# The two halves of `Call` in csrc/seqops.h: what shapes decide, and the pointers.
+_pack_sizes, _pack_pointers = struct.Struct("14q").pack, struct.Struct("10Pq").pack
 
 
 def is_safe(x: Tensor) -> bool:
@@ -69,35 +71,55 @@ class _Differentiable(torch.autograd.Function):
 
 
 def _launch(plan: Plan, x: Tensor, other: Tensor) -> tuple[Tensor, Tensor]:
-    if x.is_cuda and x.get_device() != torch.cuda.current_device():
-        with torch.cuda.device(x.device):
+    device = x.device
+    if x.is_cuda and device.index != torch.cuda.current_device():
+        with torch.cuda.device(device):
             return _launch(plan, x, other)
-    source, target, dtype = plan.source, plan.target, backend.dtype(x)
-    features = x.shape[len(source.shape) :]
-    y = x.new_empty(target.shape + features)
-    has_winners = plan.operation == POOL and plan.mode in ("max", "min")
-    winners = torch.empty_like(y, dtype=torch.int32) if has_winners else None
-    # The list keeps contiguous copies alive until the launch.
-    tensors = [
-        t if t is None else t.contiguous()
-        for t in (source.tensor, target.tensor, x.resolve_neg(), other, plan.extra, y, winners)
-    ]
-    source_index, target_index, *pointers = [0 if t is None else t.data_ptr() for t in tensors]
-    function, parallel, context = _device(x)
-    fields = (
-        *(plan.operation, MODES.index(plan.mode), REALS.get(dtype, 0)),
-        *(source.batch, math.prod(features), x.itemsize),
-        *(form(source), source.capacity, source_index, source_index and source.tensor.itemsize),
-        *(form(target), target.capacity, target_index, target_index and target.tensor.itemsize),
-        *(fill_pattern(plan.fill, dtype), plan.keep, *pointers, parallel, context),
+    operation, source, target, mode, fill, keep, _ = plan
+    dtype = backend.dtype(x)
+    sizes, shape = _prepare(
+        (operation, mode, fill_pattern(fill, dtype), keep),
+        *(_describe(source), _describe(target), x.shape, dtype),
     )
-    result = function(_pack_call(*fields, 0, 0))
+    y = torch.empty(shape, dtype=x.dtype, device=device)
+    has_winners = operation == POOL and mode in ("max", "min")
+    winners = torch.empty_like(y, dtype=torch.int32) if has_winners else None
+    inputs, pointers = [], []
+    for tensor in source.tensor, target.tensor, x, other, plan.extra:
+        if tensor is not None and (
+            not tensor.is_contiguous() or tensor.is_neg() or tensor.device != device
+        ):
+            inputs.append(tensor := tensor.to(device).resolve_neg().contiguous())  # keeps it alive
+        pointers.append(0 if tensor is None else tensor.data_ptr())
+    function, parallel, context = _device(x)
+    pointers += y.data_ptr(), 0 if winners is None else winners.data_ptr(), parallel, context
+    result = function(sizes + _pack_pointers(*pointers, 0, 0))
     if result > 0:
-        scratch = x.new_empty((result,), dtype=torch.uint8)
-        result = function(_pack_call(*fields, scratch.data_ptr(), result))
+        scratch = torch.empty(result, dtype=torch.uint8, device=device)
+        result = function(sizes + _pack_pointers(*pointers, scratch.data_ptr(), result))
     if result != 0:
         raise RuntimeError(f"A keras_seqops kernel failed: {_library().cuda_error(-result)}")
     return y, winners
+
+
+def _describe(layout: Layout) -> tuple:
+    """A `Layout` of csrc/seqops.h, then the batch and the leading axes."""
+    index_bytes = 0 if layout.tensor is None else layout.tensor.itemsize
+    return form(layout), layout.capacity, index_bytes, layout.batch, layout.shape
+
+
+@functools.lru_cache(maxsize=4096)
+def _prepare(
+    settings: tuple, source: tuple, target: tuple, shape: tuple[int, ...], dtype: str
+) -> tuple[bytes, tuple[int, ...]]:
+    """The first half of a call, and the shape of its output."""
+    (operation, mode, fill, keep), features = settings, shape[len(source[4]) :]
+    sizes = _pack_sizes(
+        *(operation, MODES.index(mode), REALS.get(dtype, 0)),
+        *(source[3], math.prod(features), np.dtype(dtype).itemsize),
+        *(*source[:3], *target[:3], fill, keep),
+    )
+    return sizes, (*target[4], *features)
 
 
 def _device(x: Tensor) -> tuple[Any, int, int]:

@@ -32,6 +32,7 @@ class OpLayer(keras.layers.Layer):
     def _usage(self) -> str:
         return " or ".join(f"`layer({form})`" for form in self._forms)
 
+    @backend.as_written
     def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         if args or any(name in kwargs for name in ("lengths", "offsets", "start", "count")):
             raise TypeError(

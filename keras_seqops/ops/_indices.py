@@ -9,7 +9,6 @@ import numpy as np
 from keras_seqops._backends import backend
 from keras_seqops._core import arguments, rules
 from keras_seqops._core.arguments import X64_SWITCH, differ, is_symbolic
-from keras_seqops._core.rows import select
 from keras_seqops._core.symbolic import op, spec
 from keras_seqops._dtypes import INTEGER_RANGE
 from keras_seqops._layout import INT32_MAX, Tensor
@@ -147,7 +146,7 @@ def _result_dtype(largest: int, sizes: tuple[int, ...]) -> str:
 
 def _verify(indices: Tensor, mask: Tensor, largest: Any, open_int32: bool) -> None:
     if mask is not None:
-        indices = select(mask, indices)
+        indices = backend.select(mask, indices)
     rule = rules.indices_in_int32 if open_int32 else rules.indices_in_shape
     arguments.verify(rule, "indices", indices, backend.host_array(largest))
 
@@ -167,7 +166,9 @@ def _integers(indices: Tensor, result_dtype: str) -> tuple[Tensor, Tensor]:
         return indices, indices >= 0
     if "float" not in given:
         return backend.cast(indices, dtype), None
-    integers = backend.cast(select(abs(indices) < INTEGER_RANGE[dtype][1] + 1.0, indices), dtype)
+    integers = backend.cast(
+        backend.select(abs(indices) < INTEGER_RANGE[dtype][1] + 1.0, indices), dtype
+    )
     return integers, backend.equal(backend.cast(integers, given), indices)
 
 
@@ -202,7 +203,7 @@ def _ravel(
         flat = term if flat is None else flat + term
     for check in checks[1:]:
         checks[0] = checks[0] & check
-    return backend.cast(select(checks[0], flat, -1) if checks else flat, dtype)
+    return backend.cast(backend.select(checks[0], flat, -1) if checks else flat, dtype)
 
 
 def _unravel(
@@ -222,5 +223,5 @@ def _unravel(
         quotient = rest // divisor
         coordinates.append(rest - quotient * divisor)
         rest = quotient
-    coordinates = [select(inside, coordinate, -1) for coordinate in [*coordinates, rest]]
+    coordinates = [backend.select(inside, coordinate, -1) for coordinate in [*coordinates, rest]]
     return backend.stack(coordinates[::-1] if order == "C" else coordinates, axis)

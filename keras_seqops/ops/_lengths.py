@@ -6,7 +6,7 @@ from keras_seqops._backends import backend
 from keras_seqops._core import arguments, rules
 from keras_seqops._core.arguments import is_symbolic
 from keras_seqops._core.outline import outline_lengths, outline_mask, outline_offsets
-from keras_seqops._core.rows import PackedRows, PaddedRows, clamp, lengths_of, offsets_from, select
+from keras_seqops._core.rows import PackedRows, PaddedRows, clamp, lengths_of
 from keras_seqops._core.sequences import read_offsets
 from keras_seqops._core.symbolic import offsets_spec, op, spec
 from keras_seqops._layout import INT32_MAX, Tensor
@@ -46,7 +46,7 @@ def lengths_to_offsets(lengths: Any) -> Tensor:
     if is_symbolic(lengths):
         return offsets_spec(lengths.shape[0])
     lengths, in_range = arguments.read_counts("lengths", lengths, rules.total_in_int32)
-    return offsets_from(clamp(lengths, INT32_MAX, in_range))
+    return backend.offsets_from(clamp(lengths, INT32_MAX, in_range))
 
 
 @op
@@ -72,7 +72,7 @@ def segment_ids(offsets: Any, size: int | None = None) -> Tensor:
     if symbolic:
         return spec(layout.shape, "int32")
     rows = PackedRows(layout)
-    return select(rows.valid, rows.ids - 1, -1)
+    return backend.select(rows.valid, rows.ids - 1, -1)
 
 
 @op
@@ -87,7 +87,7 @@ def position_ids(offsets: Any, size: int | None = None) -> Tensor:
     if symbolic:
         return spec(layout.shape, "int32")
     rows = PackedRows(layout)
-    return select(rows.valid, rows.step())
+    return backend.select(rows.valid, rows.step())
 
 
 @op

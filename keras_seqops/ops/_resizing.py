@@ -7,7 +7,7 @@ from keras_seqops._backends import backend
 from keras_seqops._core import arguments, rules
 from keras_seqops._core.arguments import differ, is_symbolic
 from keras_seqops._core.move import move
-from keras_seqops._core.rows import PackedRows, PaddedRows, clamp, lengths_of, offsets_from, select
+from keras_seqops._core.rows import PackedRows, PaddedRows, clamp, lengths_of
 from keras_seqops._core.sequences import read_sequences, require_at_most_one, with_shape
 from keras_seqops._core.sizes import packed_output, padded_output
 from keras_seqops._core.symbolic import op
@@ -152,9 +152,11 @@ def _concat_packed(xs: list[Tensor], layouts: list[Layout], size: int | None, ro
         table = backend.transpose(table, (1, 0)) if transposed else table
         return backend.reshape(table, (first * second,))
 
-    new = offsets_from(flat(counts))
+    new = backend.offsets_from(flat(counts))
     pieces = PackedRows(packed(batch * parts, target.capacity, clamp(new, target.capacity)))
-    sources = select(pieces.valid, pieces.spread(flat(old[:, :-1], True)) + pieces.step(), -1)
+    sources = backend.select(
+        pieces.valid, pieces.spread(flat(old[:, :-1], True)) + pieces.step(), -1
+    )
 
     # In the stacked input, the padding of each part is one more piece, which goes nowhere.
     starts = backend.reshape(new[:-1], (batch, parts))
@@ -162,7 +164,7 @@ def _concat_packed(xs: list[Tensor], layouts: list[Layout], size: int | None, ro
     pieces = PackedRows(packed(parts * (batch + 1) - 1, rows, flat(old)))
     start = pieces.spread(flat(starts, True))
     place = start + pieces.step()
-    targets = select(pieces.valid & (start >= 0) & (place < target.capacity), place, -1)
+    targets = backend.select(pieces.valid & (start >= 0) & (place < target.capacity), place, -1)
 
     values = move(
         backend.concatenate(xs, 0),

@@ -59,7 +59,7 @@ def sequence_last(
     [2, 0, 5]
     """
     x, layout = read_sequences(x, lengths, mask, offsets, axis)
-    return _first(x, layout._replace(backwards=True))
+    return _first(x, layout.from_end())
 
 
 @op

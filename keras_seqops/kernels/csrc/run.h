@@ -18,8 +18,8 @@ class Runner {
 
   // Returns 0, or the bytes of scratch that it needs.
   i64 run() {
-    source_ = describe(call_.source, nullptr);
-    target_ = describe(call_.target, same_layout() ? &source_ : nullptr);
+    source_ = describe(call_.source, call_.source_index, nullptr);
+    target_ = describe(call_.target, call_.target_index, same_layout() ? &source_ : nullptr);
     source_.repeats = call_.operation == kSpread;
     if (target_.rows() == 0 || call_.columns == 0) return 0;
     if (call_.operation == kMove || (call_.operation == kSpread && call_.mode == kSum)) {
@@ -39,7 +39,7 @@ class Runner {
  private:
   bool same_layout() const {
     const Layout &a = call_.source, &b = call_.target;
-    return a.index == b.index && a.capacity == b.capacity &&
+    return call_.source_index == call_.target_index && a.capacity == b.capacity &&
            (a.form & (kKindBits | kTimeMajor)) == (b.form & (kKindBits | kTimeMajor));
   }
 
@@ -50,14 +50,14 @@ class Runner {
     return reinterpret_cast<T*>(address);
   }
 
-  Side describe(const Layout& layout, const Side* twin) {
+  Side describe(const Layout& layout, const void* index, const Side* twin) {
     Side side = twin ? *twin : Side{};
     side.kind = static_cast<Kind>(layout.form & kKindBits);
     side.time_major = layout.form & kTimeMajor;
     side.backwards = layout.form & kBackwards;
     side.batch = call_.batch;
     side.capacity = layout.capacity;
-    side.index = {layout.index, layout.index_bytes == 8};
+    side.index = {index, layout.index_bytes == 8};
     side.skip = layout.form & kSkips ? call_.extra : nullptr;
     if (!twin && side.kind == kOffsets) side.offsets = take<i32>(side.batch + 1);
     if (!twin && side.kind == kMask) {

@@ -18,10 +18,9 @@ enum Flag { kKindBits = 7, kTimeMajor = 8, kBackwards = 16, kSkips = 32 };
 enum Real { kNotReal, kFloat16, kBfloat16, kFloat32, kFloat64 };
 
 struct Layout {
-  i64 form;           // a Kind, and Flags
-  i64 capacity;       // time steps if padded, rows otherwise
-  const void* index;  // lengths or offsets (int32 or int64), a mask (bytes) or a table (int32)
-  i64 index_bytes;    // of one element
+  i64 form;         // a Kind, and Flags
+  i64 capacity;     // time steps if padded, rows otherwise
+  i64 index_bytes;  // of one element of its index
 };
 
 // Calls task(argument, i) for each i below `tasks`, on any threads, and waits.
@@ -33,6 +32,9 @@ struct Call {
   Layout source, target;
   i64 fill;  // the fill value's bytes, repeated
   i64 keep;  // whether a move keeps the input's row in place of the fill
+  // The indices: lengths or offsets (int32 or int64), a mask (bytes) or a table (int32).
+  const void* source_index;
+  const void* target_index;
   const void* input;
   const void* other;  // the cotangent, in the softmax gradient
   const i32* extra;   // steps to skip, or the winners for a spread

@@ -44,7 +44,7 @@ i64 describe(i64 form, const tf::TensorShape& shape, const tf::Tensor& index, La
   const bool padded = leading_axes(form) == 2, time_major = form & kTimeMajor;
   const i64 capacity = shape.dim_size(padded && !time_major), count = index.NumElements();
   const i64 batch = shape.dim_size(padded && time_major);
-  *layout = {form, capacity, index.tensor_data().data(), tf::DataTypeSize(index.dtype())};
+  *layout = {form, capacity, tf::DataTypeSize(index.dtype())};
   if ((padded ? batch * capacity : capacity) > INT32_MAX) return -1;
   const bool is_bool = index.dtype() == tf::DT_BOOL;
   switch (kind) {
@@ -156,6 +156,8 @@ class RowsOp : public tf::OpKernel {
     OP_REQUIRES_OK(context, context->allocate_output(0, shape, &output));
     OP_REQUIRES_OK(context, context->allocate_output(1, has_winners ? shape : tf::TensorShape({0}),
                                                      &winners));
+    call.source_index = context->input(kSourceIndex).tensor_data().data();
+    call.target_index = context->input(kTargetIndex).tensor_data().data();
     call.input = x.tensor_data().data();
     call.other = context->input(kOther).tensor_data().data();
     call.extra = reinterpret_cast<const i32*>(extra.tensor_data().data());
