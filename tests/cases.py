@@ -28,6 +28,7 @@ DISTINCT = [(op, layout) for op, layout in EVERY if layout not in ("full", "left
 ARITHMETIC = ("sequence_pool", "sequence_softmax")
 MOVES = [op for op in LAYOUTS if op not in ARITHMETIC]
 POOL_MODES = ["sum", "mean", "sqrt", "max", "min"]
+ROUNDING = {"float16": 2e-3, "bfloat16": 2e-2, "float32": 1e-5, "float64": 1e-12}
 
 
 @dataclasses.dataclass
@@ -60,8 +61,7 @@ class Case:
 
     @property
     def tolerance(self):
-        rounding = {"float16": 2e-3, "bfloat16": 2e-2, "float32": 1e-5, "float64": 1e-12}
-        return rounding.get(self.x.dtype.name, 0) if self.op in ARITHMETIC else 0
+        return ROUNDING.get(self.x.dtype.name, 0) if self.op in ARITHMETIC else 0
 
 
 def numbers(rng, shape, dtype):

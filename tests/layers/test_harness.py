@@ -21,9 +21,7 @@ from tests.frameworks import (
     vjp,
 )
 
-SEQUENCE_LAYERS = {
-    "".join(word.title() for word in op.split("_")): op for op in cases.LAYOUTS
-}
+SEQUENCE_LAYERS = {"".join(word.title() for word in op.split("_")): op for op in cases.LAYOUTS}
 WITHOUT_MASK = ("sequence_first", "sequence_last", "sequence_pool", "pack")
 
 
@@ -64,7 +62,11 @@ class Use:
 
     def model(self, layer):
         inputs = [
-            keras.Input(batch_shape=(None,) * min(a.ndim, 1 + bool(self.case)) + a.shape[1 + bool(self.case) :], dtype=a.dtype.name)
+            keras.Input(
+                batch_shape=(None,) * min(a.ndim, 1 + bool(self.case))
+                + a.shape[1 + bool(self.case) :],
+                dtype=a.dtype.name,
+            )
             for a in self.arrays
         ]
         return keras.Model(inputs, self.apply(layer, inputs))
@@ -93,7 +95,9 @@ def sequence_use(name, form):
         where = keras.tree.map_structure(lambda mask: mask.astype("int32"), where)
     inputs, input_mask = [case.x, where], None
     if op == "sequence_concat":
-        inputs = [list(pair) for pair in zip([case.x, case.tensors["middle"], case.x], where, strict=True)]
+        inputs = [
+            list(pair) for pair in zip([case.x, case.tensors["middle"], case.x], where, strict=True)
+        ]
         if form == "keras mask":
             inputs[0], input_mask = inputs[0]
     elif form == "keras mask":
@@ -135,7 +139,13 @@ def other_use(name, form):
         ),
         "Ravel": ({"shape": (3, 4)}, coordinates, flat, mask, mask),
         "Unravel": ({"shape": (3, 4)}, flat, coordinates, mask, mask),
-        "Unravel before time": ({"shape": (3, 4), "axis": 1}, flat, coordinates.swapaxes(1, 2), mask, None),
+        "Unravel before time": (
+            {"shape": (3, 4), "axis": 1},
+            flat,
+            coordinates.swapaxes(1, 2),
+            mask,
+            None,
+        ),
     }
     return Use(name, *uses[f"{name} {form}".strip()])
 
@@ -154,7 +164,9 @@ FORMS = [(name, form) for name in SEQUENCE_LAYERS for form in forms_of(name)] + 
     ("Unravel", ""),
     ("Unravel", "before time"),
 ]
-MAIN_FORMS = [(name, form) for name, form in FORMS if form not in ("holes", "0/1 mask", "time-major")]
+MAIN_FORMS = [
+    (name, form) for name, form in FORMS if form not in ("holes", "0/1 mask", "time-major")
+]
 
 
 def make(name, form):
@@ -178,7 +190,9 @@ def test_every_layer_is_covered():
 def test_values_masks_and_shapes(name, form):
     use = make(name, form)
     check(use, use.apply(use.layer(), tensor(use.arrays)))
-    symbolic = use.apply(use.layer(), [keras.KerasTensor(a.shape, a.dtype.name) for a in use.arrays])
+    symbolic = use.apply(
+        use.layer(), [keras.KerasTensor(a.shape, a.dtype.name) for a in use.arrays]
+    )
     expected = keras.tree.flatten(use.expected)
     assert [(y.shape, y.dtype) for y in keras.tree.flatten(symbolic)] == [
         (y.shape, y.dtype.name) for y in expected
@@ -228,7 +242,9 @@ def test_config_and_registration(name):
     layer = use.layer(name="mine")
     config = json.loads(json.dumps(layer.get_config()))
     assert type(layer).from_config(config).get_config() == layer.get_config()
-    assert set(inspect.signature(type(layer).__init__).parameters) - {"self", "kwargs"} <= set(config)
+    assert set(inspect.signature(type(layer).__init__).parameters) - {"self", "kwargs"} <= set(
+        config
+    )
     assert keras.saving.get_registered_name(type(layer)) == f"keras_seqops>{name}"
     assert all(part in type(layer).__doc__ for part in ("Call arguments:", "Example:"))
 

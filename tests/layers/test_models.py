@@ -153,7 +153,9 @@ class Subclassed(keras.Model):
 def test_subclassed_model_learns_despite_nan_padding():
     rng = np.random.default_rng(0)
     lengths = rng.integers(1, 6, 64).astype("int32")
-    x = reference.sequence_mask(rng.normal(size=(64, 5, 2)).astype("float32"), np.nan, lengths=lengths)
+    x = reference.sequence_mask(
+        rng.normal(size=(64, 5, 2)).astype("float32"), np.nan, lengths=lengths
+    )
     y = reference.sequence_pool(x, lengths=lengths) @ [[2], [-1]]
     # Only a compiler needs the size.
     model = Subclassed(None if KERNELS_ON else 5)

@@ -29,7 +29,7 @@ def run(case):
 
 @pytest.mark.parametrize(("op", "layout"), EVERY)
 def test_values(op, layout):
-    for seed, shape in enumerate([(4, 5, 2), (3, 4), (1, 1), (3, 6, 2, 3), (4, 5, 2)]):
+    for seed, shape in enumerate([(4, 5, 2), (3, 4), (1, 1), (3, 6, 2, 17), (4, 5, 2)]):
         case = draw(op, layout, seed, shape=shape, axis=1 - seed % 2, sized=seed > 2)
         assert_same(run(case), case.expected(), case.tolerance)
 
@@ -89,6 +89,16 @@ def test_gradients(op, layout):
             tensor(cotangent),
         )
         assert_same(gradient, case.expected_gradient(cotangent), 1e-5)
+
+
+@needs_autodiff
+@pytest.mark.parametrize("op", ["sequence_last", "sequence_slice", "pack", "unpack"])
+def test_gradients_of_wide_rows(op):
+    case = draw(op, cases.LAYOUTS[op][-1 if op == "unpack" else 1], shape=(3, 3, 32), sized=True)
+    cotangent = case.cotangent()
+    result, gradient = vjp(lambda x: case.call(ops, x), tensor(case.x), tensor(cotangent))
+    assert_same(result, case.expected())
+    assert_same(gradient, case.expected_gradient(cotangent), 1e-5)
 
 
 @needs_autodiff

@@ -29,7 +29,9 @@ def test_as_numpy(seed):
     for given in shape, is_open:
         assert_same(ops.unravel_index(flat, given, axis=axis, order=order), coordinates)
         assert_same(ops.ravel_multi_index(tensor(coordinates), given, axis=axis, order=order), flat)
-        symbolic = ops.unravel_index(keras.KerasTensor(flat.shape, "int32"), given, axis=axis, order=order)
+        symbolic = ops.unravel_index(
+            keras.KerasTensor(flat.shape, "int32"), given, axis=axis, order=order
+        )
         assert (symbolic.shape, symbolic.dtype) == (coordinates.shape, "int32")
 
 
@@ -77,7 +79,12 @@ def test_an_open_shape_widens_when_the_input_needs_it():
     ("op", "indices", "arguments", "message"),
     [
         (ops.ravel_multi_index, [0, 5], {}, r"from 0 to 3; received 5 in row 1"),
-        (ops.ravel_multi_index, [[0, -1], [0, 0]], {}, r"received -1 in row 0 \(element \(0, 1\)\)"),
+        (
+            ops.ravel_multi_index,
+            [[0, -1], [0, 0]],
+            {},
+            r"received -1 in row 0 \(element \(0, 1\)\)",
+        ),
         (ops.ravel_multi_index, [0, 1.5], {"mode": "clip"}, r"whole numbers; received 1.5"),
         (ops.ravel_multi_index, [0, 1, 2], {}, r"2 coordinates along axis 0"),
         (ops.ravel_multi_index, [0, 1], {"mode": "warp"}, r"`mode` must be one of"),

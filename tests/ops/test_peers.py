@@ -11,7 +11,11 @@ from tests.frameworks import assert_same, has_64_bits, needs_autodiff, numpy, sh
 
 LINES = (Path(__file__).parents[1] / "data" / "peer_cases.jsonl").read_text().splitlines()
 CASES = [json.loads(line) for line in LINES]
-OUR_OPS = {"sequence_pad": "unpack", "sequence_unpad": "pack", "sequence_expand_as": "sequence_expand"}
+OUR_OPS = {
+    "sequence_pad": "unpack",
+    "sequence_unpad": "pack",
+    "sequence_expand_as": "sequence_expand",
+}
 OUR_ARGUMENTS = {"length": "count", "maxlen": "size"}
 
 
@@ -36,9 +40,15 @@ def test_recorded_case(case):
             return ops.sequence_concat([x, arguments["values2"]], offsets=offsets)
         return getattr(ops, OUR_OPS.get(case["op"], case["op"]))(x, **arguments)
 
-    tolerance = 1e-5 if case["op"] in ("sequence_pool", "sequence_softmax", "sequence_expand_as") else 0
+    tolerance = (
+        1e-5 if case["op"] in ("sequence_pool", "sequence_softmax", "sequence_expand_as") else 0
+    )
     result = call(x)
-    outputs = dict(zip(("y", result._fields[1]), result, strict=True)) if isinstance(result, tuple) else {"y": result}
+    outputs = (
+        dict(zip(("y", result._fields[1]), result, strict=True))
+        if isinstance(result, tuple)
+        else {"y": result}
+    )
     for name, actual in outputs.items():
         expected = decode(case["outputs"][name])
         expected = expected.astype("int32") if expected.dtype.kind == "i" else expected
@@ -122,7 +132,10 @@ def test_first_of_a_tie_gets_the_gradient(mode, where, best):
 @pytest.mark.parametrize("mode", ["max", "min", "mean"])
 def test_nan_in_a_valid_step_reaches_only_its_own_result(mode):
     x = np.array([[1, np.nan, 3], [2, 2, 2]], "float32")
-    for y in ops.sequence_pool(x, mode=mode), ops.sequence_pool(x.ravel(), offsets=[0, 3, 6], mode=mode):
+    for y in (
+        ops.sequence_pool(x, mode=mode),
+        ops.sequence_pool(x.ravel(), offsets=[0, 3, 6], mode=mode),
+    ):
         assert_same(y, np.array([np.nan, 2], "float32"))
 
 

@@ -117,7 +117,8 @@ def test_bad_indices_give_minus_one(compiler):
 
 @static_compilers
 @pytest.mark.parametrize(
-    ("op", "layout"), [("pack", "lengths"), ("sequence_slice", "offsets"), ("sequence_concat", "offsets")]
+    ("op", "layout"),
+    [("pack", "lengths"), ("sequence_slice", "offsets"), ("sequence_concat", "offsets")],
 )
 def test_packed_outputs_take_the_capacity_of_their_input(op, layout, compiler):
     case = draw(op, layout)
@@ -168,7 +169,9 @@ def test_with_size_new_lengths_do_not_recompile(compiler):
 
     def model(x, lengths):
         values, offsets = ops.pack(x, lengths, size=12)
-        values, offsets = ops.sequence_slice(values, offsets=offsets, start=0, count=lengths, size=12)
+        values, offsets = ops.sequence_slice(
+            values, offsets=offsets, start=0, count=lengths, size=12
+        )
         return ops.unpack(ops.sequence_softmax(values, offsets=offsets), offsets, size=3)
 
     def counting(graph, _):
@@ -179,7 +182,9 @@ def test_with_size_new_lengths_do_not_recompile(compiler):
         traces.append(x)
         return model(x, lengths)
 
-    function = compiled(model, compiler, counting) if BACKEND == "torch" else compiled(traced, compiler)
+    function = (
+        compiled(model, compiler, counting) if BACKEND == "torch" else compiled(traced, compiler)
+    )
     for lengths in ints(1, 2, 3, 0), ints(3, 3, 3, 3), ints(0, 0, 0, 0):
         result = first(function(*tensor([X, lengths])))
         assert_same(result, reference.sequence_softmax(X, lengths=lengths), 1e-6)

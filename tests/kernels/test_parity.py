@@ -1,0 +1,113 @@
+"""The kernels against the `keras.ops` forms, on sizes that reach every branch of their loops."""
+
+import keras
+import numpy as np
+import pytest
+
+from keras_seqops import kernels, ops
+from keras_seqops._backends import backend
+from tests import cases
+from tests.frameworks import assert_same, first, has_64_bits, needs_kernels, numpy, tensor, vjp
+
+pytestmark = [needs_kernels, pytest.mark.usefixtures("device")]
+
+# Row sizes for every copy loop and unit; several tiles, chunks, teams and threads.
+SHAPES = [
+    ((5, 37), "float32"),
+    ((3, 1100), "float16"),
+    ((300, 3, 3), "uint8"),
+    ((4, 9, 13), "bfloat16"),
+    ((3, 1030, 8), "float32"),
+    ((3, 7, 5), "int8"),
+    ((4, 21, 13), "float32"),
+    ((3, 5, 13), "float64"),
+    ((2, 3, 2051), "float32"),
+    ((2, 300, 136), "bfloat16"),
+    ((4, 40, 2), "float32"),
+    ((3, 11), "bool"),
+]
+
+
+def results(case, mode, cotangent=None):
+    with kernels.use(mode):
+        x, tensors = tensor([case.x, case.tensors])
+        if "float" not in case.x.dtype.name:
+            return numpy(case.call(ops, x, tensors)), None, None
+        if cotangent is None:
+            shape = first(case.call(ops, x, tensors)).shape
+            cotangent = np.random.default_rng(0).random(tuple(shape)).astype(case.x.dtype)
+        y, gradient = vjp(lambda x: case.call(ops, x, tensors), x, tensor(cotangent))
+        return numpy(y), numpy(gradient), cotangent
+
+
+def assert_parity(case):
+    expected, expected_gradient, cotangent = results(case, "off")
+    actual, gradient, _ = results(case, "always", cotangent)
+    assert_same(actual, expected, case.tolerance)
+    if case.op in cases.MOVES:
+        assert first(actual).tobytes() == first(expected).tobytes()
+    if gradient is not None:
+        sums = case.op in (*cases.ARITHMETIC, "sequence_expand")
+        assert_same(gradient, expected_gradient, sums * cases.ROUNDING[case.x.dtype.name])
+
+
+@pytest.mark.parametrize(("op", "layout"), cases.EVERY)
+def test_values_and_gradients(op, layout):
+    for seed, (shape, dtype) in enumerate(SHAPES):
+        if (op in cases.ARITHMETIC and "float" not in dtype) or ("64" in dtype and not has_64_bits()):
+            continue
+        axis = int((seed + len(layout)) % 3 > 0)
+        assert_parity(cases.draw(op, layout, seed, shape=shape, axis=axis, dtype=dtype, sized=seed % 2))
+
+
+@pytest.mark.parametrize("mode", [*cases.POOL_MODES, "softmax"])
+@pytest.mark.parametrize("row", [(), (4,), (37,)])
+def test_skewed_packed_rows_with_ties(mode, row):
+    lengths = [3, 0, 2049, 1024, 1, 256, 257, 0, 1025, 4100] + [2] * 300
+    offsets = np.cumsum([0, *lengths]).astype("int32")
+    x = np.random.default_rng(0).integers(-3, 4, (offsets[-1] + 300, *row)).astype("float32")
+    x[offsets[-1] :] = np.nan
+    op, options = ("sequence_softmax", {}) if mode == "softmax" else ("sequence_pool", {"mode": mode})
+    assert_parity(cases.Case(op, x, x, {"offsets": offsets}, options))
+
+
+@pytest.mark.parametrize(("op", "layout"), [pair for pair in cases.DISTINCT if pair[1] != "holes"])
+def test_garbage_indices_are_clamped_alike(op, layout, monkeypatch):
+    monkeypatch.setattr(backend, "host_values", lambda x, wait: None)  # as on an accelerator
+    for seed in range(4):
+        rng = np.random.default_rng(seed)
+        case = cases.draw(op, layout, seed, shape=(300 if seed == 3 else 6, 5, 2), sized=True)
+        case.x = case.clean
+        dtype = "int64" if seed % 2 and has_64_bits() else "int32"
+        limits = np.iinfo(dtype)
+
+        def spoil(index, rng=rng, dtype=dtype, limits=limits):
+            if index.ndim > 1:
+                return np.nan_to_num(index, posinf=0, neginf=0)
+            garbage = rng.choice([-1, 0, 3, 7, limits.min, *[limits.max] * (len(index) < 99)], len(index))
+            return np.where(rng.random(len(index)) < 0.4, garbage, index).astype(dtype)
+
+        case.tensors = keras.tree.map_structure(spoil, case.tensors)
+        assert_parity(case)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_every_half_value_converts_and_rounds_as_numpy_does(dtype):
+    values = np.arange(2**16, dtype="uint16").view(dtype)
+    if dtype == "bfloat16":  # TensorFlow flushes float32 subnormals to zero
+        values = values[~(np.abs(values.astype("float32")) < 1e-35)]
+    x = np.stack([values, np.roll(values, 1)])[None]
+    with np.errstate(all="ignore"):
+        totals = x.astype("float32").sum(1)
+        expected = {"sum": totals.astype(dtype), "mean": (totals / 2).astype(dtype)}
+        for mode, result in expected.items():
+            with kernels.use("always"):
+                actual = numpy(ops.sequence_pool(tensor(x), mode=mode))
+            np.testing.assert_array_equal(actual.astype("float32"), result.astype("float32"))
+
+
+def test_softmax_is_accurate_over_the_range_of_exp():
+    logits = np.linspace(-86, 0, 5000, dtype="float32")
+    with kernels.use("always"):
+        actual = numpy(ops.sequence_softmax(np.stack([logits, 0 * logits])[None]))[0, 0]
+    np.testing.assert_allclose(actual, 1 / (1 + np.exp(-logits.astype("float64"))), rtol=1e-6)

@@ -1,0 +1,165 @@
+"""Where the TensorFlow op is emitted, and where it must not be."""
+
+import logging
+import shutil
+import subprocess
+
+import keras
+import numpy as np
+import pytest
+
+from keras_seqops import kernels, layers, ops
+from keras_seqops.kernels import _choose
+from keras_seqops.kernels._library import load
+from tests import cases, reference
+from tests.frameworks import BACKEND, KERNELS_ON, assert_same, numpy, tensor, vjp
+
+if BACKEND != "tensorflow" or not KERNELS_ON:
+    pytest.skip("for TensorFlow with kernels", allow_module_level=True)
+
+import tensorflow as tf
+
+from keras_seqops.kernels import _tensorflow
+
+X = np.arange(24, dtype="float32").reshape(4, 3, 2)
+LENGTHS = np.array([2, 3, 0, 1], "int32")
+LAST = reference.sequence_last(X, lengths=LENGTHS)
+
+
+@pytest.fixture(autouse=True)
+def default_mode_on_the_cpu():
+    with kernels.use("auto"), tf.device("CPU"):
+        yield
+
+
+def small_model(**options):
+    x, lengths = keras.Input((None, 2)), keras.Input((), dtype="int32")
+    model = keras.Model([x, lengths], layers.SequenceLast()([keras.layers.Dense(1)(x), lengths]))
+    model.compile("sgd", "mse", **options)
+    return model
+
+
+@pytest.mark.parametrize(("op", "layout"), cases.DISTINCT)
+def test_each_op_and_its_gradient_use_the_op(op, layout, kernel_calls):
+    case = cases.draw(op, layout)
+    for mode, calls in ("auto", 2), ("off", 0):
+        with kernels.use(mode):
+            vjp(lambda x: case.call(ops, x), tensor(case.x), tensor(case.cotangent()))
+        assert kernel_calls() == calls
+
+
+@pytest.mark.parametrize("steps_per_execution", [1, 2])
+@pytest.mark.parametrize(
+    ("mode", "jit_compile", "runs"),
+    [("auto", False, 1), ("off", False, 0), ("auto", True, 0), ("always", True, 0)],
+)
+def test_the_op_runs_in_fit_but_never_under_xla(
+    mode, jit_compile, runs, steps_per_execution, kernel_calls
+):
+    model = small_model(jit_compile=jit_compile, steps_per_execution=steps_per_execution)
+    options = {"batch_size": 2, "verbose": 0}
+    with kernels.use(mode):
+        model.fit([X, LENGTHS], LAST[:, :1], epochs=3, **options)
+        assert kernel_calls() == runs * 3 * 2 * 2  # epochs, batches, forward and gradient
+        model.evaluate([X, LENGTHS], LAST[:, :1], **options)
+        assert kernel_calls() == runs * 2
+        model.predict([X, LENGTHS], **options)
+        assert kernel_calls() == runs * 2
+    assert model.jit_compile is jit_compile
+
+
+@pytest.mark.parametrize(("mode", "runs"), [("auto", 0), ("always", 1)])
+def test_only_always_reaches_a_function_of_the_user(mode, runs, kernel_calls):
+    with kernels.use(mode):
+        assert_same(tf.function(lambda x, n: ops.sequence_last(x, n))(X, LENGTHS), LAST)
+    assert kernel_calls() == runs
+
+
+def test_a_function_first_traced_in_fit_can_be_compiled_later():
+    last = tf.function(lambda x: ops.sequence_last(x, LENGTHS), input_signature=[tf.TensorSpec(X.shape)])
+    model = keras.Sequential([keras.layers.Dense(2), keras.layers.Lambda(last, output_shape=(2,))])
+    model.compile("sgd", "mse", jit_compile=False)
+    model.fit(tf.data.Dataset.from_tensors((X, LAST)), verbose=0, shuffle=False)
+    assert_same(tf.function(lambda x: last(x), jit_compile=True)(X), LAST)
+
+
+def test_the_private_names_that_the_rule_relies_on_exist():
+    seen = []
+
+    def look(x):
+        seen.append((_tensorflow.is_safe(x), tf.compat.v1.get_default_graph().is_control_flow_graph))
+        return x
+
+    tf.function(lambda x: tf.cond(x > 0, lambda: look(x), lambda: x))(tf.constant(1))
+    assert seen == [(True, True)]
+
+
+def test_without_a_private_name_no_op_is_emitted(monkeypatch, kernel_calls):
+    monkeypatch.delattr(tf.__internal__, "get_enclosing_xla_context")
+    with kernels.use("always"):
+        assert_same(tf.function(lambda x, n: ops.sequence_last(x, n))(X, LENGTHS), LAST)
+    assert kernel_calls() == 0
+
+
+def test_the_shape_function():
+    @tf.function(input_signature=[tf.TensorSpec((None, 5, 2)), tf.TensorSpec((None,), "int32")])
+    def function(x, lengths):
+        packed = ops.pack(x, lengths, size=7)
+        return ops.sequence_reverse(x, lengths), ops.sequence_last(x, lengths), packed.values
+
+    with kernels.use("always"):
+        graph = function.get_concrete_function().graph
+    assert [op.type for op in graph.get_operations()].count("SeqopsRows") == 3
+    assert [tuple(y.shape) for y in graph.outputs] == [(None, 5, 2), (None, 2), (7, 2)]
+
+
+def test_the_op_refuses_indices_that_do_not_fit():
+    nothing = tf.zeros(0, "int32")
+    with pytest.raises(tf.errors.InvalidArgumentError, match="must fit the data"):
+        load("tensorflow").op(X, X, LENGTHS[:2], nothing, nothing, [4], 0, 0, 1, 4, 0, 0)
+
+
+def test_variables_jacobians_and_forward_mode():
+    variable = tf.Variable(X)
+    for mode in "auto", "off":
+        with kernels.use(mode):
+            with tf.GradientTape() as tape, tf.autodiff.ForwardAccumulator(variable, tf.constant(X)) as forward:
+                y = ops.sequence_last(variable, LENGTHS)
+            assert_same(forward.jvp(y), LAST)
+            assert_same(np.tensordot(numpy(tape.jacobian(y, variable)), X, 3), LAST)
+
+
+@pytest.mark.parametrize("mode", ["off", "auto", "always"])
+def test_in_a_dataset(mode):
+    def prepare(x, lengths):
+        values, offsets = ops.pack(x, lengths)
+        return layers.SequenceReverse(packed=True)([values, offsets]), offsets
+
+    with kernels.use(mode):
+        batches = tf.data.Dataset.from_tensor_slices((X, LENGTHS)).batch(3).map(prepare, 2)
+    for batch, part in zip(batches, [np.s_[:3], np.s_[3:]], strict=True):
+        reversed_x = reference.sequence_reverse(X[part], lengths=LENGTHS[part])
+        assert_same(batch, reference.pack(reversed_x, lengths=LENGTHS[part]))
+
+
+def test_gpu_tensors_take_keras_ops_if_cuda_cannot_run(monkeypatch, kernel_calls, caplog):
+    monkeypatch.setattr(_tensorflow, "on_gpu", lambda x: True)
+    monkeypatch.setitem(vars(load("tensorflow")), "gpu_problem", "No CUDA.")
+    _choose._warn_once.cache_clear()
+    with caplog.at_level(logging.WARNING, "keras_seqops"):
+        for _ in range(2):
+            assert_same(ops.sequence_last(X, LENGTHS), LAST)
+    assert (kernel_calls(), caplog.text.count("No CUDA.")) == (0, 1)
+    with kernels.use("always"), pytest.raises(RuntimeError, match="No CUDA"):
+        ops.sequence_last(X, LENGTHS)
+
+
+@pytest.mark.skipif(not load("tensorflow").manifest.architectures, reason="built without nvcc")
+def test_a_cuda_build_registers_a_gpu_kernel_and_brings_its_own_runtime():
+    from tensorflow.python.framework.kernels import get_registered_kernels_for_op
+
+    registered = get_registered_kernels_for_op("SeqopsRows").kernel
+    assert sorted(kernel.device_type for kernel in registered) == ["CPU", "GPU"]
+    # TensorFlow exports stubs of CUDA's functions, which would take the place of missing ones.
+    command = [shutil.which("nm"), "-D", "--undefined-only", load("tensorflow").path]
+    assert "cuda" not in subprocess.run(command, capture_output=True, text=True, check=True).stdout.lower()
