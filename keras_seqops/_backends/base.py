@@ -123,7 +123,10 @@ class Backend:
             return x
         if not self.is_tensor(other):
             other = self.constant(other, self.dtype(x))
-        return self.where(self.like(valid, x), x, other)
+        valid = self.like(valid, x)
+        if self.dtype(x) == "bool":  # onnxruntime has no `where` for it
+            return (valid & x) | (~valid & other)
+        return self.where(valid, x, other)
 
     # Gathers. Every index is in range. Rows that are not `valid` are zeros.
 

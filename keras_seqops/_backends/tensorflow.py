@@ -88,7 +88,7 @@ class TensorFlowBackend(Backend):
         # A pad of nothing hands on its input without a copy.
         missing = tf.maximum(1 - tf.shape(x)[axis], 0)
         padding = [[0, missing if i == axis else 0] for i in range(x.shape.rank)]
-        result = tf.pad(x, padding, constant_values=self.constant(0, x.dtype.name))
+        result = tf.pad(x, padding, constant_values="" if x.dtype == tf.string else 0)
         result.set_shape(x.shape)
         return result
 
@@ -99,37 +99,43 @@ class TensorFlowBackend(Backend):
         return (tf.reduce_max if mode == "max" else tf.reduce_min)(x, axis)
 
     def segment_reduce(self, x: Tensor, ids: Tensor, count: Size, mode: str) -> Tensor:
-        return getattr(tf.math, f"unsorted_segment_{mode}")(x, ids, count)
+        reduce = getattr(tf.math, f"unsorted_segment_{mode}")
+        if mode == "sum" or x.dtype != tf.int32 or not exporting():
+            return reduce(x, ids, count)
+
+        # tf2onnx has these for floats only, and float32 holds half an int32 exactly.
+        def of_half(half: Tensor) -> Tensor:
+            best = reduce(tf.cast(half, tf.float32), ids, count)
+            return tf.cast(tf.clip_by_value(best, -65536, 65536), tf.int32)
+
+        low = x % 65536
+        high = (x - low) // 65536
+        best = of_half(high)
+        low = tf.where(high == tf.gather(best, ids), low, -1 if mode == "max" else 65536)
+        return best * 65536 + of_half(low)
 
     def running_max(self, x: Tensor) -> Tensor:
-        repair = functools.partial(super().running_max, x)
-        if exporting():
-            return repair()
-        if under_xla():
+        size = tf.shape(x)
+        if under_xla() and not exporting():
             from tensorflow.compiler.tf2xla.python import xla
 
             larger = tf.function(tf.maximum).get_concrete_function(
                 *[tf.TensorSpec((), x.dtype)] * 2
             )
-            window = tf.shape(x)
-            result = xla.reduce_window(
-                x,
-                0,
-                larger,
-                window,
-                [1],
-                padding=[[window[0] - 1, 0]],
-                base_dilations=[1],
-                window_dilations=[1],
-            )
-            return tf.reshape(result, window)
-        return tf.cond(tf.reduce_any(x[1:] < x[:-1]), repair, lambda: x)
+            result = xla.reduce_window(x, 0, larger, size, [1], [1], [1], [[size[0] - 1, 0]])
+            return tf.reshape(result, size)
+
+        # Sound offsets, the usual kind, take no round at all.
+        def look_back(x: Tensor, reach: Tensor) -> tuple[Tensor, Tensor]:
+            earlier = tf.gather(x, tf.maximum(tf.range(tf.size(x)) - reach, 0))
+            return tf.ensure_shape(tf.maximum(x, earlier), x.shape), 2 * reach
+
+        return tf.while_loop(lambda x, _: tf.reduce_any(x[1:] < x[:-1]), look_back, (x, 1))[0]
 
     def diagonal(self, x: Tensor, k: int, axis1: int, axis2: int) -> Tensor:
         rank = x.shape.rank
         if min(axis1, axis2) < rank - 2 or not x.shape[-2] or not x.shape[-1] or exporting():
-            gather = super().diagonal
-            return gather(x, k, axis1, axis2)
+            return super().diagonal(x, k, axis1, axis2)
         return tf.linalg.diag_part(x, k=k if axis1 < axis2 else -k, padding_value=self._zero(x))
 
     def diag_embed(self, x: Tensor, k: int) -> Tensor:

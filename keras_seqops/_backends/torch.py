@@ -106,6 +106,7 @@ class TorchBackend(Backend):
         return super().convert(x, dtype)
 
     def constant(self, value: Any, dtype: str) -> Tensor:
+        value = int(value) if isinstance(value, bool) else value  # the tracer takes no bool
         return torch.full((), value, dtype=_DTYPES[dtype], device=self.arange(0).device)
 
     def cast(self, x: Tensor, dtype: str) -> Tensor:
@@ -177,6 +178,12 @@ class TorchBackend(Backend):
 
     def running_max(self, x: Tensor) -> Tensor:
         return super().running_max(x) if _exporting() else x.cummax(0).values
+
+    def smallest(self, a: Size, b: Size) -> Size:
+        if not isinstance(a, torch.Tensor) and not isinstance(b, torch.Tensor):
+            return torch.sym_max(torch.sym_min(a, b), 0)
+        # Traced for ONNX, sizes are tensors, and must stay int64.
+        return torch.minimum(torch.as_tensor(a), torch.as_tensor(b)).clamp(min=0)
 
     def diagonal(self, x: Tensor, k: int, axis1: int, axis2: int) -> Tensor:
         if _exporting():

@@ -82,7 +82,9 @@ class PaddedRows:
     def end(self, last: bool) -> Tensor:
         """The position of each sequence's first or last step; any row if it is empty."""
         if self.layout.kind != MASK:
-            return clamp(self.lengths - 1) if last else self.lengths * 0
+            return (
+                clamp(self.lengths - 1) if last else backend.full((self.layout.batch,), 0, "int32")
+            )
         found = self.reduce(self.position, *(("max", 0) if last else ("min", INT32_MAX)))
         return clamp_index(found, self.layout.capacity)
 
@@ -163,5 +165,7 @@ def rows_of(layout: Layout) -> Rows:
 
 def _count_reached(marks: Tensor, size: Size) -> Tensor:
     """For each i below `size`, how many of the sorted `marks`, each in 0..size, are at most i."""
-    hits = backend.segment_reduce(marks * 0 + 1, marks, size + 1, "sum")
+    hits = backend.segment_reduce(
+        backend.full(backend.shape(marks), 1, "int32"), marks, size + 1, "sum"
+    )
     return backend.cumsum(hits[:-1])

@@ -58,7 +58,9 @@ def device(request, monkeypatch):
 
         source = plan.source._replace(tensor=fenced(plan.source.tensor, at_end))
         same = plan.source.tensor is plan.target.tensor
-        target = plan.target._replace(tensor=source.tensor if same else fenced(plan.target.tensor, at_end))
+        target = plan.target._replace(
+            tensor=source.tensor if same else fenced(plan.target.tensor, at_end)
+        )
         with monkeypatch.context() as patch:
             patch.setattr(torch, "empty", dirty)
             plan = plan._replace(source=source, target=target)

@@ -54,10 +54,14 @@ def assert_parity(case):
 @pytest.mark.parametrize(("op", "layout"), cases.EVERY)
 def test_values_and_gradients(op, layout):
     for seed, (shape, dtype) in enumerate(SHAPES):
-        if (op in cases.ARITHMETIC and "float" not in dtype) or ("64" in dtype and not has_64_bits()):
+        if (op in cases.ARITHMETIC and "float" not in dtype) or (
+            "64" in dtype and not has_64_bits()
+        ):
             continue
         axis = int((seed + len(layout)) % 3 > 0)
-        assert_parity(cases.draw(op, layout, seed, shape=shape, axis=axis, dtype=dtype, sized=seed % 2))
+        assert_parity(
+            cases.draw(op, layout, seed, shape=shape, axis=axis, dtype=dtype, sized=seed % 2)
+        )
 
 
 @pytest.mark.parametrize("mode", [*cases.POOL_MODES, "softmax"])
@@ -67,7 +71,9 @@ def test_skewed_packed_rows_with_ties(mode, row):
     offsets = np.cumsum([0, *lengths]).astype("int32")
     x = np.random.default_rng(0).integers(-3, 4, (offsets[-1] + 300, *row)).astype("float32")
     x[offsets[-1] :] = np.nan
-    op, options = ("sequence_softmax", {}) if mode == "softmax" else ("sequence_pool", {"mode": mode})
+    op, options = (
+        ("sequence_softmax", {}) if mode == "softmax" else ("sequence_pool", {"mode": mode})
+    )
     assert_parity(cases.Case(op, x, x, {"offsets": offsets}, options))
 
 
@@ -84,7 +90,9 @@ def test_garbage_indices_are_clamped_alike(op, layout, monkeypatch):
         def spoil(index, rng=rng, dtype=dtype, limits=limits):
             if index.ndim > 1:
                 return np.nan_to_num(index, posinf=0, neginf=0)
-            garbage = rng.choice([-1, 0, 3, 7, limits.min, *[limits.max] * (len(index) < 99)], len(index))
+            garbage = rng.choice(
+                [-1, 0, 3, 7, limits.min, *[limits.max] * (len(index) < 99)], len(index)
+            )
             return np.where(rng.random(len(index)) < 0.4, garbage, index).astype(dtype)
 
         case.tensors = keras.tree.map_structure(spoil, case.tensors)

@@ -76,7 +76,9 @@ def test_only_always_reaches_a_function_of_the_user(mode, runs, kernel_calls):
 
 
 def test_a_function_first_traced_in_fit_can_be_compiled_later():
-    last = tf.function(lambda x: ops.sequence_last(x, LENGTHS), input_signature=[tf.TensorSpec(X.shape)])
+    last = tf.function(
+        lambda x: ops.sequence_last(x, LENGTHS), input_signature=[tf.TensorSpec(X.shape)]
+    )
     model = keras.Sequential([keras.layers.Dense(2), keras.layers.Lambda(last, output_shape=(2,))])
     model.compile("sgd", "mse", jit_compile=False)
     model.fit(tf.data.Dataset.from_tensors((X, LAST)), verbose=0, shuffle=False)
@@ -87,7 +89,9 @@ def test_the_private_names_that_the_rule_relies_on_exist():
     seen = []
 
     def look(x):
-        seen.append((_tensorflow.is_safe(x), tf.compat.v1.get_default_graph().is_control_flow_graph))
+        seen.append(
+            (_tensorflow.is_safe(x), tf.compat.v1.get_default_graph().is_control_flow_graph)
+        )
         return x
 
     tf.function(lambda x: tf.cond(x > 0, lambda: look(x), lambda: x))(tf.constant(1))
@@ -123,7 +127,10 @@ def test_variables_jacobians_and_forward_mode():
     variable = tf.Variable(X)
     for mode in "auto", "off":
         with kernels.use(mode):
-            with tf.GradientTape() as tape, tf.autodiff.ForwardAccumulator(variable, tf.constant(X)) as forward:
+            with (
+                tf.GradientTape() as tape,
+                tf.autodiff.ForwardAccumulator(variable, tf.constant(X)) as forward,
+            ):
                 y = ops.sequence_last(variable, LENGTHS)
             assert_same(forward.jvp(y), LAST)
             assert_same(np.tensordot(numpy(tape.jacobian(y, variable)), X, 3), LAST)
@@ -162,4 +169,7 @@ def test_a_cuda_build_registers_a_gpu_kernel_and_brings_its_own_runtime():
     assert sorted(kernel.device_type for kernel in registered) == ["CPU", "GPU"]
     # TensorFlow exports stubs of CUDA's functions, which would take the place of missing ones.
     command = [shutil.which("nm"), "-D", "--undefined-only", load("tensorflow").path]
-    assert "cuda" not in subprocess.run(command, capture_output=True, text=True, check=True).stdout.lower()
+    assert (
+        "cuda"
+        not in subprocess.run(command, capture_output=True, text=True, check=True).stdout.lower()
+    )

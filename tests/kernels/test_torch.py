@@ -95,7 +95,9 @@ def test_a_batch_above_65535():
     x = tensor(np.ones((70_000, 3), "float32"))
     for where in {"lengths": lengths}, {"mask": np.arange(3)[::-1] < lengths[:, None]}:
         values, offsets = ops.pack(ops.sequence_reverse(x, **where), **where)
-        assert_same(ops.sequence_pool(values, offsets=offsets, mode="sum"), lengths.astype("float32"))
+        assert_same(
+            ops.sequence_pool(values, offsets=offsets, mode="sum"), lengths.astype("float32")
+        )
 
 
 @pytest.mark.large

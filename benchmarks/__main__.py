@@ -1,0 +1,59 @@
+"""`python -m benchmarks`: writes tables and a plot for the active backend and device."""
+
+import argparse
+import dataclasses
+import itertools
+import json
+from pathlib import Path
+
+import keras
+
+from benchmarks import indexing, measure, report, scaling, sequences, training
+from benchmarks.workloads import CPU_SHAPES, GPU_SHAPES, OURS, Workload
+
+OTHER_PARTS = {"indexing": indexing, "scaling": scaling, "training": training}
+
+
+def compare_sequences(arguments: argparse.Namespace, stem: Path) -> str:
+    shapes, rows = GPU_SHAPES if measure.framework.GPU else CPU_SHAPES, []
+    for dtype, shape, op in itertools.product(arguments.dtypes, arguments.shapes, arguments.ops):
+        workload = Workload(op, shapes[shape], dtype, skewed=shape == "skewed")
+        for with_gradient in False, True:
+            rows.append(sequences.compare(workload, shape, with_gradient, arguments.compilers))
+            print(*report.line(rows[-1]).values(), sep=" | ", flush=True)
+    stem.with_suffix(".json").write_text(json.dumps([dataclasses.asdict(row) for row in rows]))
+    report.plot(rows, stem.with_suffix(".png"))
+    sizes = ", ".join(f"{name} {shapes[name]}" for name in arguments.shapes)
+    return f"Shapes: {sizes}.\n\n{report.table(rows)}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    for name, choices in {
+        "parts": ["sequences", *OTHER_PARTS],
+        "ops": list(OURS),
+        "shapes": list(CPU_SHAPES),
+        "dtypes": ["float32", "bfloat16"],
+    }.items():
+        parser.add_argument(f"--{name}", nargs="+", choices=choices, default=choices)
+    parser.add_argument(
+        "--no-compilers", dest="compilers", action="store_false", help="skip XLA and torch.compile"
+    )
+    parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results")
+    arguments = parser.parse_args()
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    stem = arguments.out / f"{keras.config.backend()}-{'gpu' if measure.framework.GPU else 'cpu'}"
+
+    sections = [f"# {measure.setting()}"]
+    for part in arguments.parts:
+        if part == "sequences":
+            table = compare_sequences(arguments, stem)
+        else:
+            print(table := OTHER_PARTS[part].table(), flush=True)
+        sections += [f"## {part.title()}", table]
+        stem.with_suffix(".md").write_text("\n\n".join(sections) + "\n")
+    print(f"Wrote {stem}.md")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,112 @@
+"""How to run a function on JAX, and what a user could write there instead."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from benchmarks.workloads import Indices, Sizes
+
+Tensor = Any
+VERSION = f"JAX {jax.__version__}"
+PLAIN, COMPILED = None, "XLA"
+GPU = "" if jax.default_backend() == "cpu" else jax.devices()[0].device_kind
+wait = jax.block_until_ready
+
+
+def prepare(
+    function: Callable[..., Tensor], compiled: bool, x: Tensor, cotangent: Tensor, *others: Any
+) -> Callable[[], list[Tensor]]:
+    """A call of `function(x, *others)` and, given a cotangent, of its gradient."""
+
+    def step(x: Tensor, cotangent: Tensor, *others: Any) -> list[Tensor]:
+        if cotangent is None:
+            return [function(x, *others)]
+        y, pull_back = jax.vjp(lambda x: function(x, *others), x)
+        return [y, *pull_back(cotangent)]
+
+    program = jax.jit(step).lower(x, cotangent, *others).compile()
+
+    def call() -> list[Tensor]:
+        result = program(x, cotangent, *others)
+        return result if GPU else wait(result)  # on a CPU, queued calls would each hold memory
+
+    call.program = program  # type: ignore[attr-defined]
+    return call
+
+
+def peak_gpu_bytes(call: Any) -> int:
+    """JAX cannot reset its peak, so this is what the compiler plans to use."""
+    memory = call.program.memory_analysis()
+    return memory.temp_size_in_bytes + memory.output_size_in_bytes
+
+
+def _where(lengths: Tensor, n: Sizes, x: Tensor, other: float = 0) -> Tensor:
+    return jnp.where((jnp.arange(n.time) < lengths[:, None])[..., None], x, other)
+
+
+def _along(x: Tensor, steps: Tensor) -> Tensor:
+    return jnp.take_along_axis(x, steps[..., None], 1, mode="promise_in_bounds")
+
+
+def _mirrored(i: Indices, n: Sizes) -> Tensor:
+    step, lengths = jnp.arange(n.time), i.lengths[:, None]
+    return jnp.where(step < lengths, lengths - 1 - step, step)
+
+
+def _shifted(first: Tensor, n: Sizes, end: int) -> Tensor:
+    return jnp.minimum(first[:, None] + jnp.arange(n.time), end - 1)
+
+
+def _ids(i: Indices, n: Sizes) -> Tensor:
+    return jnp.zeros(n.rows, "int32").at[i.offsets[1:-1]].add(1).cumsum()
+
+
+def _pack(x: Tensor, i: Indices, n: Sizes) -> Tensor:
+    ids = _ids(i, n)
+    return x[ids, jnp.arange(n.rows) - i.offsets[ids]]
+
+
+def _mean(total: Tensor, i: Indices, like: Tensor) -> Tensor:
+    return (total / i.lengths[:, None]).astype(like.dtype)
+
+
+STOCK: dict[str, dict[str, Callable[[Tensor, Indices, Sizes], Tensor]]] = {
+    "mask": {"where": lambda x, i, n: _where(i.lengths, n, x)},
+    "last": {
+        "indexing": lambda x, i, n: x[jnp.arange(n.batch), i.lengths - 1],
+        "take_along_axis": lambda x, i, n: _along(x, i.lengths[:, None] - 1)[:, 0],
+    },
+    "reverse": {
+        "indexing": lambda x, i, n: x[jnp.arange(n.batch)[:, None], _mirrored(i, n)],
+        "take_along_axis": lambda x, i, n: _along(x, _mirrored(i, n)),
+    },
+    "slice": {
+        "take_along_axis": lambda x, i, n: _where(
+            i.count, n, _along(x, _shifted(i.start, n, n.time))
+        )
+    },
+    "pack": {"indexing": _pack},
+    "unpack": {
+        "indexing": lambda x, i, n: _where(i.lengths, n, x[_shifted(i.offsets[:-1], n, n.rows)])
+    },
+    "pool": {"where": lambda x, i, n: _mean(_where(i.lengths, n, x).sum(1, "float32"), i, x)},
+    "packed pool": {
+        "segment_sum": lambda x, i, n: _mean(
+            jax.ops.segment_sum(x.astype("float32"), _ids(i, n), n.batch, True), i, x
+        )
+    },
+    "softmax": {
+        "nn.softmax": lambda x, i, n: jax.nn.softmax(
+            _where(i.lengths, n, x.astype("float32"), -jnp.inf), 1
+        ).astype(x.dtype)
+    },
+}
+NOT_COMPILABLE = ()
+OWN = {
+    "Diag, building": jax.vmap(jnp.diag),
+    "Diag, extracting": lambda x: jnp.diagonal(x, 0, -2, -1),
+    "Ravel": lambda x, shape: jnp.ravel_multi_index(tuple(x.T), shape, "clip"),
+    "Unravel": lambda x, shape: jnp.stack(jnp.unravel_index(x, shape), -1),
+}

@@ -1,0 +1,73 @@
+"""The table and the plot of the sequence ops."""
+
+from pathlib import Path
+
+from benchmarks import measure
+from benchmarks.sequences import COLUMNS, Row
+
+# Ours over theirs, in time.
+RATIOS = {
+    "kernel / limit": ("kernel", "limit"),
+    "kernel / stock": ("kernel", "stock"),
+    "kernel / keras.ops": ("kernel", "keras.ops"),
+    "compiled: ours / stock": ("keras.ops compiled", "stock compiled"),
+}
+
+
+def line(row: Row) -> dict[str, str]:
+    cells = {
+        "op": row.op + " + gradient" * row.with_gradient,
+        "shape": row.shape,
+        "dtype": row.dtype,
+        "limit": f"{row.seconds['limit'] * 1e6:.0f}",
+    }
+    for column in filter(row.seconds.__contains__, COLUMNS):
+        time, peak = row.seconds[column] * 1e6, row.peak_bytes[column] / 2**20
+        cells[column] = f"{time:.0f} ({peak:.0f}) {row.best_forms[column]}".strip()
+    for name, (ours, theirs) in RATIOS.items():
+        if ours in row.seconds and theirs in row.seconds:
+            ratio = row.seconds[ours] / row.seconds[theirs]
+            loses = theirs != "limit" and ratio > (1.1 if "compiled" in name else 1)
+            cells[name] = f"**{ratio:.2f}**" if loses else f"{ratio:.2f}"
+    return cells
+
+
+def table(rows: list[Row]) -> str:
+    lines = [line(row) for row in rows]
+    header = list(max(lines, key=len))
+    legend = (
+        "Microseconds per call, with peak MiB in brackets. Ratios are of times: lower is better, "
+        "and bold marks a loss (compiled: by more than 10%)."
+    )
+    cells = [[cells.get(name, "") for name in header] for cells in lines]
+    return f"{legend}\n\n{measure.table(header, cells)}"
+
+
+def plot(rows: list[Row], path: Path) -> None:
+    """Time over the limit, with gradient, for the first dtype: a panel for each shape."""
+    from matplotlib.figure import Figure
+
+    rows = [row for row in rows if row.with_gradient and row.dtype == rows[0].dtype]
+    shapes = list(dict.fromkeys(row.shape for row in rows))
+    columns = [column for column in COLUMNS if column in rows[0].seconds]
+    colours = dict(
+        zip(COLUMNS, ("#d1495b", "#edae49", "#30638e", "#f4d9a8", "#9dbfd9"), strict=True)
+    )
+    across = min(len(shapes), 3)
+    down = -(-len(shapes) // across)
+    figure = Figure((max(4.2 * across, 8), 3.6 * down + 0.8), layout="constrained")
+    panels = figure.subplots(down, across, sharex=True, sharey=True, squeeze=False).ravel()
+    for panel, shape in zip(panels, shapes, strict=False):
+        chosen = [row for row in rows if row.shape == shape]
+        for i, column in enumerate(columns):
+            places = [j + (i - len(columns) / 2 + 0.5) * 0.16 for j in range(len(chosen))]
+            ratios = [row.seconds.get(column, 0) / row.seconds["limit"] for row in chosen]
+            panel.barh(places, ratios, 0.16, color=colours[column], label=column)
+        panel.set_yticks(range(len(chosen)), [row.op for row in chosen])
+        panel.set(title=shape, xscale="log", ylim=(len(chosen) - 0.5, -0.5))
+        panel.xaxis.set_major_formatter("{x:g}")
+        panel.axvline(1, color="black", linewidth=0.8)
+    figure.supxlabel("time over that of a plain copy of the bytes that must move (lower is better)")
+    figure.suptitle(f"Forward and gradient, {rows[0].dtype}: {measure.setting()}")
+    panels[0].legend(fontsize="small")
+    figure.savefig(path, dpi=80)

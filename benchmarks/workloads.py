@@ -1,0 +1,149 @@
+"""The shapes and ops that are timed, the bytes that each must move, and the right results."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+
+from keras_seqops import ops
+
+Shape = tuple[int, int, int]
+GPU_SHAPES = {
+    "small": (64, 128, 256),
+    "large": (256, 1024, 1024),
+    "narrow": (4096, 2048, 16),
+    "rows of 1": (16384, 8192, 1),
+    "rows of 13": (4096, 2048, 13),
+    "skewed": (256, 16384, 32),
+}
+CPU_SHAPES = {
+    "small": (64, 128, 256),
+    "large": (64, 256, 1024),
+    "narrow": (256, 1024, 16),
+    "rows of 1": (2048, 1024, 1),
+    "rows of 13": (512, 512, 13),
+    "skewed": (64, 2048, 32),
+}
+
+
+class Indices(NamedTuple):
+    """What every form gets as tensors, so that no compiler can fold them."""
+
+    lengths: Any
+    offsets: Any
+    start: Any
+    count: Any
+
+
+class Sizes(NamedTuple):
+    batch: int
+    time: int
+    rows: int  # valid steps in all
+
+
+OURS: dict[str, Callable[[Any, Indices, Sizes], Any]] = {
+    "mask": lambda x, i, n: ops.sequence_mask(x, i.lengths),
+    "last": lambda x, i, n: ops.sequence_last(x, i.lengths),
+    "reverse": lambda x, i, n: ops.sequence_reverse(x, i.lengths),
+    "slice": lambda x, i, n: ops.sequence_slice(x, i.lengths, start=i.start, count=i.count)[0],
+    "pack": lambda x, i, n: ops.pack(x, i.lengths, size=n.rows)[0],
+    "unpack": lambda x, i, n: ops.unpack(x, i.offsets, size=n.time)[0],
+    "pool": lambda x, i, n: ops.sequence_pool(x, i.lengths),
+    "packed pool": lambda x, i, n: ops.sequence_pool(x, offsets=i.offsets),
+    "softmax": lambda x, i, n: ops.sequence_softmax(x, i.lengths),
+}
+
+
+@dataclasses.dataclass
+class Workload:
+    """Lengths are uniform in 1..time; if skewed, one is the whole time and the rest up to 1/32."""
+
+    op: str
+    shape: Shape
+    dtype: str
+    skewed: bool = False
+
+    def __post_init__(self) -> None:
+        batch, time, features = self.shape
+        rng = np.random.default_rng(0)
+        lengths = rng.integers(1, (time // 32 if self.skewed else time) + 1, batch)
+        if self.skewed:
+            lengths[batch // 2] = time
+        offsets = np.concatenate([[0], np.cumsum(lengths)])
+        arrays = lengths, offsets, lengths // 4, lengths // 2
+        self.indices = Indices(*(array.astype("int32") for array in arrays))
+        self.sizes = Sizes(batch, time, int(offsets[-1]))
+        packed, single = (self.sizes.rows, features), (batch, features)
+        output = {"pack": packed, "last": single, "pool": single, "packed pool": single}
+        self.x = _random(packed if self._takes_packed else self.shape, self.dtype, 1)
+        self.cotangent = _random(output.get(self.op, self.shape), self.dtype, 2)
+
+    @property
+    def _takes_packed(self) -> bool:
+        return self.op in ("unpack", "packed pool")
+
+    @functools.cached_property
+    def tensors(self) -> tuple[Any, Any, Indices]:
+        convert = keras.ops.convert_to_tensor
+        return convert(self.x), convert(self.cotangent), Indices(*map(convert, self.indices))
+
+    def bytes_moved(self, with_gradient: bool) -> int:
+        """Each row that matters read once, and each output row written once."""
+        batch, time, valid = self.sizes
+        whole, sliced = batch * time, int(self.indices.count.sum())
+        forward, backward = {
+            "mask": (valid + whole, valid + whole),
+            "last": (2 * batch, batch + whole),
+            "reverse": (2 * whole, 2 * whole),
+            "slice": (sliced + whole, sliced + whole),
+            "pack": (2 * valid, valid + whole),
+            "unpack": (valid + whole, 2 * valid),
+            "pool": (valid + batch, batch + whole),
+            "packed pool": (valid + batch, batch + valid),
+            "softmax": (valid + whole, 2 * valid + whole),
+        }[self.op]
+        return (forward + backward * with_gradient) * self.shape[2] * self.x.itemsize
+
+    @functools.cached_property
+    def expected(self) -> tuple[np.ndarray, np.ndarray]:
+        """The result and the gradient, a sequence at a time."""
+        x, g = self.x.astype("float32"), self.cotangent.astype("float32")
+        y, dx = (x.copy(), g.copy()) if self.op == "reverse" else (0 * g, 0 * x)
+        lengths, offsets, starts, counts = self.indices
+        for b, n in enumerate(lengths):
+            steps, rows = np.s_[b, :n], np.s_[offsets[b] : offsets[b + 1]]
+            if "pool" in self.op:
+                source = rows if self._takes_packed else steps
+                y[b], dx[source] = x[source].mean(0, dtype="float64"), g[b] / n
+            elif self.op == "softmax":
+                y[steps] = np.exp(x[steps]) / np.exp(x[steps]).sum(0, dtype="float64")
+                dx[steps] = y[steps] * (g[steps] - (y[steps] * g[steps]).sum(0))
+            else:
+                source, target = {
+                    "mask": (steps, steps),
+                    "last": (np.s_[b, n - 1], b),
+                    "reverse": (np.s_[b, n - 1 :: -1], steps),
+                    "slice": (np.s_[b, starts[b] : starts[b] + counts[b]], np.s_[b, : counts[b]]),
+                    "pack": (steps, rows),
+                    "unpack": (rows, steps),
+                }[self.op]
+                y[target], dx[source] = x[source], g[target]
+        return y, dx
+
+    def is_right(self, results: list[np.ndarray]) -> bool:
+        rounds = "pool" in self.op or self.op == "softmax"
+        tolerance = {"float32": 1e-4, "bfloat16": 2e-2}[self.dtype] * rounds
+        return all(
+            result.shape == expected.shape
+            and np.abs(result.astype("float32") - expected).max()
+            <= tolerance * np.abs(expected).max()
+            for result, expected in zip(results, self.expected, strict=False)
+        )
+
+
+@functools.lru_cache(maxsize=6)
+def _random(shape: tuple[int, ...], dtype: str, seed: int) -> np.ndarray:
+    return np.random.default_rng(seed).random(shape, "float32").astype(dtype)

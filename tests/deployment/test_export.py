@@ -1,0 +1,96 @@
+"""Exports run in a process without keras_seqops, at sizes other than the traced ones."""
+
+import keras
+import numpy as np
+import pytest
+
+from keras_seqops import kernels, layers
+from tests import every_layer, processes, reference
+from tests.frameworks import BACKEND, KERNELS_ON, assert_same, once_per_backend, only
+
+pytestmark = once_per_backend
+INPUTS = every_layer.make_inputs(4, 5)
+SUFFIXES = {"tf_saved_model": "saved", "onnx": "model.onnx", "litert": "model.tflite"}
+# The format, and whether the layers get `size`.
+EXPORTS = {
+    "tensorflow": [(kind, sized) for kind in SUFFIXES for sized in (False, True)],
+    "jax": [("tf_saved_model", True)],
+    "torch": [("onnx", False), ("onnx", True)],
+}
+
+
+@pytest.fixture(autouse=True)
+def kernels_always():
+    with kernels.use("always"):
+        yield
+
+
+def serve(folder, *artifacts):
+    np.savez(folder / "inputs.npz", **INPUTS)
+    processes.run(
+        processes.ROOT / "tests/deployment/serve.py", folder / "inputs.npz", *artifacts, cwd=folder
+    )
+    return [list(np.load(f"{artifact}.npz").values()) for artifact in artifacts]
+
+
+def test_the_model_holds_every_layer():
+    model, _ = every_layer.build_model()
+    assert {type(layer).__name__ for layer in model.layers} >= set(layers.__all__)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "sized"), EXPORTS.get(BACKEND, []))
+def test_every_layer(kind, sized, tmp_path):
+    model, names = every_layer.build_model(sized)
+    model(list(every_layer.make_inputs(3, 3).values()))
+    artifact = tmp_path / SUFFIXES[kind]
+    model.export(str(artifact), format=kind, verbose=False)
+    expected = every_layer.expected_outputs(**INPUTS, sized=sized)
+    assert_same(serve(tmp_path, artifact)[0], tuple(expected[name] for name in names), 1e-5)
+
+
+@only("tensorflow", "jax")
+def test_every_way_to_a_saved_model_after_training(tmp_path):
+    tf = pytest.importorskip("tensorflow")
+    x, lengths = keras.Input((None, 3), name="x"), keras.Input((), dtype="int32", name="lengths")
+    dense = keras.layers.Dense(2)
+    y = layers.SequenceLast()(layers.SequenceReverse()([dense(x), lengths]))
+    model = keras.Model([x, lengths], y)
+    model.compile("sgd", "mse", jit_compile=BACKEND == "jax")
+    data = [every_layer.make_inputs(3, 3)[name] for name in ("x", "lengths")]
+    model.fit(data, np.ones((3, 2)), verbose=0)
+    model.predict(data, verbose=0)
+
+    specs = [tf.TensorSpec(array.shape, array.dtype, array.name) for array in (x, lengths)]
+    paths = [tmp_path / name for name in ("export", "archive", "save", "called", "called archive")]
+    model.export(str(paths[0]), verbose=False)
+    archive = keras.export.ExportArchive()
+    archive.track_and_add_endpoint("serve", model, [specs])
+    archive.write_out(str(paths[1]), verbose=False)
+    if BACKEND == "tensorflow":
+        function = tf.function(lambda x, lengths: model([x, lengths]), input_signature=specs)
+        tf.saved_model.save(model, paths[2], signatures=function)
+        function(*data)  # this trace holds the op
+        tf.saved_model.save(model, paths[3], signatures=function)
+        archive = keras.export.ExportArchive()
+        archive.track(model)
+        archive.add_endpoint("serve", function)
+        archive.write_out(str(paths[4]), verbose=False)
+    else:
+        del paths[2:]
+
+    steps = keras.ops.convert_to_numpy(dense(INPUTS["x"]))
+    for (result,) in serve(tmp_path, *paths):
+        assert_same(result, reference.sequence_first(steps, lengths=INPUTS["lengths"]), 1e-5)
+
+
+@only("tensorflow")
+@pytest.mark.skipif(not KERNELS_ON, reason="the kernels are not in use")
+def test_a_concrete_function_that_already_holds_the_op_is_refused(tmp_path):
+    import tensorflow as tf
+
+    function = tf.function(lambda x: layers.SequenceLast()(x))
+    concrete = function.get_concrete_function(tf.TensorSpec((None, None)))
+    with pytest.raises(ValueError, match="traced with keras_seqops kernels"):
+        tf.saved_model.save(tf.Module(), tmp_path, signatures=concrete)
+    assert not (tmp_path / "saved_model.pb").exists()

@@ -1,0 +1,51 @@
+"""The promise that saved models keep loading."""
+
+import importlib.util
+
+import keras
+import numpy as np
+import pytest
+
+from keras_seqops import layers, ops
+from tests import every_layer, processes
+from tests.frameworks import BACKEND, assert_same, once_per_backend
+
+RELEASED = sorted((processes.ROOT / "tests" / "data").glob("every_layer_*.keras"))
+INPUT_NAMES = list(every_layer.make_inputs(3, 3))
+
+
+def check(path, recording):
+    recorded = dict(np.load(recording))
+    inputs = [recorded.pop(name) for name in INPUT_NAMES]
+    model = keras.saving.load_model(path, safe_mode=True)
+    assert_same(model(inputs), tuple(recorded.values()), 1e-5)
+    return model
+
+
+@pytest.mark.parametrize("path", RELEASED, ids=lambda path: path.name)
+def test_released_files_load_and_give_their_results(path):
+    check(path, path.with_suffix(".npz"))
+
+
+def test_the_released_files_hold_every_layer_and_op():
+    held = {
+        getattr(operation, "function", type(operation).__name__)
+        for path in RELEASED
+        for operation in keras.saving.load_model(path).operations
+    }
+    assert held >= {*layers.__all__, *ops.__all__} - {"Packed", "Padded"}
+
+
+@pytest.mark.slow
+@once_per_backend
+@pytest.mark.parametrize("backend", [name for name in ("jax", "torch") if name != BACKEND])
+def test_a_file_from_another_backend(backend, tmp_path):
+    """With the released file, which TensorFlow saved, each backend reads one from each other."""
+    program = (
+        "import sys, keras, keras_seqops; keras.saving.load_model(sys.argv[1]).save(sys.argv[2])"
+    )
+    if not importlib.util.find_spec(backend):
+        pytest.skip(f"{backend} is not installed")
+    path = tmp_path / f"{backend}.keras"
+    processes.run("-c", program, RELEASED[0], path, KERAS_BACKEND=backend)
+    check(path, RELEASED[0].with_suffix(".npz"))
