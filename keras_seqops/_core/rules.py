@@ -88,12 +88,19 @@ def slice_in_sequence(name: str, start: np.ndarray, count: np.ndarray, lengths: 
 
 
 def indices_in_shape(name: str, indices: np.ndarray, largest: np.ndarray, note: str = "") -> None:
-    """`largest` broadcasts against `indices`."""
+    """`largest` is a number, or broadcasts against `indices` with one for each coordinate."""
     whole(name, indices)
+    # Reducing each coordinate is several times faster than comparing along a short last axis.
+    columns = np.moveaxis(indices, -largest.ndim, 0) if largest.ndim else [indices]
+    limits = largest.ravel().tolist()
+    if not indices.size or (
+        indices.min() >= 0
+        and all(c.max().item() <= n for c, n in zip(columns, limits, strict=True))
+    ):
+        return
     bad = (indices < 0) | (indices > largest)
-    if bad.any():
-        limit = np.broadcast_to(largest, indices.shape)[bad][0]
-        _refuse(name, indices, bad, f"lie inside `shape`, from 0 to {limit}{note}")
+    limit = np.broadcast_to(largest, indices.shape)[bad][0]
+    _refuse(name, indices, bad, f"lie inside `shape`, from 0 to {limit}{note}")
 
 
 def indices_in_int32(name: str, indices: np.ndarray, largest: np.ndarray) -> None:

@@ -10,7 +10,10 @@ from keras_seqops._layout import FULL, INT32_MAX, LENGTHS, MASK, OFFSETS, Layout
 
 # Eager code repeats a few shapes, and on small inputs checking them costs more than the kernel.
 _checked: dict[tuple, tuple[int, Size, tuple[Size, ...]]] = {}
-_RULES = {LENGTHS: (rules.lengths_in_width, "lengths"), OFFSETS: (rules.offsets_in_rows, "offsets")}
+_RULES: dict[int, tuple[Callable[..., None], str]] = {
+    LENGTHS: (rules.lengths_in_width, "lengths"),
+    OFFSETS: (rules.offsets_in_rows, "offsets"),
+}
 
 
 def read_sequences(

@@ -75,7 +75,8 @@ def ravel(
         limits: list[Any] = largest
         for _ in static[axis + 1 :]:
             limits = [[limit] for limit in limits]
-        _verify(indices, mask, limits, -1 in sizes and dtype == "int32")
+        if _verify(indices, mask, limits, -1 in sizes and dtype == "int32"):
+            mode = "trust"
     elif 0 in sizes:
         raise ValueError(f"`shape` must not be empty for `mode` {mode!r}; received {sizes}.")
     else:
@@ -95,9 +96,9 @@ def unravel(indices: Any, shape: Any, axis: int, order: str, mask: Tensor = None
     if is_symbolic(indices):
         return spec((*static[:axis], len(sizes), *static[axis:]), dtype)
     largest = INTEGER_RANGE[dtype][1] if is_open else needed
-    _verify(indices, mask, largest, is_open and dtype == "int32")
+    limit = None if _verify(indices, mask, largest, is_open and dtype == "int32") else largest
     indices, whole = _integers(indices, dtype)
-    return backend.fused(_unravel, indices, whole, axis, sizes, largest, order, dtype)
+    return backend.fused(_unravel, indices, whole, axis, sizes, limit, order, dtype)
 
 
 def read_shape(shape: Any, order: str = "C") -> tuple[int, ...]:
@@ -144,11 +145,12 @@ def _result_dtype(largest: int, sizes: tuple[int, ...]) -> str:
     return "int64"
 
 
-def _verify(indices: Tensor, mask: Tensor, largest: Any, open_int32: bool) -> None:
+def _verify(indices: Tensor, mask: Tensor, largest: Any, open_int32: bool) -> bool:
+    """Whether all indices are known to be inside."""
     if mask is not None:
         indices = backend.select(mask, indices)
     rule = rules.indices_in_int32 if open_int32 else rules.indices_in_shape
-    arguments.verify(rule, "indices", indices, backend.host_array(largest))
+    return arguments.verify(rule, "indices", indices, backend.host_array(largest)) and mask is None
 
 
 def _integers(indices: Tensor, result_dtype: str) -> tuple[Tensor, Tensor]:
@@ -195,7 +197,7 @@ def _ravel(
             coordinate = backend.clip(coordinate, number(0), number(largest[i]))
         elif mode == "wrap" and size != -1:
             coordinate = coordinate % number(size)
-        else:
+        elif mode != "trust":
             checks += [coordinate >= 0, coordinate <= number(largest[i])]
         if whole is not None:
             checks.append(column(whole, i))
@@ -211,12 +213,14 @@ def _unravel(
     whole: Tensor,
     axis: int,
     sizes: tuple[int, ...],
-    largest: int,
+    largest: int | None,
     order: str,
     dtype: str,
 ) -> Tensor:
-    inside = (indices >= 0) & (indices <= backend.constant(largest, backend.dtype(indices)))
-    inside = inside if whole is None else inside & whole
+    inside = None
+    if largest is not None:
+        inside = (indices >= 0) & (indices <= backend.constant(largest, backend.dtype(indices)))
+        inside = inside if whole is None else inside & whole
     rest, coordinates = backend.cast(indices, dtype), []
     for size in sizes[:0:-1] if order == "C" else sizes[:-1]:
         divisor = backend.constant(max(size, 1), dtype)
