@@ -20,6 +20,8 @@ elif BACKEND == "torch":
 ALL_COMPILERS = {"tensorflow": ["graph", "xla"], "jax": ["jit"], "torch": ["compile"]}.get(
     BACKEND, []
 )
+if BACKEND == "torch" and keras.__version__.startswith("3.12."):
+    ALL_COMPILERS = []  # its own ops break the graph
 STATIC_COMPILER = ALL_COMPILERS[-1:]
 # XLA and torch.compile never see a kernel, so one of the two runs of a backend covers them.
 COMPILERS = [c for c in ALL_COMPILERS if c == "graph" or not KERNELS_ON]

@@ -15,8 +15,8 @@ from keras_seqops.kernels._plan import MODES, POOL, Plan, fill_pattern, form
 
 _NOT_SAVEABLE = (
     "This function was traced with keras_seqops kernels in mode 'always', so it holds a custom op "
-    "that other processes cannot load. Export the tf.function itself, not a concrete function "
-    "of it, or trace it inside `keras_seqops.kernels.use('auto')`."
+    "that other processes cannot load. Export a new tf.function that has not been called, or "
+    "trace this one inside `keras_seqops.kernels.use('auto')`."
 )
 
 

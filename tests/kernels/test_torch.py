@@ -5,7 +5,7 @@ import pytest
 
 from keras_seqops import kernels, ops
 from tests import cases, reference
-from tests.frameworks import BACKEND, KERNELS_ON, assert_same, compiled, tensor, vjp
+from tests.frameworks import ALL_COMPILERS, BACKEND, KERNELS_ON, assert_same, compiled, tensor, vjp
 
 if BACKEND != "torch" or not KERNELS_ON:
     pytest.skip("for torch with kernels", allow_module_level=True)
@@ -29,9 +29,10 @@ def test_each_op_and_its_gradient_use_a_kernel(op, layout, kernel_calls):
 
 
 @needs_cpu
-def test_compiled_code_uses_no_kernel(kernel_calls):
+@pytest.mark.parametrize("compiler", ALL_COMPILERS)
+def test_compiled_code_uses_no_kernel(compiler, kernel_calls):
     with kernels.use("always"):
-        result = compiled(ops.sequence_last, "compile")(*tensor([X, LENGTHS]))
+        result = compiled(ops.sequence_last, compiler)(*tensor([X, LENGTHS]))
     assert_same(result, reference.sequence_last(X, lengths=LENGTHS))
     assert kernel_calls() == 0
 
