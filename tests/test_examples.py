@@ -1,13 +1,8 @@
-import warnings
-
 import numpy as np
 import pytest
 
-from examples import grid_covariance, packed_encoder
+from examples import grid_covariance, japanese_vowels, packed_encoder
 from tests.frameworks import needs_autodiff, numpy, once_per_backend
-
-with warnings.catch_warnings():
-    from examples import japanese_vowels
 
 pytestmark = once_per_backend
 

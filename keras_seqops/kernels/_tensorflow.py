@@ -44,10 +44,8 @@ def is_default_place() -> bool:
 
 
 def on_gpu(x: Tensor) -> bool:
-    """In a graph, an op goes to a GPU unless its scope says otherwise."""
-    if tf.executing_eagerly():
-        return "GPU" in x.device
-    return sees_gpu() and "CPU" not in tf.no_op().device.upper()
+    """TensorFlow places an op on a GPU wherever `x` is, unless a scope says otherwise."""
+    return sees_gpu() and (tf.executing_eagerly() or "CPU" not in tf.no_op().device.upper())
 
 
 @functools.cache

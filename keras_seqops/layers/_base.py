@@ -78,10 +78,12 @@ class OpLayer(keras.layers.Layer):
 class SequenceLayer(OpLayer):
     """A layer on sequences: `x`, `[x, lengths]`, `[x, mask]` or, if packed, `[values, offsets]`."""
 
-    def __init__(self, axis: int = 1, **kwargs: Any) -> None:
+    _options: tuple[str, ...] = ("axis", "packed")
+
+    def __init__(self, axis: int = 1, packed: bool = False, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.axis = arguments.read_time_axis(axis)
-        self.packed = False
+        self.packed = bool(packed)
         self._built_on_mask = False
 
     @property

@@ -30,7 +30,7 @@ class Pack(SequenceLayer):
     _options = ("size", "axis")
 
     def __init__(self, size: int | None = None, axis: int = 1, **kwargs: Any) -> None:
-        super().__init__(axis, **kwargs)
+        super().__init__(axis, packed=False, **kwargs)
         self.size = arguments.read_size(size)
 
     def call(self, inputs: Any, mask: Any = None) -> ops.Packed:
@@ -63,10 +63,9 @@ class Unpack(SequenceLayer):
     def __init__(
         self, size: int | None = None, value: Any = 0, axis: int = 1, **kwargs: Any
     ) -> None:
-        super().__init__(axis, **kwargs)
+        super().__init__(axis, packed=True, **kwargs)
         self.size = arguments.read_size(size)
         self.value = arguments.read_number(value)
-        self.packed = True
 
     def call(self, inputs: Any, mask: Any = None) -> ops.Padded:
         values, where = self._sequences(inputs, None)

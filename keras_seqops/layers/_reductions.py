@@ -34,9 +34,8 @@ class SequencePool(SequenceLayer):
     def __init__(
         self, mode: str = "mean", axis: int = 1, packed: bool = False, **kwargs: Any
     ) -> None:
-        super().__init__(axis, **kwargs)
+        super().__init__(axis, packed, **kwargs)
         self.mode = arguments.read_choice("mode", mode, POOL_MODES)
-        self.packed = bool(packed)
 
     def call(self, inputs: Any, mask: Any = None) -> Tensor:
         x, where = self._sequences(inputs, mask)
@@ -59,12 +58,6 @@ class SequenceSoftmax(SameStepsLayer):
     >>> show(SequenceSoftmax()([np.array([[3.0, 3.0, 9.0]]), [2]]))
     [[0.5, 0.5, 0.0]]
     """
-
-    _options = ("axis", "packed")
-
-    def __init__(self, axis: int = 1, packed: bool = False, **kwargs: Any) -> None:
-        super().__init__(axis, **kwargs)
-        self.packed = bool(packed)
 
     def call(self, inputs: Any, mask: Any = None) -> Tensor:
         x, where = self._sequences(inputs, mask)
@@ -95,9 +88,8 @@ class SequenceExpand(SequenceLayer):
     def __init__(
         self, size: int | None = None, axis: int = 1, packed: bool = False, **kwargs: Any
     ) -> None:
-        super().__init__(axis, **kwargs)
+        super().__init__(axis, packed, **kwargs)
         self.size = arguments.read_size(size)
-        self.packed = bool(packed)
 
     @property
     def _forms(self) -> tuple[str, ...]:

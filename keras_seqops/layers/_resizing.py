@@ -16,9 +16,8 @@ class ResizingLayer(SequenceLayer):
     def __init__(
         self, size: int | None = None, axis: int = 1, packed: bool = False, **kwargs: Any
     ) -> None:
-        super().__init__(axis, **kwargs)
+        super().__init__(axis, packed, **kwargs)
         self.size = arguments.read_size(size)
-        self.packed = bool(packed)
 
     def _apply(self, inputs: Any, mask: Any, to_mask: bool) -> ops.Padded | ops.Packed:
         raise NotImplementedError

@@ -30,7 +30,7 @@ class SequenceMask(SameStepsLayer):
     _options = ("value", "axis")
 
     def __init__(self, value: Any = 0, axis: int = 1, **kwargs: Any) -> None:
-        super().__init__(axis, **kwargs)
+        super().__init__(axis, packed=False, **kwargs)
         self.value = arguments.read_number(value)
 
     def call(self, inputs: Any, mask: Any = None) -> Tensor:
@@ -55,12 +55,6 @@ class SequenceFirst(SequenceLayer):
     [2]
     """
 
-    _options = ("axis", "packed")
-
-    def __init__(self, axis: int = 1, packed: bool = False, **kwargs: Any) -> None:
-        super().__init__(axis, **kwargs)
-        self.packed = bool(packed)
-
     def call(self, inputs: Any, mask: Any = None) -> Tensor:
         x, where = self._sequences(inputs, mask)
         return ops.sequence_first(x, **where)
@@ -83,12 +77,6 @@ class SequenceLast(SequenceLayer):
     [2, 6]
     """
 
-    _options = ("axis", "packed")
-
-    def __init__(self, axis: int = 1, packed: bool = False, **kwargs: Any) -> None:
-        super().__init__(axis, **kwargs)
-        self.packed = bool(packed)
-
     def call(self, inputs: Any, mask: Any = None) -> Tensor:
         x, where = self._sequences(inputs, mask)
         return ops.sequence_last(x, **where)
@@ -110,12 +98,6 @@ class SequenceReverse(SameStepsLayer):
     >>> show(SequenceReverse()([np.array([[1, 2, 9], [4, 5, 6]]), [2, 3]]))
     [[2, 1, 9], [6, 5, 4]]
     """
-
-    _options = ("axis", "packed")
-
-    def __init__(self, axis: int = 1, packed: bool = False, **kwargs: Any) -> None:
-        super().__init__(axis, **kwargs)
-        self.packed = bool(packed)
 
     def call(self, inputs: Any, mask: Any = None) -> Tensor:
         x, where = self._sequences(inputs, mask)
@@ -142,7 +124,7 @@ class SequenceAlign(SequenceLayer):
     _options = ("padding", "axis")
 
     def __init__(self, padding: str = "post", axis: int = 1, **kwargs: Any) -> None:
-        super().__init__(axis, **kwargs)
+        super().__init__(axis, packed=False, **kwargs)
         self.padding = arguments.read_choice("padding", padding, PADDINGS)
 
     def call(self, inputs: Any, mask: Any = None) -> Tensor:

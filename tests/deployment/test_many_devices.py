@@ -57,6 +57,14 @@ case, spec = cases.draw("sequence_reverse", "lengths"), jax.sharding.PartitionSp
 mesh = parallel.device_mesh.backend_mesh
 mapped = jax.shard_map(jax.grad(loss), mesh=mesh, in_specs=spec, out_specs=spec)
 frameworks.assert_same(mapped(case.clean, case.tensors["lengths"]), 2 * case.values(case.clean))
+
+def pool_locally(x, lengths):
+    values, offsets = ops.pack(x, lengths)
+    return ops.sequence_pool(values, offsets=offsets)
+
+case = cases.draw("sequence_pool", "lengths", mode="mean")
+mapped = jax.jit(jax.shard_map(pool_locally, mesh=mesh, in_specs=spec, out_specs=spec))
+frameworks.assert_same(mapped(case.x, case.tensors["lengths"]), case.expected(), 1e-6)
 print("checked")
 """
 
