@@ -9,6 +9,6 @@ from keras_seqops._backends.base import Backend
 _name = keras.config.backend()
 backend: Backend = (
     importlib.import_module(f"{__name__}.{_name}").BACKEND
-    if _name in ("tensorflow", "jax", "torch")
+    if _name in ("tensorflow", "jax", "torch", "numpy")
     else Backend()
 )

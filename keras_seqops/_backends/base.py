@@ -174,17 +174,11 @@ class Backend:
 
     def extreme(self, x: Tensor, axis: int, mode: str) -> Tensor:
         """The `"max"` or `"min"` along `axis`. An empty axis gives any value."""
-        reduce = np.max if mode == "max" else np.min  # keras.ops refuses any empty tensor
-        return reduce(self.at_least_one(x, axis), axis)
+        return (ops.max if mode == "max" else ops.min)(self.at_least_one(x, axis), axis)
 
     def segment_reduce(self, x: Tensor, ids: Tensor, count: Size, mode: str) -> Tensor:
         """The `"sum"`, `"max"` or `"min"` of rows by sorted `ids`, each below `count`."""
-        if mode == "sum":
-            return ops.segment_sum(x, ids, count)
-        if mode == "max":
-            return ops.segment_max(x, ids, count)
-        flip = (lambda v: -v) if "float" in self.dtype(x) else (lambda v: ~v)
-        return flip(ops.segment_max(flip(x), ids, count))
+        return getattr(ops, f"segment_{mode}")(x, ids, count)
 
     def running_max(self, x: Tensor) -> Tensor:
         """Cumulative maximum of a vector. Each round looks eight times as far back."""

@@ -38,7 +38,7 @@ def as_array(name: str, value: Any) -> Tensor:
             f"`{name}` must be rectangular; received rows of different lengths. "
             "Pad them first, for example with `keras.utils.pad_sequences`."
         ) from error
-    if not backend.is_tensor(array) and array.dtype.kind in "OSU":
+    if isinstance(array, np.ndarray) and array.dtype.kind in "OSU":
         raise TypeError(f"`{name}` must hold numbers; received {value!r:.80}.")
     return array
 

@@ -131,7 +131,7 @@ def _reach(indices: Tensor, axis: int | None = None, coordinate: int = 0) -> int
     Host arrays count by their values. Tensors count by their dtype, so that the dtype of the
     result is the same eager, traced and symbolic.
     """
-    if backend.is_tensor(indices) or is_symbolic(indices):
+    if not isinstance(indices, np.ndarray):
         return INT32_MAX + 1 if "64" in backend.dtype(indices) and backend.has_64_bits() else 0
     rules.whole("indices", indices)
     return int((indices if axis is None else indices.take(coordinate, axis)).max(initial=0))

@@ -9,6 +9,7 @@ from tests.frameworks import (
     compiled,
     has_64_bits,
     once_per_backend,
+    only,
     show,
     tensor,
 )
@@ -101,6 +102,7 @@ def test_bad_input(op, indices, arguments, message):
         op(indices, **{"shape": (3, 4), **arguments})
 
 
+@only("tensorflow", "jax", "torch")
 def test_int32_tensors_do_not_overflow_an_open_shape():
     with pytest.raises(ValueError, match="int64 indices"):
         ops.ravel_multi_index(tensor(np.array([2**30, 1], "int32")), (-1, 8))
