@@ -31,7 +31,8 @@ def test_the_packed_encoder_gives_the_outputs_of_the_padded_one():
     encoder, twin = packed_encoder.Encoder(), packed_encoder.Encoder()
     packed, padded = encoder.packed_model(rows + 5), twin.padded_model()
     twin.copy_weights(encoder)
-    np.testing.assert_allclose(*(m.predict(inputs, verbose=0) for m in (packed, padded)), atol=1e-5)
+    ours, theirs = (model.predict(inputs, verbose=0) for model in (packed, padded))
+    np.testing.assert_allclose(ours, theirs, atol=1e-5, equal_nan=False)
 
 
 @needs_autodiff
