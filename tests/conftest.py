@@ -1,15 +1,13 @@
 import os
+from unittest import mock
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 # Otherwise JAX and torch narrow the 64-bit cases. test_64_bits.py covers the default.
 os.environ.setdefault("KERAS_X64_MODE", "explicit_x64")
 # The tests compile thousands of tiny programs, and do not care how fast those run.
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
-if os.environ.get("KERAS_BACKEND") == "jax":
-    os.environ.setdefault(
-        "XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1 --xla_cpu_use_fusion_emitters=false"
-    )
 
+import keras
 import pytest
 
 from keras_seqops.kernels._library import Library, load
@@ -17,6 +15,11 @@ from tests.frameworks import BACKEND, KERNELS_ON
 
 
 def pytest_configure():
+    if BACKEND == "jax":
+        # These make compiling a third faster. JAX reads them once; TensorFlow would abort on them.
+        flags = "--xla_cpu_parallel_codegen_split_count=1 --xla_cpu_use_fusion_emitters=false"
+        with mock.patch.dict(os.environ, XLA_FLAGS=flags):
+            keras.ops.ones(1) + 1
     if KERNELS_ON and not isinstance(problem := load(BACKEND), Library):
         raise pytest.UsageError(f"{problem} Or test without them: KERAS_SEQOPS_KERNELS=off.")
 
