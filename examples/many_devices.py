@@ -78,6 +78,8 @@ def train_torch(data: Data, _: int) -> tuple[keras.Model, int]:
         keras.losses.MeanSquaredError()(y[mine], replica([x[mine], lengths[mine]])).backward()
         with torch.no_grad():
             model.optimizer.apply([w.value.grad for w in model.weights], model.weights)
+    del replica  # if it outlives the group, torch can deadlock while freeing it
+    torch.distributed.barrier()
     torch.distributed.destroy_process_group()
     return model, replicas
 

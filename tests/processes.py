@@ -23,7 +23,7 @@ def start(*arguments, python=sys.executable, cwd=ROOT, **environment):
 
 
 def finish(process, status=0):
-    output, _ = process.communicate(timeout=1800)
+    output, _ = process.communicate(timeout=900)
     assert process.returncode == status, output
     return output
 
