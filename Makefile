@@ -63,6 +63,8 @@ lint: $(VENV)/.has-lint
 kernels: $(EVERYTHING)
 	$(PY) -m keras_seqops build
 
+# Two runs share the cores, where OpenMP's spinning would slow both.
+pytest-%: export OMP_WAIT_POLICY = passive
 pytest-%:
 	KERAS_BACKEND=$(word 1,$(subst -, ,$*)) KERAS_SEQOPS_KERNELS=$(word 2,$(subst -, ,$*)) $(PYTEST) $(ARGS)
 
