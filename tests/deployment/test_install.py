@@ -70,7 +70,7 @@ def test_install_build_and_train(backend, extras, source, clone, wheel, tmp_path
         "CUDACXX": None if "cuda" in extras else "no-such-nvcc",
         "PATH": "/usr/bin:/bin",
     }
-    url = wheel.as_uri() if source == "wheel" else f"git+{clone.as_uri()}"
+    url = wheel.as_uri() if source == "wheel" else f"git+file://localhost{clone}"
     pins = ["-c", processes.ROOT / "tests" / "constraints.txt"]
     processes.run("-m", "pip", "install", *pins, f"keras-seqops[{extras}] @ {url}", **options)
 
