@@ -73,7 +73,8 @@ def test_every_way_to_a_saved_model_after_training(tmp_path):
         function = tf.function(lambda x, lengths: model([x, lengths]), input_signature=specs)
         tf.saved_model.save(model, paths[2], signatures=function)
         function = tf.function(lambda x, lengths: model([x, lengths]))
-        function.get_concrete_function(*specs)  # this trace holds the op; saving makes another
+        with kernels.use("auto"):  # a trace made in "always" is refused; see the next test
+            function.get_concrete_function(*specs)
         archive = keras.export.ExportArchive()
         archive.track(model)
         archive.add_endpoint("serve", function)
