@@ -8,10 +8,10 @@ from pathlib import Path
 
 import keras
 
-from benchmarks import indexing, measure, report, scaling, sequences, training
+from benchmarks import fixed_cost, indexing, measure, report, scaling, sequences, training
 from benchmarks.workloads import CPU_SHAPES, GPU_SHAPES, OURS, Workload
 
-OTHER_PARTS = {"indexing": indexing, "scaling": scaling, "training": training}
+OTHER_PARTS = {"calls": fixed_cost, "indexing": indexing, "scaling": scaling, "training": training}
 
 
 def compare_sequences(arguments: argparse.Namespace, stem: Path) -> str:

@@ -5,6 +5,7 @@ import importlib
 import platform
 import random
 import re
+import statistics
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -16,27 +17,30 @@ framework: Any = importlib.import_module(f"benchmarks.on_{keras.config.backend()
 
 
 def seconds(calls: Mapping[str, Callable[[], Any]], patience: float = 0.15) -> dict[str, float]:
-    """The best time per call, as noise only adds. The calls take turns, in shuffled order.
+    """The lower quartile of the time per call, from many short turns in one shuffled order.
 
-    Each gets 25 turns, or down to 3 if those would take more than `patience` seconds.
+    Each call gets turns for about `patience` seconds, and at least 7. Between copies of one
+    program, this quartile differs less than the minimum or the median does.
     """
 
-    def timed(call: Callable[[], Any], repeats: int) -> float:
+    def timed(call: Callable[[], Any], repeats: int = 1) -> float:
         start = time.perf_counter()
         for _ in range(repeats - 1):
             call()
         framework.wait(call())
         return (time.perf_counter() - start) / repeats
 
-    first = {name: min(timed(call, 1), timed(call, 1)) for name, call in calls.items()}
+    turns = []
+    for name, call in calls.items():
+        once = min(timed(call), timed(call))
+        # Waiting for a GPU takes as long as a small call, so there a turn is several.
+        repeats = max(1, int(0.003 / once)) if framework.GPU else 1
+        turns += [(name, repeats)] * min(max(int(patience / once / repeats), 7), 500)
+    random.Random(0).shuffle(turns)
     samples: dict[str, list[float]] = {name: [] for name in calls}
-    for turn in range(25):
-        for name, call in random.Random(turn).sample(list(calls.items()), len(calls)):
-            if turn < 3 or turn * first[name] < patience:
-                if first[name] < 0.01:
-                    timed(call, 1)  # so that none pays for the cache that the last one left
-                samples[name].append(timed(call, max(1, min(100, int(0.003 / first[name])))))
-    return {name: min(times) for name, times in samples.items()}
+    for name, repeats in turns:
+        samples[name].append(timed(calls[name], repeats))
+    return {name: statistics.quantiles(times, n=4)[0] for name, times in samples.items()}
 
 
 def peak_bytes(call: Callable[[], Any]) -> int:

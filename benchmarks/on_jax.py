@@ -8,6 +8,9 @@ import jax.numpy as jnp
 
 from benchmarks.workloads import Indices, Sizes
 
+# Otherwise all but the smallest programs go to another thread, which takes longer than some run.
+jax.config.update("jax_cpu_enable_async_dispatch", False)
+
 Tensor = Any
 VERSION = f"JAX {jax.__version__}"
 PLAIN, COMPILED = None, "XLA"
@@ -29,8 +32,7 @@ def prepare(
     program = jax.jit(step).lower(x, cotangent, *others).compile()
 
     def call() -> list[Tensor]:
-        result = program(x, cotangent, *others)
-        return result if GPU else wait(result)  # on a CPU, queued calls would each hold memory
+        return program(x, cotangent, *others)
 
     call.program = program  # type: ignore[attr-defined]
     return call
@@ -72,6 +74,10 @@ def _mean(total: Tensor, i: Indices, like: Tensor) -> Tensor:
     return (total / i.lengths[:, None]).astype(like.dtype)
 
 
+def _logits(x: Tensor, i: Indices, n: Sizes) -> Tensor:
+    return _where(i.lengths, n, x.astype("float32"), -jnp.inf)
+
+
 STOCK: dict[str, dict[str, Callable[[Tensor, Indices, Sizes], Tensor]]] = {
     "mask": {"where": lambda x, i, n: _where(i.lengths, n, x)},
     "last": {
@@ -98,9 +104,10 @@ STOCK: dict[str, dict[str, Callable[[Tensor, Indices, Sizes], Tensor]]] = {
         )
     },
     "softmax": {
-        "nn.softmax": lambda x, i, n: jax.nn.softmax(
-            _where(i.lengths, n, x.astype("float32"), -jnp.inf), 1
-        ).astype(x.dtype)
+        "nn.softmax": lambda x, i, n: jax.nn.softmax(_logits(x, i, n), 1).astype(x.dtype),
+        "nn.softmax, time last": lambda x, i, n: jax.nn.softmax(_logits(x, i, n).mT).mT.astype(
+            x.dtype
+        ),
     },
 }
 NOT_COMPILABLE = ()
