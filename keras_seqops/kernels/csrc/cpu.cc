@@ -7,7 +7,8 @@ namespace seqops {
 namespace cpu {
 namespace {
 
-constexpr i64 kTaskBytes = 128 << 10;  // less is not worth waking a thread
+constexpr i64 kTaskBytes = 128 << 10;
+constexpr i64 kMinTasks = 4;  // fewer are not worth waking a thread
 constexpr i64 kMaxTasks = 256;
 constexpr i64 kChunkSteps = 1024;
 
@@ -103,7 +104,9 @@ class Device {
       const Loop& loop;
       i64 begin, size, count;
     } parts{loop, begin, end - begin, least(least(bytes / kTaskBytes, end - begin), kMaxTasks)};
-    if (parts.count < 2 || !call_.parallel) return run_loop(loop, begin, end);
+    if (bytes < kMinTasks * kTaskBytes || parts.count < 2 || !call_.parallel) {
+      return run_loop(loop, begin, end);
+    }
     const auto task = [](void* argument, i64 part) {
       const Parts& p = *static_cast<Parts*>(argument);
       run_loop(p.loop, p.begin + p.size * part / p.count, p.begin + p.size * (part + 1) / p.count);

@@ -79,6 +79,7 @@ struct MoveRows {
 
   SEQOPS_INLINE void operator()(i64 row, i64 end) const {
     const RowMap rows = map;  // a local copy need not be read again after each store
+    if (rows.target.kind == kSingle) return pick_ends(rows.source, row, end);
     while (row < end) {
       Run run = rows.run_at(row);
       run.count = least(run.count, end - row);
@@ -90,6 +91,26 @@ struct MoveRows {
         copy_run(to, input + run.source * row_bytes, run, row_bytes);
       }
       row += run.count;
+    }
+  }
+
+  // First and last wait for memory at every row. In a short loop, those waits overlap.
+  SEQOPS_INLINE void pick_ends(const Side& source, i64 b, i64 end) const {
+    constexpr i64 kAhead = 32;
+    for (i64 picked[kAhead]; b < end;) {
+      const i64 count = least(kAhead, end - b);
+      for (i64 i = 0; i < count; ++i) {
+        const Span span = source.span(b + i);
+        picked[i] = span.length ? span.row(source.backwards ? span.length - 1 : 0) : -1;
+        __builtin_prefetch(input + most<i64>(picked[i], 0) * row_bytes);
+      }
+      for (i64 i = 0; i < count; ++i, ++b) {
+        if (picked[i] < 0) {
+          fill(output + b * row_bytes, row_bytes, filler.pattern);
+        } else {
+          copy_run(output + b * row_bytes, input + picked[i] * row_bytes, {0, 0, 1}, row_bytes);
+        }
+      }
     }
   }
 };
