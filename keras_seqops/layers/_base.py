@@ -153,6 +153,18 @@ class SameStepsLayer(SequenceLayer):
         return self._valid_steps(*self._sequences(inputs, previous_mask))
 
 
+class SizedLayer(SequenceLayer):
+    """A layer whose output may be given a static size."""
+
+    _options = ("size", "axis", "packed")
+
+    def __init__(
+        self, size: int | None = None, axis: int = 1, packed: bool = False, **kwargs: Any
+    ) -> None:
+        super().__init__(axis, packed, **kwargs)
+        self.size = arguments.read_size(size)
+
+
 def mask_if_kept(mask: Tensor, untouched_axes: int) -> Tensor:
     """A Keras mask covers leading axes, so it survives if the layer leaves those alone."""
     return mask if mask is not None and len(mask.shape) <= untouched_axes else None

@@ -6,7 +6,7 @@ from keras_seqops import ops
 from keras_seqops._backends import backend
 from keras_seqops._core import arguments
 from keras_seqops._layout import Tensor
-from keras_seqops.layers._base import SameStepsLayer, SequenceLayer, register
+from keras_seqops.layers._base import SameStepsLayer, SequenceLayer, SizedLayer, register
 from keras_seqops.ops._lengths import all_steps
 from keras_seqops.ops._reductions import POOL_MODES
 
@@ -65,7 +65,7 @@ class SequenceSoftmax(SameStepsLayer):
 
 
 @register
-class SequenceExpand(SequenceLayer):
+class SequenceExpand(SizedLayer):
     """Puts row b of `x` (batch, ...) at each step of sequence b, and zeros in the padding.
 
     Args:
@@ -82,14 +82,6 @@ class SequenceExpand(SequenceLayer):
     >>> show(SequenceExpand(size=3)([np.array([7, 8]), [1, 2]]))
     [[7, 0, 0], [8, 8, 0]]
     """
-
-    _options = ("size", "axis", "packed")
-
-    def __init__(
-        self, size: int | None = None, axis: int = 1, packed: bool = False, **kwargs: Any
-    ) -> None:
-        super().__init__(axis, packed, **kwargs)
-        self.size = arguments.read_size(size)
 
     @property
     def _forms(self) -> tuple[str, ...]:

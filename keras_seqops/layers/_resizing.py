@@ -3,21 +3,12 @@
 from typing import Any
 
 from keras_seqops import ops
-from keras_seqops._core import arguments
-from keras_seqops.layers._base import SequenceLayer, register
+from keras_seqops.layers._base import SizedLayer, register
 from keras_seqops.ops._lengths import all_steps
 
 
-class ResizingLayer(SequenceLayer):
+class ResizingLayer(SizedLayer):
     """A subclass writes `_apply`, which also moves the mask, as data that is true everywhere."""
-
-    _options = ("size", "axis", "packed")
-
-    def __init__(
-        self, size: int | None = None, axis: int = 1, packed: bool = False, **kwargs: Any
-    ) -> None:
-        super().__init__(axis, packed, **kwargs)
-        self.size = arguments.read_size(size)
 
     def _apply(self, inputs: Any, mask: Any, to_mask: bool) -> ops.Padded | ops.Packed:
         raise NotImplementedError
