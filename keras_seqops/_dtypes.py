@@ -1,5 +1,7 @@
 """The real dtypes and their ranges."""
 
+import math
+
 FLOAT_MAX = {
     "float16": 65504.0,
     "bfloat16": 3.3895313892515355e38,
@@ -11,3 +13,8 @@ INTEGER_RANGE = {
     **{f"int{bits}": (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1) for bits in (8, 16, 32, 64)},
     **{f"uint{bits}": (0, 2**bits - 1) for bits in (8, 16, 32, 64)},
 }
+
+
+def has_no_bits_set(value: float) -> bool:
+    """True for 0 in every dtype, but not for -0.0."""
+    return value == 0 and math.copysign(1, value) > 0

@@ -13,7 +13,7 @@ from keras import ops
 from keras_seqops._layout import INT32_MAX, Size, Tensor
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-Map = Callable[[Tensor], Tensor]
+Map = Callable[..., Tensor]
 
 
 class Backend:
@@ -56,6 +56,9 @@ class Backend:
         """A computed size as a dimension, or None under a compiler that needs static shapes."""
         return int(size)
 
+    def under_xla(self) -> bool:
+        return False
+
     def infers_shapes_only(self, x: Tensor) -> bool:
         """Whether `x` is a stand-in that Keras passes through a model to build it."""
         return False
@@ -84,9 +87,17 @@ class Backend:
         """Calls `function`, as one program where that beats running it op by op."""
         return function(*arguments)
 
-    def linear(self, x: Tensor, forward: Map, adjoint: Map) -> Tensor:
-        """`forward(x)`, a linear map. A backend may use `adjoint` in place of autodiff."""
-        return forward(x)
+    def with_gradient(self, function: Map, gradient: Map, x: Tensor, *arguments: Any) -> Tensor:
+        """`y = function(x, *arguments)`. For autodiff, may use `gradient(dy, y, *arguments)`."""
+        return function(x, *arguments)
+
+    def linear(self, forward: Map, adjoint: Map, x: Tensor, *arguments: Any) -> Tensor:
+        """The same for a linear map, where each direction is the gradient of the other."""
+
+        def gradient(cotangent: Tensor, _: Tensor, *arguments: Any) -> Tensor:
+            return self.linear(adjoint, forward, cotangent, *arguments)
+
+        return self.with_gradient(forward, gradient, x, *arguments)
 
     # Elementwise and shape operations
 
@@ -103,6 +114,10 @@ class Backend:
     transpose = staticmethod(ops.transpose)
     where = staticmethod(ops.where)
     equal = staticmethod(ops.equal)
+
+    def quotient(self, x: Tensor, divisor: Any) -> Tensor:
+        """Integer division, where `x` is not negative."""
+        return x // divisor
 
     def at_least_one(self, x: Tensor, axis: int) -> Tensor:
         """`x`, with a step of zeros if `axis` is empty, so that index 0 can be read."""
@@ -175,6 +190,11 @@ class Backend:
     def extreme(self, x: Tensor, axis: int, mode: str) -> Tensor:
         """The `"max"` or `"min"` along `axis`. An empty axis gives any value."""
         return (ops.max if mode == "max" else ops.min)(self.at_least_one(x, axis), axis)
+
+    def softmax(self, x: Tensor, axis: int) -> Tensor:
+        peak = self.expand_dims(self.extreme(self.stop_gradient(x), axis, "max"), axis)
+        weights = self.exp(x - peak)
+        return weights / self.expand_dims(self.sum(weights, axis), axis)
 
     def segment_reduce(self, x: Tensor, ids: Tensor, count: Size, mode: str) -> Tensor:
         """The `"sum"`, `"max"` or `"min"` of rows by sorted `ids`, each below `count`."""

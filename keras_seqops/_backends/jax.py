@@ -14,10 +14,35 @@ from keras_seqops._backends.base import Backend, Map
 from keras_seqops._layout import INT32_MAX, Size, Tensor
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
-def _call(function: Callable[..., Tensor], tree: Any, static: tuple, arrays: list) -> Tensor:
-    leaves = [s if a is None else a for s, a in zip(static, arrays, strict=True)]
-    return function(*jax.tree.unflatten(tree, leaves))
+def _split(arguments: tuple) -> tuple[tuple, list]:
+    """What is static in `arguments`, and their arrays."""
+    leaves, tree = jax.tree.flatten(arguments)
+    static = tuple(None if isinstance(leaf, jax.Array) else leaf for leaf in leaves)
+    return (tree, static), [leaf if isinstance(leaf, jax.Array) else None for leaf in leaves]
+
+
+def _join(static: tuple, arrays: list) -> tuple:
+    tree, leaves = static
+    return tree.unflatten([s if a is None else a for s, a in zip(leaves, arrays, strict=True)])
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
+def _call(function: Map, static: tuple, arrays: list) -> Tensor:
+    return function(*_join(static, arrays))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
+def _differentiable(function: Map, gradient: Map, static: tuple, arrays: list, x: Tensor) -> Tensor:
+    return function(x, *_join(static, arrays))
+
+
+@_differentiable.defjvp
+def _jvp(function: Map, gradient: Map, static: tuple, primals: tuple, tangents: tuple) -> tuple:
+    # custom_vjp would rule out forward mode. So the tangent is the transpose of `gradient`, which
+    # reverse mode transposes back.
+    y, arguments = _differentiable(function, gradient, static, *primals), _join(static, primals[0])
+    transposed = jax.linear_transpose(lambda cotangent: gradient(cotangent, y, *arguments), y)
+    return y, transposed(tangents[1])[0]
 
 
 class JaxBackend(Backend):
@@ -41,19 +66,16 @@ class JaxBackend(Backend):
     def exact_size(self, size: Tensor) -> Size | None:
         return None if isinstance(size, jax.core.Tracer) else int(size)
 
-    def fused(self, function: Callable[..., Tensor], *arguments: Any) -> Tensor:
-        leaves, tree = jax.tree.flatten(arguments)
-        static = tuple(None if isinstance(leaf, jax.Array) else leaf for leaf in leaves)
-        arrays = [leaf if isinstance(leaf, jax.Array) else None for leaf in leaves]
-        return _call(function, tree, static, arrays)
+    def under_xla(self) -> bool:
+        return True
 
-    def linear(self, x: Tensor, forward: Map, adjoint: Map) -> Tensor:
-        # custom_vjp would rule out forward mode. A map that is its own adjoint here is a reversal,
-        # so also its own inverse: as a linear solve it is differentiated by a gather, not a
-        # scatter, and keeps jvp and vmap.
-        if forward is not adjoint or not jnp.issubdtype(x.dtype, jnp.inexact):
-            return forward(x)
-        return jax.lax.custom_linear_solve(forward, x, lambda _, x: forward(x), symmetric=True)
+    def fused(self, function: Callable[..., Tensor], *arguments: Any) -> Tensor:
+        return _call(function, *_split(arguments))
+
+    def with_gradient(self, function: Map, gradient: Map, x: Tensor, *arguments: Any) -> Tensor:
+        if not jnp.issubdtype(x.dtype, jnp.inexact):
+            return function(x, *arguments)
+        return _differentiable(function, gradient, *_split(arguments), x)
 
     def take(self, x: Tensor, index: Tensor, axis: int = 0) -> Tensor:
         return jnp.take(x, index, axis, mode="clip")

@@ -52,6 +52,8 @@ class TensorFlowBackend(Backend):
             return int(size)
         return None if under_xla() else size
 
+    under_xla = staticmethod(under_xla)
+
     def convert(self, x: Any, dtype: str | None = None) -> Tensor:
         if isinstance(x, (tf.RaggedTensor, tf.SparseTensor)):
             raise TypeError(
@@ -69,18 +71,28 @@ class TensorFlowBackend(Backend):
     def as_written(self, function: Function) -> Function:
         return tf.autograph.experimental.do_not_convert(function)  # converting takes seconds
 
-    def linear(self, x: Tensor, forward: Map, adjoint: Map) -> Tensor:
-        # Autodiff of a gather is a scatter into IndexedSlices; the adjoint is another gather.
+    def with_gradient(self, function: Map, gradient: Map, x: Tensor, *arguments: Any) -> Tensor:
         if not (x.dtype.is_floating or x.dtype.is_complex) or exporting():
-            return forward(x)
+            return function(x, *arguments)
 
         @tf.custom_gradient
         def apply(x: Tensor) -> tuple[Tensor, Map]:
-            return forward(x), lambda g: self.linear(tf.convert_to_tensor(g), adjoint, forward)
+            y = function(x, *arguments)
+            return y, lambda cotangent: gradient(tf.convert_to_tensor(cotangent), y, *arguments)
 
         return apply(x)
 
-    where = staticmethod(tf.where)  # keras.ops.where promotes, which narrows 64-bit types
+    def where(self, condition: Tensor, a: Tensor, b: Any) -> Tensor:
+        # keras.ops.where promotes, which narrows 64-bit types.
+        if not (tf.is_tensor(a) and a.dtype.is_floating and exporting()):
+            return tf.where(condition, a, b)
+        # tf2onnx multiplies by the condition, which lets NaN and inf through, unless that is a
+        # test for NaN and the data has at least 32 bits. A test of constants would be folded.
+        wide = tf.float64 if a.dtype == tf.float64 else tf.float32
+        sample = tf.cast(tf.reshape(a, [-1])[:1], wide)
+        number = tf.reduce_sum(tf.cast(tf.math.is_nan(sample), tf.float32))
+        condition = tf.math.is_nan(tf.where(condition, np.nan, number))
+        return tf.cast(tf.where(condition, tf.cast(a, wide), tf.cast(b, wide)), a.dtype)
 
     def at_least_one(self, x: Tensor, axis: int) -> Tensor:
         if x.shape[axis] is not None:
@@ -124,6 +136,10 @@ class TensorFlowBackend(Backend):
             )
             result = xla.reduce_window(x, 0, larger, size, [1], [1], [1], [[size[0] - 1, 0]])
             return tf.reshape(result, size)
+
+        # One loop in a graph makes TensorFlow run all of it on a slower executor.
+        if not tf.executing_eagerly() and x.shape[0] is not None and x.shape[0] <= 8**3:
+            return super().running_max(x)
 
         # Sound offsets, the usual kind, take no round at all.
         def look_back(x: Tensor, reach: Tensor) -> tuple[Tensor, Tensor]:

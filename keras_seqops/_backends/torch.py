@@ -123,9 +123,21 @@ class TorchBackend(Backend):
     exp = staticmethod(torch.exp)
     expand_dims = staticmethod(torch.unsqueeze)
     reshape = staticmethod(torch.reshape)
+    softmax = staticmethod(torch.softmax)
     stack = staticmethod(torch.stack)
     stop_gradient = staticmethod(torch.detach)
     transpose = staticmethod(torch.permute)
+
+    def at_least_one(self, x: Tensor, axis: int) -> Tensor:
+        if not torch.jit.is_tracing() or self.static_shape(x)[axis] != 0:
+            return super().at_least_one(x, axis)
+        # ONNX is traced with unknown sizes set to 1, and one offset describes no sequence.
+        missing = (1 - x.shape[axis]).clamp(min=0)
+        return torch.cat([x, x.new_zeros((*x.shape[:axis], missing, *x.shape[axis + 1 :]))], axis)
+
+    def quotient(self, x: Tensor, divisor: Any) -> Tensor:
+        # Inductor on a CPU leaves the tail of `arange(n) // divisor` unwritten (seen on 2.13).
+        return torch.div(x, divisor, rounding_mode="trunc")
 
     def squeeze(self, x: Tensor, axis: int) -> Tensor:
         # Traced for ONNX, a squeeze of an unknown dimension becomes a branch.

@@ -5,12 +5,12 @@ steps. Each side counts its steps its own way (`backwards`, `skip`), so exchangi
 gives the gradient.
 """
 
-import math
 from typing import Any
 
 from keras_seqops._backends import backend
-from keras_seqops._core.rows import Rows, clamp, rows_of
-from keras_seqops._layout import FULL, SINGLE, TABLE, Layout, Tensor
+from keras_seqops._core.rows import PaddedRows, Rows, clamp, rows_of, running_sum
+from keras_seqops._dtypes import has_no_bits_set
+from keras_seqops._layout import FULL, MASK, OFFSETS, SINGLE, TABLE, Layout, Tensor
 from keras_seqops.kernels._choose import kernel_for
 from keras_seqops.kernels._plan import MOVE, Plan
 
@@ -20,8 +20,7 @@ def move(x: Tensor, source: Layout, target: Layout, fill: Any = 0) -> Tensor:
     if kernel := kernel_for(x):
         return kernel(Plan(MOVE, source, target, fill=fill), x)
     moved = backend.fused(_move, x, source, target)
-    is_zero = fill == 0 and math.copysign(1, fill) > 0
-    return moved if is_zero else fill_padding(moved, target, fill)
+    return moved if has_no_bits_set(fill) else fill_padding(moved, target, fill)
 
 
 def fill_padding(x: Tensor, layout: Layout, fill: Any) -> Tensor:
@@ -57,9 +56,11 @@ def _source_steps(
 
 
 def _move(x: Tensor, source: Layout, target: Layout) -> Tensor:
-    return backend.linear(
-        x, lambda x: _gather(x, source, target), lambda g: _gather(g, target, source)
-    )
+    return backend.linear(_gather, _gather_back, x, source, target)
+
+
+def _gather_back(x: Tensor, source: Layout, target: Layout) -> Tensor:
+    return _gather(x, target, source)
 
 
 def _gather(x: Tensor, source: Layout, target: Layout) -> Tensor:
@@ -68,14 +69,46 @@ def _gather(x: Tensor, source: Layout, target: Layout) -> Tensor:
         return backend.take_rows(backend.at_least_one(x, 0), clamp(table), table >= 0)
     if source.kind == SINGLE:
         rows = rows_of(target)
-        chosen = backend.equal(rows.position, rows.spread(rows.end(target.backwards)))
-        return backend.select(chosen & rows.valid, rows.spread(x))
+        end = backend.select(rows.lengths > 0, rows.end(target.backwards), -1)
+        return backend.select(backend.equal(rows.position, rows.spread(end)), rows.spread(x))
     origin = rows_of(source)
     if target.kind == SINGLE:
         return origin.take(x, origin.end(source.backwards), None, origin.lengths > 0)
     rows = rows_of(target)
+    if target.kind == OFFSETS and _lies_in_runs(source) and _lies_in_runs(target):
+        return _gather_runs(x, origin, rows)
     step, moved = _source_steps(source, target, origin.lengths, rows)
     return origin.take(x, origin.locate(step, rows), rows, moved)
+
+
+def _lies_in_runs(layout: Layout) -> bool:
+    """Whether each step's row follows that of the step before."""
+    return layout.kind != MASK and layout.axis == 1 and not layout.backwards
+
+
+def _gather_runs(x: Tensor, origin: Rows, rows: Rows) -> Tensor:
+    """A packed target, where one running sum replaces all that is looked up for each row."""
+    (first, available), (begin, room) = _runs(origin), _runs(rows)
+    size, batch = rows.layout.capacity, rows.layout.batch
+    # Adding `size` keeps every shift from 0, which marks the rows that get no step.
+    shift = first - begin + size
+    edges = backend.stack([begin, begin + clamp(available, room)], 1)
+    changes = backend.stack([shift, -shift], 1)
+    changes, edges = (backend.reshape(pairs, (2 * batch,)) for pairs in (changes, edges))
+    shift = running_sum(changes, edges, size)
+    moved = ~backend.equal(shift, 0)
+    if isinstance(origin, PaddedRows):
+        x = backend.reshape(x, (batch * origin.layout.capacity, *backend.shape(x)[2:]))
+    index = backend.select(moved, shift - size + rows.position)
+    return backend.take_rows(backend.at_least_one(x, 0), index, moved)
+
+
+def _runs(rows: Rows) -> tuple[Tensor, Tensor]:
+    """The first row of each sequence that is not skipped, and the number of steps from there."""
+    if rows.layout.skip is None:
+        return rows.starts(), rows.lengths
+    skip = clamp(rows.layout.skip, rows.lengths)
+    return rows.starts() + skip, rows.lengths - skip
 
 
 def _fill_padding(x: Tensor, layout: Layout, fill: Tensor) -> Tensor:
@@ -83,11 +116,10 @@ def _fill_padding(x: Tensor, layout: Layout, fill: Tensor) -> Tensor:
 
 
 def _reverse(x: Tensor, layout: Layout) -> Tensor:
+    return backend.linear(_mirror, _mirror, x, layout)
+
+
+def _mirror(x: Tensor, layout: Layout) -> Tensor:
     rows = rows_of(layout)
     mirrored = rows.locate(rows.spread(rows.lengths - 1) - rows.step(), rows)
-    position = backend.where(rows.valid, mirrored, rows.position)
-
-    def permute(x: Tensor) -> Tensor:
-        return rows.take(x, position, rows, None)
-
-    return backend.linear(x, permute, permute)
+    return rows.take(x, backend.where(rows.valid, mirrored, rows.position), rows, None)

@@ -1,28 +1,17 @@
 """The second primitive: reduce the rows of each sequence. `spread` is its adjoint."""
 
 from keras_seqops._backends import backend
-from keras_seqops._core.rows import Rows, rows_of
+from keras_seqops._core.rows import Rows, rows_of, widen
 from keras_seqops._dtypes import FLOAT_MAX, INTEGER_RANGE
 from keras_seqops._layout import INT32_MAX, Layout, Tensor, single
 from keras_seqops.kernels._choose import kernel_for
-from keras_seqops.kernels._plan import POOL, SOFTMAX, SPREAD, Plan
-
-_ACCUMULATORS = {
-    **dict.fromkeys(["float16", "bfloat16"], "float32"),
-    **dict.fromkeys(["bool", "int8", "uint8", "int16", "uint16"], "int32"),
-}
+from keras_seqops.kernels._plan import POOL, SPREAD, Plan
 
 
 def pool(x: Tensor, layout: Layout, mode: str) -> Tensor:
     if backend.dtype(x) in FLOAT_MAX and (kernel := kernel_for(x)):
         return kernel(Plan(POOL, layout, single(layout.batch), mode), x)
     return backend.fused(_pool, x, layout, mode)
-
-
-def softmax(x: Tensor, layout: Layout) -> Tensor:
-    if kernel := kernel_for(x):
-        return kernel(Plan(SOFTMAX, layout, layout), x)
-    return backend.fused(_softmax, x, layout)
 
 
 def spread(x: Tensor, layout: Layout) -> Tensor:
@@ -32,20 +21,34 @@ def spread(x: Tensor, layout: Layout) -> Tensor:
     return backend.fused(_spread, x, layout)
 
 
-def _widen(x: Tensor) -> Tensor:
-    dtype = backend.dtype(x)
-    return backend.cast(x, _ACCUMULATORS[dtype]) if dtype in _ACCUMULATORS else x
-
-
 def _pool(x: Tensor, layout: Layout, mode: str) -> Tensor:
-    rows, wide = rows_of(layout), _widen(x)
+    dtype = backend.dtype(x)
     if mode in ("max", "min"):
-        return backend.cast(_extreme(wide, rows, mode), backend.dtype(x))
-    total = rows.reduce(wide, "sum")
-    if mode != "sum":
-        count = backend.cast(backend.clip(rows.lengths, 1, INT32_MAX), backend.dtype(wide))
-        total = total / backend.like(count if mode == "mean" else count**0.5, total)
-    return backend.cast(total, backend.dtype(x))
+        return backend.cast(_extreme(widen(x), rows_of(layout), mode), dtype)
+    return backend.linear(_total, _repeat, x, layout, mode)
+
+
+def _spread(x: Tensor, layout: Layout) -> Tensor:
+    return backend.linear(_repeat, _total, x, layout, "sum")
+
+
+def _total(x: Tensor, layout: Layout, mode: str) -> Tensor:
+    rows = rows_of(layout)
+    return backend.cast(_scale(rows.reduce(x, "sum"), rows, mode), backend.dtype(x))
+
+
+def _repeat(x: Tensor, layout: Layout, mode: str) -> Tensor:
+    rows, dtype = rows_of(layout), backend.dtype(x)
+    # Half types are widened for the sake of the transpose, which is a sum.
+    repeated = rows.spread(_scale(widen(x), rows, mode) if dtype in FLOAT_MAX else x)
+    return backend.select(rows.valid, backend.cast(repeated, dtype))
+
+
+def _scale(x: Tensor, rows: Rows, mode: str) -> Tensor:
+    if mode == "sum":
+        return x
+    count = backend.cast(backend.clip(rows.lengths, 1, INT32_MAX), backend.dtype(x))
+    return x / backend.like(count if mode == "mean" else count**0.5, x)
 
 
 def _extreme(x: Tensor, rows: Rows, mode: str) -> Tensor:
@@ -63,26 +66,3 @@ def _extreme(x: Tensor, rows: Rows, mode: str) -> Tensor:
     # No step equals the best if all are infinite: TensorFlow's segments start from a finite one.
     winner = backend.where(rank < none, winner, backend.like(rows.end(last=False), winner))
     return rows.reduce(backend.select(backend.equal(position, rows.spread(winner)), x), "sum")
-
-
-def _softmax(x: Tensor, layout: Layout) -> Tensor:
-    rows, wide = rows_of(layout), _widen(x)
-    # With finite logits and a finite peak, no difference below is NaN.
-    dtype, nothing = backend.dtype(wide), -float("inf")
-    finite = [backend.constant(sign * FLOAT_MAX[dtype], dtype) for sign in (-1, 1)]
-    logits = backend.select(rows.valid, backend.clip(wide, *finite), nothing)
-    peak = backend.clip(rows.reduce(backend.stop_gradient(logits), "max", nothing), *finite)
-    weights = backend.exp(logits - rows.spread(peak))
-    total = backend.select(rows.lengths > 0, rows.reduce(weights, "sum"), 1)
-    return backend.cast(backend.select(rows.valid, weights / rows.spread(total)), backend.dtype(x))
-
-
-def _spread(x: Tensor, layout: Layout) -> Tensor:
-    def repeat(x: Tensor) -> Tensor:
-        rows = rows_of(layout)
-        return backend.select(rows.valid, rows.spread(x))
-
-    # Half types are widened for the sake of the gradient, which is a sum.
-    wide = _widen(x) if backend.dtype(x) in FLOAT_MAX else x
-    repeated = backend.linear(wide, repeat, lambda g: rows_of(layout).reduce(g, "sum"))
-    return backend.cast(repeated, backend.dtype(x))

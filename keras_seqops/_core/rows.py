@@ -10,6 +10,17 @@ from keras_seqops._layout import FULL, INT32_MAX, MASK, OFFSETS, Layout, Size, T
 
 # Packed sums go through one partial sum per this many rows, which bounds their rounding error.
 _SUM_BLOCK = 4096
+_LONG_SCAN = 2048
+_ACCUMULATORS = {
+    **dict.fromkeys(["float16", "bfloat16"], "float32"),
+    **dict.fromkeys(["bool", "int8", "uint8", "int16", "uint16"], "int32"),
+}
+
+
+def widen(x: Tensor) -> Tensor:
+    """`x` in the dtype that it accumulates in."""
+    dtype = backend.dtype(x)
+    return backend.cast(x, _ACCUMULATORS[dtype]) if dtype in _ACCUMULATORS else x
 
 
 def clamp(values: Tensor, limit: Size = INT32_MAX, in_range: bool = False) -> Tensor:
@@ -53,6 +64,10 @@ class PaddedRows:
         masked = layout.kind == MASK
         self.valid = layout.tensor if masked else self.position < self.spread(self.lengths)
 
+    def starts(self) -> Tensor:
+        """The flat row at which each sequence starts, if batch first and not under a mask."""
+        return backend.arange(self.layout.batch) * self.layout.capacity
+
     def sequence(self) -> Tensor:
         return self.spread(backend.arange(self.layout.batch))
 
@@ -66,9 +81,13 @@ class PaddedRows:
         return backend.expand_dims(per_sequence, self.axis)
 
     def reduce(self, x: Tensor, mode: str, neutral: Any = 0) -> Tensor:
-        """The sum, max or min of the valid rows of each sequence. `neutral` changes no result."""
-        x = backend.select(self.valid, x, neutral)
-        return backend.sum(x, self.axis) if mode == "sum" else backend.extreme(x, self.axis, mode)
+        """The sum, max or min of each sequence's steps, widened. `neutral` changes no result."""
+        x = widen(backend.select(self.valid, x, neutral))
+        return self.total(x) if mode == "sum" else backend.extreme(x, self.axis, mode)
+
+    def total(self, x: Tensor) -> Tensor:
+        """The sum of each sequence, where `x` is wide already and its padding is 0."""
+        return backend.sum(x, self.axis)
 
     def locate(self, step: Tensor, target: "Rows") -> Tensor:
         """The positions of steps, one for each row of `target`. Any other step gives any row."""
@@ -126,6 +145,9 @@ class PackedRows:
         position = self.position
         return (position >= self.offsets[:1]) & (position < self.offsets[-1:])
 
+    def starts(self) -> Tensor:
+        return self.offsets[:-1]
+
     def sequence(self) -> Tensor:
         return clamp_index(self.ids - 1, self.layout.batch)
 
@@ -136,16 +158,22 @@ class PackedRows:
         return backend.take(backend.at_least_one(per_sequence, 0), self.sequence())
 
     def reduce(self, x: Tensor, mode: str, neutral: Any = 0) -> Tensor:
+        if mode == "sum":
+            return self.total(widen(x))
+        return backend.segment_reduce(widen(x), self.ids, self.layout.batch + 2, mode)[1:-1]
+
+    def total(self, x: Tensor) -> Tensor:
         rows, segments, ids = self.layout.capacity, self.layout.batch + 2, self.ids
-        if mode == "sum" and not (isinstance(rows, int) and rows <= _SUM_BLOCK):
+        if not (isinstance(rows, int) and rows <= _SUM_BLOCK):
             partials = segments + rows // _SUM_BLOCK
-            x = backend.segment_reduce(x, ids + self.position // _SUM_BLOCK, partials, mode)
-            firsts = backend.arange(segments - 1) + 1 + self.offsets // _SUM_BLOCK
+            blocks = backend.quotient(self.position, _SUM_BLOCK)
+            x = backend.segment_reduce(x, ids + blocks, partials, "sum")
+            firsts = backend.arange(segments - 1) + 1 + backend.quotient(self.offsets, _SUM_BLOCK)
             ids = _count_reached(firsts, partials)
-        return backend.segment_reduce(x, ids, segments, mode)[1:-1]
+        return backend.segment_reduce(x, ids, segments, "sum")[1:-1]
 
     def locate(self, step: Tensor, target: "Rows") -> Tensor:
-        return clamp_index(target.spread(self.offsets[:-1]) + step, self.layout.capacity)
+        return clamp_index(target.spread(self.starts()) + step, self.layout.capacity)
 
     def end(self, last: bool) -> Tensor:
         return clamp_index(
@@ -163,9 +191,23 @@ def rows_of(layout: Layout) -> Rows:
     return PackedRows(layout) if layout.kind == OFFSETS else PaddedRows(layout)
 
 
+def running_sum(values: Tensor, marks: Tensor, size: Size) -> Tensor:
+    """For each i below `size`, the sum of `values` whose sorted `marks` (0..size) are at most i."""
+    if not (backend.under_xla() and isinstance(size, int) and size > _LONG_SCAN):
+        return backend.cumsum(backend.segment_reduce(values, marks, size + 1, "sum")[:-1])
+    fours = size // 4 + 1
+    places = backend.segment_reduce(values, marks, 4 * fours, "sum")
+    return _scan_by_pairs(places, rounds=2)[:size]
+
+
+def _scan_by_pairs(x: Tensor, rounds: int) -> Tensor:
+    """XLA's cumulative sum is slow enough that halving its input twice halves the whole time."""
+    if rounds == 0:
+        return backend.cumsum(x)
+    odd = x[1::2]
+    sums = _scan_by_pairs(x[::2] + odd, rounds - 1)
+    return backend.reshape(backend.stack([sums - odd, sums], 1), backend.shape(x))
+
+
 def _count_reached(marks: Tensor, size: Size) -> Tensor:
-    """For each i below `size`, how many of the sorted `marks`, each in 0..size, are at most i."""
-    hits = backend.segment_reduce(
-        backend.full(backend.shape(marks), 1, "int32"), marks, size + 1, "sum"
-    )
-    return backend.cumsum(hits[:-1])
+    return running_sum(backend.full(backend.shape(marks), 1, "int32"), marks, size)

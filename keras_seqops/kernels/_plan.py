@@ -1,12 +1,12 @@
 """One call of the kernels, as the core asks for it and as csrc/seqops.h encodes it."""
 
-import math
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from keras_seqops._dtypes import has_no_bits_set
 from keras_seqops._layout import Layout, Tensor
 
 # The same numbers as `Operation`, `Mode`, `Flag` and `Real` in csrc/seqops.h.
@@ -49,7 +49,7 @@ def form(layout: Layout) -> int:
 
 def fill_pattern(fill: Any, dtype: str) -> int:
     """The bytes of `fill`, repeated to make one int64."""
-    if fill == 0 and math.copysign(1, fill) > 0:
+    if has_no_bits_set(fill):
         return 0
     element = np.asarray(fill, dtype).tobytes()
     return int.from_bytes(element * (8 // len(element)), sys.byteorder, signed=True)

@@ -49,7 +49,7 @@ sees_gpu = functools.cache(torch.cuda.is_available)
 def run(plan: Plan, x: Tensor, other: Tensor = None) -> Tensor:
     needs_gradient = x.requires_grad or (other is not None and other.requires_grad)
     if needs_gradient and torch.is_grad_enabled():
-        return _Differentiable.apply(x, other, plan)
+        return _apply(x, other, plan)
     return _launch(plan, x, other)[0]
 
 
@@ -70,6 +70,10 @@ class _Differentiable(torch.autograd.Function):
         return *gradients(run, context.plan, x, other, y, cotangent), None
 
 
+# `Function.apply` adds only the handling of `torch.func`, under which no kernel runs.
+_apply = super(torch.autograd.Function, _Differentiable).apply
+
+
 def _launch(plan: Plan, x: Tensor, other: Tensor) -> tuple[Tensor, Tensor]:
     device = x.device
     if x.is_cuda and device.index != torch.cuda.current_device():
@@ -81,7 +85,7 @@ def _launch(plan: Plan, x: Tensor, other: Tensor) -> tuple[Tensor, Tensor]:
         (operation, mode, fill_pattern(fill, dtype), keep),
         *(_describe(source), _describe(target), x.shape, dtype),
     )
-    y = torch.empty(shape, dtype=x.dtype, device=device)
+    y = x.new_empty(shape)
     has_winners = operation == POOL and mode in ("max", "min")
     winners = torch.empty_like(y, dtype=torch.int32) if has_winners else None
     inputs, pointers = [], []

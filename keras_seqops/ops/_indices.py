@@ -224,7 +224,7 @@ def _unravel(
     rest, coordinates = backend.cast(indices, dtype), []
     for size in sizes[:0:-1] if order == "C" else sizes[:-1]:
         divisor = backend.constant(max(size, 1), dtype)
-        quotient = rest // divisor
+        quotient = backend.quotient(rest, divisor)
         coordinates.append(rest - quotient * divisor)
         rest = quotient
     coordinates = [backend.select(inside, coordinate, -1) for coordinate in [*coordinates, rest]]

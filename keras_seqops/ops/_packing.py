@@ -10,6 +10,7 @@ from keras_seqops._core.rows import lengths_of
 from keras_seqops._core.sequences import read_sequences
 from keras_seqops._core.sizes import longest, packed_output, padded_output
 from keras_seqops._core.symbolic import offsets_spec, op, rows_spec, spec
+from keras_seqops._dtypes import has_no_bits_set
 from keras_seqops._layout import Layout, Tensor, padded
 
 
@@ -71,7 +72,9 @@ def unpack(
     lengths = lengths_of(source)
     width = longest("unpack", lengths) if size is None else size
     target = padded_output("offsets[1:] - offsets[:-1]", lengths, source.batch, width, axis)
-    return Padded(move(values, source, target, value), target.tensor)
+    # A move leaves zeros where no step arrives, so then it need not wait for the lengths.
+    outline = padded(source.batch, width, axis) if has_no_bits_set(value) else target
+    return Padded(move(values, source, outline, value), target.tensor)
 
 
 def packed_spec(x: Tensor, source: Layout, rows: int | None) -> Packed:

@@ -6,6 +6,7 @@ from keras_seqops._backends import backend
 from keras_seqops._core import arguments, outline, reduce
 from keras_seqops._core.arguments import differ, is_symbolic
 from keras_seqops._core.sequences import read_sequences, require_at_most_one, shape_of, with_shape
+from keras_seqops._core.softmax import softmax
 from keras_seqops._core.symbolic import op, rows_spec, spec
 from keras_seqops._dtypes import FLOAT_MAX, INTEGER_RANGE
 from keras_seqops._layout import Tensor, padded
@@ -53,7 +54,7 @@ def sequence_softmax(
     """
     x, layout = read_sequences(x, lengths, mask, offsets, axis)
     _require_float("softmax", backend.dtype(x))
-    return spec(x.shape, x.dtype) if is_symbolic(x) else reduce.softmax(x, layout)
+    return spec(x.shape, x.dtype) if is_symbolic(x) else softmax(x, layout)
 
 
 @op

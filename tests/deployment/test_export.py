@@ -1,4 +1,7 @@
-"""Exports run in a process without keras_seqops, at sizes other than the traced ones."""
+"""Exports run in a process without keras_seqops, at sizes other than the traced ones.
+
+Their padding is NaN, because an exporter may turn a selection into a product.
+"""
 
 import keras
 import numpy as np
@@ -10,6 +13,7 @@ from tests.frameworks import BACKEND, KERNELS_ON, assert_same, once_per_backend,
 
 pytestmark = once_per_backend
 INPUTS = every_layer.make_inputs(4, 5)
+INPUTS["x"][~INPUTS["mask"] & (np.arange(5) >= INPUTS["lengths"][:, None])] = np.nan
 SUFFIXES = {"tf_saved_model": "saved", "onnx": "model.onnx", "litert": "model.tflite"}
 # The format, and whether the layers get `size`.
 EXPORTS = {
@@ -25,8 +29,8 @@ def kernels_always():
         yield
 
 
-def serve(folder, *artifacts):
-    np.savez(folder / "inputs.npz", **INPUTS)
+def serve(folder, *artifacts, inputs=INPUTS):
+    np.savez(folder / "inputs.npz", **inputs)
     processes.run(
         processes.ROOT / "tests/deployment/serve.py", folder / "inputs.npz", *artifacts, cwd=folder
     )
@@ -47,6 +51,29 @@ def test_every_layer(kind, sized, tmp_path):
     model.export(str(artifact), format=kind, verbose=False)
     expected = every_layer.expected_outputs(**INPUTS, sized=sized)
     assert_same(serve(tmp_path, artifact)[0], tuple(expected[name] for name in names), 1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", sorted({kind for kind, _ in EXPORTS.get(BACKEND, [])}))
+def test_packed_inputs(kind, tmp_path):
+    given = [keras.Input((3,), name="values"), keras.Input((), dtype="int32", name="offsets")]
+    weights = layers.SequenceSoftmax(packed=True)(given)
+    outputs = [
+        layers.SequenceLast(packed=True)(given),
+        layers.SequencePool(packed=True)(given),
+        layers.Unpack(5)([weights, given[1]]).values,
+    ]
+    model = keras.Model(given, outputs)
+    model([np.ones((3, 3), "float32"), np.array([0, 1, 3], "int32")])
+    artifact = tmp_path / SUFFIXES[kind]
+    # On JAX, Keras would give the two first axes one name, and so one size.
+    shapes = {"jax2tf_kwargs": {"polymorphic_shapes": [["rows, 3", "batch + 1"]]}}
+    model.export(str(artifact), format=kind, verbose=False, **(shapes if BACKEND == "jax" else {}))
+    x, lengths = INPUTS["x"], INPUTS["lengths"]
+    inputs = dict(zip(("values", "offsets"), reference.pack(x, lengths=lengths), strict=True))
+    expected = [reference.sequence_last, reference.sequence_pool, reference.sequence_softmax]
+    results = serve(tmp_path, artifact, inputs=inputs)[0]
+    assert_same(results, tuple(op(x, lengths=lengths) for op in expected), 1e-5)
 
 
 @only("tensorflow", "jax")

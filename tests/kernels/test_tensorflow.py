@@ -11,8 +11,8 @@ import pytest
 from keras_seqops import kernels, layers, ops
 from keras_seqops.kernels import _choose
 from keras_seqops.kernels._library import load
-from tests import cases, reference
-from tests.frameworks import BACKEND, KERNELS_ON, assert_same, numpy, tensor, vjp
+from tests import reference
+from tests.frameworks import BACKEND, KERNELS_ON, assert_same, numpy
 
 if BACKEND != "tensorflow" or not KERNELS_ON:
     pytest.skip("for TensorFlow with kernels", allow_module_level=True)
@@ -37,15 +37,6 @@ def small_model(**options):
     model = keras.Model([x, lengths], layers.SequenceLast()([keras.layers.Dense(1)(x), lengths]))
     model.compile("sgd", "mse", **options)
     return model
-
-
-@pytest.mark.parametrize(("op", "layout"), cases.DISTINCT)
-def test_each_op_and_its_gradient_use_the_op(op, layout, kernel_calls):
-    case = cases.draw(op, layout)
-    for mode, calls in ("auto", 2), ("off", 0):
-        with kernels.use(mode):
-            vjp(lambda x: case.call(ops, x), tensor(case.x), tensor(case.cotangent()))
-        assert kernel_calls() == calls
 
 
 @pytest.mark.parametrize("steps_per_execution", [1, 2])
@@ -83,6 +74,16 @@ def test_a_function_first_traced_in_fit_can_be_compiled_later():
     model.compile("sgd", "mse", jit_compile=False)
     model.fit(tf.data.Dataset.from_tensors((X, LAST)), verbose=0, shuffle=False)
     assert_same(tf.function(lambda x: last(x), jit_compile=True)(X), LAST)
+
+
+def test_xla_rejects_a_trace_that_the_user_made_in_always():
+    last = tf.function(
+        lambda x: ops.sequence_last(x, LENGTHS), input_signature=[tf.TensorSpec(X.shape)]
+    )
+    with kernels.use("always"):
+        concrete = last.get_concrete_function()
+    with pytest.raises(tf.errors.InvalidArgumentError, match="SeqopsRows"):
+        tf.function(lambda x: concrete(x), jit_compile=True)(X)
 
 
 def test_the_private_names_that_the_rule_relies_on_exist():

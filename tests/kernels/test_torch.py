@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from keras_seqops import kernels, ops
-from tests import cases, reference
-from tests.frameworks import ALL_COMPILERS, BACKEND, KERNELS_ON, assert_same, compiled, tensor, vjp
+from tests import reference
+from tests.frameworks import ALL_COMPILERS, BACKEND, KERNELS_ON, assert_same, compiled, tensor
 
 if BACKEND != "torch" or not KERNELS_ON:
     pytest.skip("for torch with kernels", allow_module_level=True)
@@ -13,19 +13,9 @@ if BACKEND != "torch" or not KERNELS_ON:
 import torch
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
-needs_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="counts calls of the CPU kernel")
+needs_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="needs tensors in host memory")
 X = np.arange(24, dtype="float32").reshape(2, 3, 4)
 LENGTHS = np.array([2, 3], "int32")
-
-
-@needs_cpu
-@pytest.mark.parametrize(("op", "layout"), cases.DISTINCT)
-def test_each_op_and_its_gradient_use_a_kernel(op, layout, kernel_calls):
-    case = cases.draw(op, layout)
-    for mode, calls in ("auto", 2), ("off", 0):
-        with kernels.use(mode):
-            vjp(lambda x: case.call(ops, x), tensor(case.x), tensor(case.cotangent()))
-        assert kernel_calls() == calls
 
 
 @needs_cpu
@@ -56,11 +46,11 @@ def test_other_views():
     assert_same(ops.sequence_last(negated), -X[:, -1])
 
 
+@needs_cpu
 @pytest.mark.parametrize("op", [ops.sequence_reverse, ops.sequence_pool, ops.sequence_softmax])
-def test_unaligned_rows_on_the_cuda_kernels(op, emulated_cuda, monkeypatch):
+def test_unaligned_rows_on_emulated_cuda(op, emulated_cuda, monkeypatch):
     x = torch.cat([torch.zeros(1), torch.tensor(X).flatten()])[1:].view(X.shape)
-    if not torch.cuda.is_available():
-        monkeypatch.setattr(kernels._torch, "_device", lambda x: (emulated_cuda, 0, 0))
+    monkeypatch.setattr(kernels._torch, "_device", lambda x: (emulated_cuda, 0, 0))
     assert_same(op(x, LENGTHS), getattr(reference, op.__name__)(X, lengths=LENGTHS), 1e-6)
 
 

@@ -88,6 +88,15 @@ def test_softmax_at_any_logit(logit, where):
     np.testing.assert_allclose(y.ravel(), [0.5, 0.5, logit > 0, logit < 0], atol=1e-7)
 
 
+@needs_autodiff
+@pytest.mark.parametrize("where", [{"lengths": [2, 2]}, {"mask": [[1, 1, 0]] * 2}])
+def test_nan_in_a_softmax_stays_out_of_the_padding(where):
+    x, cotangent = floats([[[np.nan], [0], [0]], [[0]] * 3]), floats([[[1], [0], [1]]] * 2)
+    y, gradient = vjp(lambda x: ops.sequence_softmax(x, **where), x, cotangent)
+    np.testing.assert_array_equal(numpy(y)[..., 0], [[np.nan, np.nan, 0], [0.5, 0.5, 0]])
+    np.testing.assert_array_equal(numpy(gradient).ravel()[1:], [np.nan, 0, 0.25, -0.25, 0])
+
+
 def test_fewer_rows_than_sequences():
     assert show(ops.sequence_pool([4.0], offsets=[0, 0, 1, 1])) == [0, 4, 0]
     values, offsets = ops.pack(np.ones((2, 3, 4), "float32"), [0, 0])

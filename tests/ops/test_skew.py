@@ -4,11 +4,14 @@ import numpy as np
 import pytest
 
 from keras_seqops import ops
-from tests.frameworks import KERNELS_ON, STATIC_COMPILER, compiled, numpy, tensor
+from tests.frameworks import KERNELS_ON, STATIC_COMPILER, compiled, numpy, only, tensor
 
 
-@pytest.mark.parametrize("scale", [1, 10])
-def test_packed_ops_on_skewed_lengths(scale):
+@pytest.mark.parametrize(
+    ("scale", "inductor"),
+    [(1, False), (10, False), pytest.param(1, True, marks=[pytest.mark.slow, only("torch")])],
+)
+def test_packed_ops_on_skewed_lengths(scale, inductor):
     rng = np.random.default_rng(scale)
     lengths = rng.integers(0, 10, 10_000 * scale + 1).astype("int32")
     lengths[5000] = 100_000 * scale
@@ -41,7 +44,8 @@ def test_packed_ops_on_skewed_lengths(scale):
         "positions": lambda s: np.arange(len(s)),
     }
     compiler = STATIC_COMPILER[0] if STATIC_COMPILER and not KERNELS_ON else "eager"
-    results = compiled(run, compiler)(*tensor([x, offsets, lengths // 2]))
+    function = compiled(run, "compile", "inductor") if inductor else compiled(run, compiler)
+    results = function(*tensor([x, offsets, lengths // 2]))
     sequences = np.split(x.astype("float64"), offsets[1:-1])
     for name, loop in loops.items():
         expected = np.concatenate([loop(sequence) for sequence in sequences])

@@ -1,5 +1,8 @@
 """What changes under a compiler: bad values are clamped, and shapes may have to be static."""
 
+import re
+
+import keras
 import numpy as np
 import pytest
 
@@ -17,6 +20,7 @@ from tests.frameworks import (
     only,
     show,
     tensor,
+    vjp,
 )
 
 X = np.arange(1, 13, dtype="float32").reshape(4, 3)
@@ -220,13 +224,14 @@ def test_the_check_switch_raises_in_compiled_code(compiler, monkeypatch):
 
 @only("torch")
 @static_compilers
-def test_inductor(compiler):
-    def function(x, lengths):
-        return ops.sequence_pool(ops.sequence_reverse(x, lengths), lengths)
+def test_inductor_on_rows_that_do_not_fill_their_last_block(compiler):
+    def function(x, offsets):
+        rows, _ = ops.unravel_index(keras.ops.arange(4207, dtype="int32"), (70, 64))
+        return ops.sequence_pool(x, offsets=offsets, mode="sum"), x + rows
 
-    lengths = ints(1, 2, 3, 0)
-    result = compiled(function, compiler, "inductor")(*tensor([X, lengths]))
-    assert_same(result, reference.sequence_pool(X, lengths=lengths), 1e-6)
+    x = np.ones(4207, "float32")
+    sums, rows = compiled(function, compiler, "inductor")(*tensor([x, ints(0, 7, 4207)]))
+    assert (show(sums), show(rows)) == ([7, 4200], [1 + i // 64 for i in range(4207)])
 
 
 @only("torch")
@@ -244,13 +249,32 @@ def test_torch_func_transforms():
         assert_same(torch.autograd.forward_ad.unpack_dual(y).tangent, expected)
 
 
+@only("torch")
+def test_an_empty_softmax_makes_no_nan_on_the_way():
+    import torch
+
+    with torch.autograd.set_detect_anomaly(True):
+        _, gradient = vjp(lambda x: ops.sequence_softmax(x, [0] * 4), *tensor([X, X]))
+    assert not numpy(gradient).any()
+
+
 @only("jax")
-def test_gradient_of_reverse_has_no_scatter():
+@pytest.mark.parametrize("op", ["sequence_reverse", "sequence_slice", "sequence_last", "unpack"])
+def test_gradients_scatter_no_data(op):
     import jax
 
-    def loss(x, lengths):
-        return (ops.sequence_reverse(x, lengths) * X).sum()
-
-    program = jax.jit(jax.grad(loss)).lower(X, ints(1, 2, 3, 0)).as_text()
+    case = draw(op, "offsets" if op == "unpack" else "lengths", sized=True)
+    function = jax.jit(lambda x, g, tensors: vjp(lambda x: case.call(ops, x, tensors), x, g))
+    program = str(function.trace(case.x, case.cotangent(), case.tensors).jaxpr)
     assert "gather" in program
-    assert "scatter" not in program
+    assert not re.search(r":f32\S* = scatter", program)
+
+
+@only("jax")
+@pytest.mark.parametrize("where", [{"lengths": [1000]}, {"offsets": [0, 1000]}])
+def test_tangent_of_a_pool_accumulates_in_float32(where):
+    import jax
+
+    ones = tensor(np.ones(1000 if "offsets" in where else (1, 1000), "bfloat16"))
+    _, tangent = jax.jvp(lambda x: ops.sequence_pool(x, mode="sum", **where), [ones], [ones])
+    assert show(tangent) == [1000]
