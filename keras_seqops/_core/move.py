@@ -8,7 +8,7 @@ gives the gradient.
 from typing import Any
 
 from keras_seqops._backends import backend
-from keras_seqops._core.rows import PaddedRows, Rows, clamp, rows_of, running_sum
+from keras_seqops._core.rows import PaddedRows, Rows, clamp, rows_of, running_sum, widen
 from keras_seqops._dtypes import has_no_bits_set
 from keras_seqops._layout import FULL, MASK, OFFSETS, SINGLE, TABLE, Layout, Tensor
 from keras_seqops.kernels._choose import kernel_for
@@ -68,9 +68,7 @@ def _gather(x: Tensor, source: Layout, target: Layout) -> Tensor:
         table = target.tensor
         return backend.take_rows(backend.at_least_one(x, 0), clamp(table), table >= 0)
     if source.kind == SINGLE:
-        rows = rows_of(target)
-        end = backend.select(rows.lengths > 0, rows.end(target.backwards), -1)
-        return backend.select(backend.equal(rows.position, rows.spread(end)), rows.spread(x))
+        return _place_at_end(x, rows_of(target))
     origin = rows_of(source)
     if target.kind == SINGLE:
         return origin.take(x, origin.end(source.backwards), None, origin.lengths > 0)
@@ -79,6 +77,16 @@ def _gather(x: Tensor, source: Layout, target: Layout) -> Tensor:
         return _gather_runs(x, origin, rows)
     step, moved = _source_steps(source, target, origin.lengths, rows)
     return origin.take(x, origin.locate(step, rows), rows, moved)
+
+
+def _place_at_end(x: Tensor, rows: Rows) -> Tensor:
+    """The gradient of first or last."""
+    end = backend.select(rows.lengths > 0, rows.end(rows.layout.backwards), -1)
+    chosen = backend.equal(rows.position, rows.spread(end))
+    # XLA selects rows of one half-precision element several times as fast in float32.
+    widens = backend.under_xla() and backend.static_shape(x)[1:] in ((), (1,))
+    repeated = rows.spread(widen(x) if widens else x)
+    return backend.cast(backend.select(chosen, repeated), backend.dtype(x))
 
 
 def _lies_in_runs(layout: Layout) -> bool:
