@@ -14,8 +14,10 @@ from keras_seqops import ops
 PACKED: dict[str, Callable[..., Any]] = {
     "last": lambda x, o, half: ops.sequence_last(x, offsets=o),
     "reverse": lambda x, o, half: ops.sequence_reverse(x, offsets=o),
-    "slice": lambda x, o, n: ops.sequence_slice(x, offsets=o, start=n, count=n, size=len(x))[0],
-    "concat": lambda x, o, half: ops.sequence_concat([x, x], offsets=[o, o], size=2 * len(x))[0],
+    "slice": lambda x, o, n: ops.sequence_slice(x, offsets=o, start=n, count=n, size=x.shape[0])[0],
+    "concat": lambda x, o, half: ops.sequence_concat([x, x], offsets=[o, o], size=2 * x.shape[0])[
+        0
+    ],
     "pool": lambda x, o, half: ops.sequence_pool(x, offsets=o),
     "softmax": lambda x, o, half: ops.sequence_softmax(x, offsets=o),
 }

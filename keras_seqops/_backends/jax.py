@@ -1,7 +1,6 @@
 """Where JAX departs from the `keras.ops` forms."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ import keras
 import numpy as np
 
 from keras_seqops._backends.base import Backend, Map
-from keras_seqops._layout import INT32_MAX, Size, Tensor
+from keras_seqops._layout import Size, Tensor
 
 
 def _split(arguments: tuple) -> tuple[tuple, list]:
@@ -80,24 +79,9 @@ class JaxBackend(Backend):
     def take(self, x: Tensor, index: Tensor, axis: int = 0) -> Tensor:
         return jnp.take(x, index, axis, mode="clip")
 
-    def take_rows(self, x: Tensor, index: Tensor, valid: Tensor) -> Tensor:
-        return self._gather(jnp.take, x, index, 0, valid, x.shape[1:])
-
     def take_steps(self, x: Tensor, position: Tensor, axis: int, valid: Tensor) -> Tensor:
         # Unlike a flat take, this stays on its device when the batch is sharded.
-        def along(x: Tensor, position: Tensor, axis: int, **options: Any) -> Tensor:
-            return jnp.take_along_axis(x, self.like(position, x), axis, **options)
-
-        return self._gather(along, x, position, axis, valid, x.shape[2:])
-
-    def _gather(
-        self, take: Callable, x: Tensor, index: Tensor, axis: int, valid: Tensor, row: tuple
-    ) -> Tensor:
-        # The gradient's scatter skips an index that is out of range. For narrow rows, testing
-        # the range costs more than that saves.
-        if valid is None or (isinstance(size := math.prod(row), int) and size < 32):
-            return self.select(valid, take(x, index, axis, mode="clip"))
-        return take(x, jnp.where(valid, index, INT32_MAX), axis, mode="fill", fill_value=0)
+        return self.select(valid, jnp.take_along_axis(x, self.like(position, x), axis, mode="clip"))
 
     def invert_steps(self, order: Tensor, axis: int) -> Tensor:
         position = self.arange(order.shape[axis])
