@@ -137,10 +137,6 @@ class TensorFlowBackend(Backend):
             result = xla.reduce_window(x, 0, larger, size, [1], [1], [1], [[size[0] - 1, 0]])
             return tf.reshape(result, size)
 
-        # One loop in a graph makes TensorFlow run all of it on a slower executor.
-        if not tf.executing_eagerly() and x.shape[0] is not None and x.shape[0] <= 8**3:
-            return super().running_max(x)
-
         # Sound offsets, the usual kind, take no round at all.
         def look_back(x: Tensor, reach: Tensor) -> tuple[Tensor, Tensor]:
             earlier = tf.gather(x, tf.maximum(tf.range(tf.size(x)) - reach, 0))

@@ -8,7 +8,8 @@ gives the gradient.
 from typing import Any
 
 from keras_seqops._backends import backend
-from keras_seqops._core.rows import PaddedRows, Rows, clamp, rows_of, running_sum, widen
+from keras_seqops._core.rows import PaddedRows, Rows, clamp, rows_of, widen
+from keras_seqops._core.scan import running_sum
 from keras_seqops._dtypes import has_no_bits_set
 from keras_seqops._layout import FULL, MASK, OFFSETS, SINGLE, TABLE, Layout, Tensor
 from keras_seqops.kernels._choose import kernel_for

@@ -6,11 +6,11 @@ Each primitive makes its own objects. They cache tensors, which must not outlive
 from typing import Any
 
 from keras_seqops._backends import backend
+from keras_seqops._core.scan import count_reached
 from keras_seqops._layout import FULL, INT32_MAX, MASK, OFFSETS, Layout, Size, Tensor
 
 # Packed sums go through one partial sum per this many rows, which bounds their rounding error.
 _SUM_BLOCK = 4096
-_LONG_SCAN = 2048
 _ACCUMULATORS = {
     **dict.fromkeys(["float16", "bfloat16"], "float32"),
     **dict.fromkeys(["bool", "int8", "uint8", "int16", "uint16"], "int32"),
@@ -133,7 +133,7 @@ class PackedRows:
     def ids(self) -> Tensor:
         """1 + the sequence of each row. Padding is 0 before the first, batch + 1 after the last."""
         if self._ids is None:
-            self._ids = _count_reached(self.offsets, self.layout.capacity)
+            self._ids = count_reached(self.offsets, self.layout.capacity)
         return self._ids
 
     @property
@@ -169,7 +169,7 @@ class PackedRows:
             blocks = backend.quotient(self.position, _SUM_BLOCK)
             x = backend.segment_reduce(x, ids + blocks, partials, "sum")
             firsts = backend.arange(segments - 1) + 1 + backend.quotient(self.offsets, _SUM_BLOCK)
-            ids = _count_reached(firsts, partials)
+            ids = count_reached(firsts, partials)
         return backend.segment_reduce(x, ids, segments, "sum")[1:-1]
 
     def locate(self, step: Tensor, target: "Rows") -> Tensor:
@@ -189,25 +189,3 @@ Rows = PaddedRows | PackedRows
 
 def rows_of(layout: Layout) -> Rows:
     return PackedRows(layout) if layout.kind == OFFSETS else PaddedRows(layout)
-
-
-def running_sum(values: Tensor, marks: Tensor, size: Size) -> Tensor:
-    """For each i below `size`, the sum of `values` whose sorted `marks` (0..size) are at most i."""
-    if not (backend.under_xla() and isinstance(size, int) and size > _LONG_SCAN):
-        return backend.cumsum(backend.segment_reduce(values, marks, size + 1, "sum")[:-1])
-    fours = size // 4 + 1
-    places = backend.segment_reduce(values, marks, 4 * fours, "sum")
-    return _scan_by_pairs(places, rounds=2)[:size]
-
-
-def _scan_by_pairs(x: Tensor, rounds: int) -> Tensor:
-    """XLA's cumulative sum is slow enough that halving its input twice halves the whole time."""
-    if rounds == 0:
-        return backend.cumsum(x)
-    odd = x[1::2]
-    sums = _scan_by_pairs(x[::2] + odd, rounds - 1)
-    return backend.reshape(backend.stack([sums - odd, sums], 1), backend.shape(x))
-
-
-def _count_reached(marks: Tensor, size: Size) -> Tensor:
-    return running_sum(backend.full(backend.shape(marks), 1, "int32"), marks, size)
