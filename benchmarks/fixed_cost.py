@@ -13,7 +13,7 @@ def table() -> str:
         for with_gradient in False, True:
             calls = sequences.checked_calls(Workload(op, SHAPE, "float32"), with_gradient, False)
             seconds = measure.seconds(calls)
-            ours = seconds.get("kernel") or seconds["keras.ops compiled"]
+            ours = seconds.get("kernel") or seconds["portable compiled"]
             stock = min(time for name, time in seconds.items() if name.startswith("stock"))
             cells += [f"{ours * 1e6:.0f}", f"{stock * 1e6:.0f}"]
         rows.append(cells)

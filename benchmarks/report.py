@@ -9,8 +9,8 @@ from benchmarks.sequences import COLUMNS, Row
 RATIOS = {
     "kernel / limit": ("kernel", "limit"),
     "kernel / stock": ("kernel", "stock"),
-    "kernel / keras.ops": ("kernel", "keras.ops"),
-    "compiled: ours / stock": ("keras.ops compiled", "stock compiled"),
+    "kernel / portable": ("kernel", "portable"),
+    "compiled: ours / stock": ("portable compiled", "stock compiled"),
 }
 
 

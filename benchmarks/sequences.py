@@ -11,7 +11,7 @@ from benchmarks.measure import framework
 from benchmarks.workloads import OURS, Workload
 from keras_seqops import kernels
 
-COLUMNS = ("kernel", "keras.ops", "stock", "keras.ops compiled", "stock compiled")
+COLUMNS = ("kernel", "portable", "stock", "portable compiled", "stock compiled")
 
 
 @dataclasses.dataclass
@@ -38,11 +38,11 @@ def contenders(op: str, compilers: bool) -> Iterator[tuple[str, str, Callable[..
     ours, stock = OURS[op], framework.STOCK[op]
     if framework.PLAIN:
         yield "kernel", "always", ours, False
-        yield "keras.ops", "off", ours, False
+        yield "portable", "off", ours, False
         for name, form in stock.items():
             yield f"stock: {name}", "off", form, False
     if compilers or not framework.PLAIN:
-        yield "keras.ops compiled", "off", ours, True
+        yield "portable compiled", "off", ours, True
         for name, form in stock.items():
             if name not in framework.NOT_COMPILABLE:
                 yield f"stock compiled: {name}", "off", form, True

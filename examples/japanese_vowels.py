@@ -99,7 +99,7 @@ def main() -> None:
         ours, theirs = ((guess.argmax(1) == speakers).mean() for guess in guesses)
         print(f"{name:24}{ours:12.1%}{theirs:18.1%}")
     print("\nThe saved and reloaded model made the same predictions under every padding.")
-    print("Path in fit:", " ".join(path) or "keras.ops (see `python -m keras_seqops info`).")
+    print("Path in fit:", " ".join(path) or "portable (see `python -m keras_seqops info`).")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The command line: `python -m keras_seqops build` and `info`."""
+"""The command line: `python -m keras_seqops build`, `check` and `info`."""
 
 import argparse
 import os
@@ -9,6 +9,7 @@ from keras_seqops import __version__
 from keras_seqops.kernels._build import build
 from keras_seqops.kernels._cache import Unavailable, installed_frameworks, target_for
 from keras_seqops.kernels._info import describe, report
+from keras_seqops.kernels._report import check
 
 
 def _architectures(text: str) -> list[int]:
@@ -25,7 +26,15 @@ def _build(architectures: list[int]) -> None:
         print("Nothing to build: the kernels serve TensorFlow and torch, and neither is installed.")
         return
     for target, manifest in zip(targets, build(targets, architectures), strict=True):
-        print(f"{target.framework}: built for {describe(manifest)}, in {target.folder}")
+        print(f"{target.framework}: built for {describe(manifest)}, in {target.folder}", flush=True)
+    _check(quick=True)
+
+
+def _check(quick: bool) -> None:
+    if not (frameworks := installed_frameworks()):
+        print("Nothing to check: the kernels serve TensorFlow and torch, and neither is installed.")
+    elif not check(frameworks, quick):
+        sys.exit("The check failed. KERAS_SEQOPS_KERNELS=off turns all kernels off.")
 
 
 def _main() -> None:
@@ -39,12 +48,16 @@ def _main() -> None:
         default=[],
         help="CUDA architectures, such as 80,90 (default: the GPUs present)",
     )
+    checker = commands.add_parser("check", help="compare each kernel with the portable path")
+    checker.add_argument("--quick", action="store_true", help="fewer sizes, and no times")
     commands.add_parser("info", help="say what is built, what is in use, and if not, why")
     arguments = parser.parse_args()
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     try:
         if arguments.command == "build":
             _build(arguments.arch)
+        elif arguments.command == "check":
+            _check(arguments.quick)
         else:
             print(f"keras-seqops {__version__}", *report(), sep="\n")
     except Unavailable as problem:

@@ -13,6 +13,7 @@ INTEGER_RANGE = {
     **{f"int{bits}": (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1) for bits in (8, 16, 32, 64)},
     **{f"uint{bits}": (0, 2**bits - 1) for bits in (8, 16, 32, 64)},
 }
+REAL_DTYPES = (*FLOAT_MAX, *INTEGER_RANGE)
 
 
 def has_no_bits_set(value: float) -> bool:

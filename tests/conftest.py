@@ -2,8 +2,6 @@ import os
 from unittest import mock
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
-# Otherwise JAX and torch narrow the 64-bit cases. test_64_bits.py covers the default.
-os.environ.setdefault("KERAS_X64_MODE", "explicit_x64")
 # The tests compile thousands of tiny programs, and do not care how fast those run.
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 
@@ -27,12 +25,20 @@ def pytest_configure():
 @pytest.fixture
 def kernel_calls():
     """A function that gives the number of kernel calls run since it was last called."""
-    core = load(BACKEND).core
-    last = core.seqops_cpu_calls()
+    library = load(BACKEND)
+    last = library.calls("cpu")
 
     def count():
         nonlocal last
-        before, last = last, core.seqops_cpu_calls()
+        before, last = last, library.calls("cpu")
         return last - before
 
     return count
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    # Each torch.compile takes a second or more.
+    for item in items:
+        if getattr(item, "callspec", None) and item.callspec.params.get("compiler") == "compile":
+            item.add_marker(pytest.mark.slow)

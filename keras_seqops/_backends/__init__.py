@@ -1,14 +1,16 @@
-"""The active Keras backend. No other framework is imported."""
+"""The active Keras backend, by job. No other framework is imported."""
 
 import importlib
 
 import keras
 
-from keras_seqops._backends.base import Backend
+from keras_seqops._backends.base import Arrays, Autodiff, Tracing
 
-_name = keras.config.backend()
-backend: Backend = (
-    importlib.import_module(f"{__name__}.{_name}").BACKEND
-    if _name in ("tensorflow", "jax", "torch", "numpy")
-    else Backend()
+NAME: str = keras.config.backend()
+_module = importlib.import_module(
+    f"{__name__}.{NAME if NAME in ('tensorflow', 'jax', 'torch', 'numpy') else 'base'}"
 )
+
+arrays: Arrays = _module.Arrays()
+autodiff: Autodiff = _module.Autodiff()
+tracing: Tracing = _module.Tracing()

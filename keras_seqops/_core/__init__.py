@@ -1,1 +1,1 @@
-"""Checked layouts, the two primitives, and symbolic calls."""
+"""Checked arguments and layouts, and symbolic calls."""

@@ -3,19 +3,20 @@
 import numbers
 import os
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple, get_args
 
 import keras
 import numpy as np
 
-from keras_seqops._backends import backend
+from keras_seqops._backends import arrays, tracing
 from keras_seqops._core import rules
 from keras_seqops._dtypes import FLOAT_MAX, INTEGER_RANGE
 from keras_seqops._layout import INT32_MAX, Tensor
 
+_HOST_TYPES = (int, np.ndarray, np.generic)
 X64_SWITCH = (
-    f"64-bit integers are off on the {backend.name} backend: set KERAS_X64_MODE=explicit_x64 "
-    "(before Keras 3.16, JAX_ENABLE_X64=1)"
+    f"64-bit integers are off on the {keras.config.backend()} backend: set "
+    "KERAS_X64_MODE=explicit_x64 (before Keras 3.16, JAX_ENABLE_X64=1)"
 )
 
 
@@ -25,14 +26,14 @@ def is_symbolic(x: Any) -> bool:
 
 def as_array(name: str, value: Any) -> Tensor:
     """Something with a shape and a dtype. Host values stay on the host, to be checked there."""
-    if backend.is_tensor(value) or is_symbolic(value):
+    if arrays.is_tensor(value) or is_symbolic(value):
         return value
     if isinstance(value, keras.Variable) or (
-        isinstance(value, (list, tuple)) and value and backend.is_tensor(value[0])
+        isinstance(value, (list, tuple)) and value and arrays.is_tensor(value[0])
     ):
-        return backend.convert(value)
+        return arrays.convert(value)
     try:
-        array = backend.host_array(value)
+        array = arrays.host_array(value)
     except ValueError as error:
         raise ValueError(
             f"`{name}` must be rectangular; received rows of different lengths. "
@@ -47,26 +48,26 @@ def read_data(name: str, x: Any) -> Tensor:
     """A backend tensor of the dtype that `x` has, as far as the backend has that dtype."""
     if is_symbolic(x):
         return x
-    if backend.is_tensor(x):
-        return backend.convert(x)
+    if arrays.is_tensor(x):
+        return arrays.convert(x)
     array = as_array(name, x)
     if isinstance(x, (list, tuple)):
-        return backend.convert(x)
-    if backend.is_tensor(array):
+        return arrays.convert(x)
+    if arrays.is_tensor(array):
         return keras.ops.convert_to_tensor(array)
-    if backend.has_64_bits():
-        return backend.convert(array, array.dtype.name)
+    if arrays.has_64_bits():
+        return arrays.convert(array, array.dtype.name)
     if array.dtype.name in ("int64", "uint64") and array.size:
         low, high = INTEGER_RANGE[array.dtype.name.replace("64", "32")]
         if array.min() < low or array.max() > high:
             raise ValueError(f"`{name}` holds values that need 64 bits, but {X64_SWITCH}.")
-    return backend.convert(array)
+    return arrays.convert(array)
 
 
 def read_integers(name: str, value: Any) -> Tensor:
     """An array whose dtype can hold whole numbers exactly."""
     array = as_array(name, value)
-    dtype = backend.dtype(array)
+    dtype = arrays.dtype(array)
     if dtype in ("float16", "bfloat16"):
         raise TypeError(
             f"`{name}` must be integers, float32 or float64; received {dtype}, which rounds "
@@ -80,9 +81,9 @@ def read_integers(name: str, value: Any) -> Tensor:
 
 
 def read_vector(name: str, value: Any, batch: int | None = None) -> Tensor:
-    """One whole number per sequence, from shape (batch,) or (batch, 1)."""
+    """One whole number per sequence, in shape (batch,) or (batch, 1)."""
     array = read_integers(name, value)
-    shape = backend.static_shape(array)
+    shape = arrays.static_shape(array)
     column = len(shape) == 2 and shape[1] == 1
     if (len(shape) != 1 and not column) or differ(shape[0], batch):
         rows = "batch + 1" if name == "offsets" else "batch" if batch is None else batch
@@ -90,11 +91,7 @@ def read_vector(name: str, value: Any, batch: int | None = None) -> Tensor:
         raise ValueError(
             f"`{name}` must have shape ({rows},) or ({rows}, 1); received {shape}.{hint}"
         )
-    if not column:
-        return array
-    if is_symbolic(array):
-        return keras.KerasTensor(shape[:1], array.dtype)
-    return backend.squeeze(array, 1) if backend.is_tensor(array) else array[:, 0]
+    return array
 
 
 def differ(a: int | None, b: int | None) -> bool:
@@ -104,49 +101,65 @@ def differ(a: int | None, b: int | None) -> bool:
 
 def verify(rule: Callable[..., None], name: str, *values: Any) -> bool:
     """Applies `rule` if the values can be read without a stall, and says whether it did."""
-    arrays = _on_host(values, wait=False)
-    if arrays is None and os.environ.get("KERAS_SEQOPS_CHECK", "0") not in ("0", ""):
-        arrays = _on_host(values, wait=True)
-        if arrays is None and not any(is_symbolic(value) for value in values):
-            backend.check_when_run(rule, name, values)
-    if arrays is not None:
-        rule(name, *arrays)
-    return arrays is not None
+    found = _on_host(values, wait=False)
+    if found is None and os.environ.get("KERAS_SEQOPS_CHECK", "0") not in ("0", ""):
+        found = _on_host(values, wait=True)
+        if found is None and all(map(_has_values, values)):
+            tracing.check_when_run(rule, name, values)
+    if found is not None:
+        rule(name, *found)
+    return found is not None
+
+
+def _has_values(value: Any) -> bool:
+    return isinstance(value, _HOST_TYPES) or arrays.is_tensor(value)
 
 
 def _on_host(values: Sequence[Any], wait: bool) -> list[Any] | None:
-    arrays = []
+    found = []
     for value in values:
-        if not isinstance(value, (int, np.ndarray, np.generic)):
-            value = backend.host_values(value, wait) if backend.is_tensor(value) else None
+        if not isinstance(value, _HOST_TYPES):
+            value = tracing.host_values(value, wait) if arrays.is_tensor(value) else None
             if value is None:
                 return None
-        arrays.append(value)
-    return arrays
+        found.append(value)
+    return found
+
+
+class Counts(NamedTuple):
+    """Lengths, offsets or the like, checked as far as they can be without computing anything."""
+
+    given: Tensor
+    in_range: bool
+
+    @property
+    def size(self) -> int | None:
+        return arrays.static_shape(self.given)[0]
+
+    def tensor(self) -> Tensor:
+        """As an int32 or int64 vector, or scalar."""
+        array = self.given
+        if not arrays.is_tensor(array):
+            array = arrays.convert(array.astype("int32"), "int32")
+        array, dtype = arrays.convert(array), arrays.dtype(array)
+        if "float" in dtype:
+            # Casting NaN or a huge float to an integer differs between devices.
+            array = arrays.select(array > 0, arrays.clip(array, 0, 2.0**31 - 128))
+        elif dtype in ("uint32", "uint64"):
+            array = arrays.cast(array, dtype[1:])
+            array = arrays.select(array >= 0, array, INT32_MAX)
+        if arrays.dtype(array) != "int64":
+            array = arrays.as_index(array)
+        return arrays.squeeze(array, 1) if len(array.shape) == 2 else array
 
 
 def read_counts(
     name: str, array: Tensor, rule: Callable[..., None] = rules.counts, limit: Any = INT32_MAX
-) -> tuple[Tensor, bool]:
-    """An int32 or int64 tensor of the values, and whether they are known to pass `rule`."""
+) -> Counts:
     in_range = verify(rule, name, array, INT32_MAX if limit is None else limit)
     if not in_range and not isinstance(limit, int):
         verify(rule, name, array, INT32_MAX)  # the limit is traced, but the values may not be
-    if is_symbolic(array):
-        return array, False
-    if not backend.is_tensor(array):
-        return backend.convert(array.astype("int32"), "int32"), in_range
-    array, dtype = backend.convert(array), backend.dtype(array)
-    if dtype in ("int32", "int64"):
-        return array, in_range
-    if "float" in dtype:
-        # Casting NaN or a huge float to an integer differs between devices.
-        capped = backend.clip(array, 0, 2.0**31 - 128)
-        array = backend.where(array > 0, capped, backend.constant(0, dtype))
-    elif dtype in ("uint32", "uint64"):
-        signed = backend.cast(array, dtype[1:])
-        return backend.where(signed < 0, backend.constant(INT32_MAX, dtype[1:]), signed), in_range
-    return backend.cast(array, "int32"), in_range
+    return Counts(array, in_range)
 
 
 def read_int(name: str, value: Any) -> int:
@@ -176,7 +189,8 @@ def read_axis(name: str, axis: Any, rank: int) -> int:
     return int(axis) % rank
 
 
-def read_choice(name: str, value: Any, choices: Sequence[str]) -> str:
+def read_choice(name: str, value: Any, literal: Any) -> Any:
+    choices = get_args(literal)
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"`{name}` must be one of {list(choices)}; received {value!r}.")
     return value
@@ -186,7 +200,7 @@ def read_number(value: Any) -> Any:
     """The fill value as a Python number."""
     if type(value) in (bool, int, float):
         return value
-    host = backend.host_values(value, True) if backend.is_tensor(value) else value
+    host = tracing.host_values(value, True) if arrays.is_tensor(value) else value
     if isinstance(host, (np.ndarray, np.generic)) and host.ndim == 0:
         host = host.item()
     if not isinstance(host, numbers.Real):

@@ -1,56 +1,118 @@
-"""Reads lengths, a mask or offsets that come without data, into the layout of a new tensor."""
+"""Reads lengths, a mask or offsets that come without data, and outline a new tensor.
 
-from typing import Any
+As in `sequences`, reading only checks, and `layout` computes.
+"""
 
-from keras_seqops._backends import backend
+from typing import Any, NamedTuple
+
+from keras_seqops._backends import arrays
 from keras_seqops._core import arguments, rules
-from keras_seqops._core.arguments import is_symbolic
-from keras_seqops._core.rows import PaddedRows, clamp, offsets_of
-from keras_seqops._core.sequences import read_mask, read_offsets, require_indexable, shape_of
+from keras_seqops._core.arguments import Counts
+from keras_seqops._core.sequences import (
+    as_mask,
+    batch_of,
+    offsets_layout,
+    read_mask,
+    read_offsets,
+    require_indexable,
+)
 from keras_seqops._core.sizes import exact_size, longest
-from keras_seqops._layout import INT32_MAX, MASK, Layout, packed, padded
+from keras_seqops._layout import INT32_MAX, Kind, Layout, Tensor, packed, padded, padded_shape
+from keras_seqops._primitives.rows import PaddedRows, clamp, offsets_of
 
 
-def outline_lengths(op: str, lengths: Any, size: int | None, axis: int, symbolic: bool) -> Layout:
+class FromLengths(NamedTuple):
     """Padded, `size` wide or as wide as the longest."""
-    lengths = arguments.read_vector("lengths", lengths)
-    limit = INT32_MAX if size is None else size
-    rule = rules.counts if size is None else rules.lengths_in_size
-    lengths, in_range = arguments.read_counts("lengths", lengths, rule, limit)
-    batch = shape_of(lengths)[0]
-    if symbolic:
-        return padded(batch, size, axis)
-    lengths = clamp(lengths, limit, in_range)
-    width = longest(op, lengths) if size is None else size
-    require_indexable((batch, width))
-    return padded(batch, width, axis, lengths)
 
+    lengths: Counts
+    size: int | None
+    axis: int
 
-def outline_offsets(op: str, offsets: Any, size: int | None, symbolic: bool) -> Layout:
-    """Packed, with `size` rows or as many as the sequences have."""
-    if size is not None:
-        return read_offsets(offsets, size, rules.offsets_in_size)
-    layout = read_offsets(offsets, INT32_MAX, rules.offsets_in_rows)
-    if symbolic:
-        return layout._replace(shape=(None,))
-    offsets = offsets_of(layout)
-    return packed(layout.batch, exact_size(op, offsets[-1]), offsets)
+    @classmethod
+    def read(cls, lengths: Any, size: int | None, axis: int = 1) -> "FromLengths":
+        lengths = arguments.read_vector("lengths", lengths)
+        rule = rules.counts if size is None else rules.lengths_in_size
+        return FromLengths(arguments.read_counts("lengths", lengths, rule, size), size, axis)
 
+    @property
+    def batch(self) -> int | None:
+        return self.lengths.size
 
-def outline_mask(mask: Any, size: int | None, axis: int) -> Layout:
-    """Padded, with the valid steps where `mask` has them, `size` wide or as wide as `mask`."""
-    mask = read_mask(mask)
-    shape = shape_of(mask)
-    layout = Layout(MASK, shape[1 - axis], shape, mask, axis)
-    if size is None:
+    @property
+    def shape(self) -> tuple[int | None, ...]:
+        return padded_shape(self.batch, self.size, self.axis)
+
+    def layout(self, op: str) -> Layout:
+        limit = INT32_MAX if self.size is None else self.size
+        lengths = clamp(self.lengths.tensor(), limit, self.lengths.in_range)
+        width = longest(op, lengths) if self.size is None else self.size
+        layout = padded(arrays.shape(lengths)[0], width, self.axis, lengths)
+        require_indexable(layout.shape)
         return layout
-    resized = padded(layout.batch, size, axis)
-    if is_symbolic(mask):
-        return resized
-    require_indexable(resized.shape)
-    rows = PaddedRows(layout)
-    ends = backend.select(rows.lengths > 0, rows.end(last=True) + 1)
-    arguments.verify(rules.mask_in_size, "mask", ends, size)
-    mask = backend.concatenate([mask, backend.full(resized.shape, False, "bool")], axis)
-    mask = mask[:, :size] if axis == 1 else mask[:size]
-    return resized._replace(kind=MASK, tensor=backend.reshape(mask, resized.shape))
+
+
+class FromOffsets(NamedTuple):
+    """Packed, with `size` rows or as many as the sequences have."""
+
+    offsets: Counts
+    size: int | None
+
+    @classmethod
+    def read(cls, offsets: Any, size: int | None) -> "FromOffsets":
+        rule = rules.offsets_in_rows if size is None else rules.offsets_in_size
+        return FromOffsets(read_offsets(offsets, size, rule), size)
+
+    @property
+    def batch(self) -> int | None:
+        return batch_of(self.offsets)
+
+    @property
+    def shape(self) -> tuple[int | None, ...]:
+        return (self.size,)
+
+    def layout(self, op: str) -> Layout:
+        if self.size is not None:
+            return offsets_layout(self.offsets, self.size)
+        layout = offsets_layout(self.offsets, INT32_MAX)
+        offsets = offsets_of(layout)
+        return packed(layout.batch, exact_size(op, offsets[-1]), offsets)
+
+
+class FromMask(NamedTuple):
+    """Padded, with the valid steps where `mask` has them, `size` wide or as wide as `mask`."""
+
+    mask: Tensor
+    size: int | None
+    axis: int
+
+    @classmethod
+    def read(cls, mask: Any, size: int | None = None, axis: int = 1) -> "FromMask":
+        return FromMask(read_mask(mask), size, axis)
+
+    @property
+    def batch(self) -> int | None:
+        return arrays.static_shape(self.mask)[1 - self.axis]
+
+    @property
+    def shape(self) -> tuple[int | None, ...]:
+        if self.size is None:
+            return arrays.static_shape(self.mask)
+        return padded_shape(self.batch, self.size, self.axis)
+
+    def layout(self, op: str) -> Layout:
+        mask, size, axis = as_mask(self.mask), self.size, self.axis
+        shape = arrays.shape(mask)
+        layout = Layout(Kind.MASK, shape[1 - axis], shape, mask, axis)
+        if size is None:
+            return layout
+        shape = padded_shape(layout.batch, size, axis)
+        require_indexable(shape)
+        rows = PaddedRows(layout)
+        ends = arrays.select(rows.lengths > 0, rows.end(last=True) + 1)
+        arguments.verify(rules.mask_in_size, "mask", ends, size)
+        mask = arrays.concatenate([mask, arrays.full(shape, False, "bool")], axis)
+        mask = mask[:, :size] if axis == 1 else mask[:size]
+        return layout._replace(shape=shape, tensor=arrays.reshape(mask, shape))
+
+
+Outline = FromLengths | FromOffsets | FromMask

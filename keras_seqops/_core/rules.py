@@ -11,6 +11,10 @@ def _refuse(name: str, values: np.ndarray, bad: np.ndarray, expected: str) -> No
         raise ValueError(f"`{name}` must {expected}; received {values[place]}{row}{element}.")
 
 
+def _vector(values: np.ndarray) -> np.ndarray:
+    return values[:, 0] if values.ndim == 2 else values
+
+
 def whole(name: str, values: np.ndarray) -> None:
     if values.dtype.kind == "f":
         bad = ~np.isfinite(values) | (values != np.floor(values))
@@ -18,6 +22,7 @@ def whole(name: str, values: np.ndarray) -> None:
 
 
 def counts(name: str, values: np.ndarray, limit: int, limit_name: str = "the limit") -> None:
+    values = _vector(values)
     whole(name, values)
     # On short vectors, argmin and argmax cost a fifth of what min and max do.
     if (
@@ -58,6 +63,7 @@ def total_in_int32(name: str, lengths: np.ndarray, limit: int) -> None:
 def offsets_in_rows(
     name: str, offsets: np.ndarray, rows: int, rows_name: str = "the number of rows"
 ) -> None:
+    offsets = _vector(offsets)
     counts(name, offsets, rows, rows_name)
     if offsets[0] != 0:
         raise ValueError(

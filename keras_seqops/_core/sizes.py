@@ -1,19 +1,19 @@
 """Chooses the size of an output whose shape depends on the lengths."""
 
-from keras_seqops._backends import backend
+from keras_seqops._backends import arrays, tracing
 from keras_seqops._core import rules
 from keras_seqops._core.arguments import verify
-from keras_seqops._core.rows import clamp
 from keras_seqops._core.sequences import require_indexable
 from keras_seqops._layout import Layout, Size, Tensor, packed, padded
+from keras_seqops._primitives.rows import clamp
 
 
 def exact_size(op: str, size: Tensor) -> Size:
     """`size`, computed from data, as a dimension."""
-    exact = backend.exact_size(size)
+    exact = tracing.exact_size(size)
     if exact is not None:
         return exact
-    if backend.infers_shapes_only(size):
+    if tracing.infers_shapes_only(size):
         return 1  # broadcasts against whatever the model combines it with
     raise ValueError(
         f"`{op}` needs `size` here: its output shape depends on the lengths, and this compiler "
@@ -22,12 +22,12 @@ def exact_size(op: str, size: Tensor) -> Size:
 
 
 def longest(op: str, lengths: Tensor) -> Size:
-    """The width that just holds int32 `lengths`."""
-    return exact_size(op, backend.extreme(backend.at_least_one(lengths, 0), 0, "max"))
+    """The width that just holds `lengths`."""
+    return exact_size(op, arrays.extreme(arrays.at_least_one(lengths, 0), 0, "max"))
 
 
 def padded_output(name: str, lengths: Tensor, batch: Size, size: Size, axis: int) -> Layout:
-    """A padded layout of width `size`. `lengths` are int32 and not negative."""
+    """A padded layout of width `size`. `lengths` are indices, not negative."""
     require_indexable((batch, size))
     if not verify(rules.lengths_in_size, name, lengths, size):
         lengths = clamp(lengths, size)
@@ -38,9 +38,9 @@ def packed_output(
     name: str, lengths: Tensor, batch: Size, size: int | None, capacity: Size
 ) -> Layout:
     """A packed layout of `size` rows; without it exact, or `capacity` if shapes must be static."""
-    offsets = backend.offsets_from(lengths)
+    offsets = arrays.offsets_from(lengths)
     if size is None:
-        exact = backend.exact_size(offsets[-1])
+        exact = tracing.exact_size(offsets[-1])
         return packed(batch, capacity if exact is None else exact, offsets)
     if not verify(rules.total_in_size, name, lengths, size):
         offsets = clamp(offsets, size)

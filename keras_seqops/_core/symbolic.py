@@ -1,4 +1,8 @@
-"""Lets the ops take `KerasTensor`s, so that they work in functional models and are saved."""
+"""Lets the ops take `KerasTensor`s, so that they work in functional models and are saved.
+
+An op reads its arguments, which only checks them. If its first is symbolic it then returns shapes
+and dtypes, and that is its one shape rule. Otherwise it computes.
+"""
 
 import functools
 import inspect
@@ -7,10 +11,11 @@ from typing import Any, cast
 
 import keras
 
-from keras_seqops._backends import backend
-from keras_seqops._backends.base import Function
+from keras_seqops._backends import arrays, tracing
+from keras_seqops._backends.base.tracing import Function
 from keras_seqops._core.arguments import as_array, is_symbolic
-from keras_seqops._layout import Layout, Size, Tensor
+from keras_seqops._core.results import spec
+from keras_seqops._layout import Tensor
 
 _MAY_BE_SYMBOLIC = (keras.KerasTensor, list, tuple)
 _FUNCTIONS: dict[str, Callable[..., Any]] = {}
@@ -30,7 +35,6 @@ class Op(keras.Operation):
         return _FUNCTIONS[self.function](data, **options)
 
     def compute_output_spec(self, data: Any, **options: Any) -> Any:
-        # An op returns only shapes and dtypes once it sees that its first argument is symbolic.
         is_list = self.function == "sequence_concat" and isinstance(data, (list, tuple))
         return self.call([_spec_of(x) for x in data] if is_list else _spec_of(data), **options)
 
@@ -51,26 +55,13 @@ def op(function: Function) -> Function:
         data = options.pop(next(iter(signature.parameters)))
         return Op(name)(data, **options)
 
-    return cast(Function, backend.as_written(wrapper))
-
-
-def spec(shape: tuple[Size, ...], dtype: str) -> Tensor:
-    return keras.KerasTensor(shape, dtype)
-
-
-def rows_spec(shape: tuple[Size, ...], x: Tensor, layout: Layout) -> Tensor:
-    """The rows of `x`, under new leading axes."""
-    return spec((*shape, *x.shape[len(layout.shape) :]), x.dtype)
-
-
-def offsets_spec(batch: int | None) -> Tensor:
-    return spec((None if batch is None else batch + 1,), "int32")
+    return cast(Function, tracing.as_written(wrapper))
 
 
 def _spec_of(x: Any) -> Tensor:
     if not is_symbolic(x):
-        x = backend.convert(as_array("x", x))
-    return spec(tuple(x.shape), backend.dtype(x))
+        x = arrays.convert(as_array("x", x))
+    return spec(tuple(x.shape), arrays.dtype(x))
 
 
 def _any_symbolic(values: Any) -> bool:

@@ -1,48 +1,53 @@
-"""Decides, for each call, between a kernel and the `keras.ops` form."""
+"""Decides, for each call, between a kernel and the portable path."""
 
 import functools
 import importlib
 import logging
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from keras_seqops._backends import backend
-from keras_seqops._dtypes import FLOAT_MAX, INTEGER_RANGE
+from keras_seqops import _backends
 from keras_seqops._layout import Tensor
-from keras_seqops.kernels._cache import FRAMEWORKS, NeverBuilt
-from keras_seqops.kernels._library import Library, load
+from keras_seqops.kernels import _verdicts
+from keras_seqops.kernels._cache import FRAMEWORKS, NeverBuilt, Unavailable
+from keras_seqops.kernels._call import Call
+from keras_seqops.kernels._library import load
 from keras_seqops.kernels._mode import current_mode
-from keras_seqops.kernels._plan import Kernel
 
 _logger = logging.getLogger("keras_seqops")
-_binding: Any = None
-if backend.name in FRAMEWORKS:
-    _binding = importlib.import_module(f"keras_seqops.kernels._{backend.name}")
+_DEVICE_NAMES = {"cpu": "CPU", "cuda": "CUDA"}
+binding: Any = None
+if _backends.NAME in FRAMEWORKS:
+    binding = importlib.import_module(f"keras_seqops.kernels._{_backends.NAME}")
 
 
-def kernel_for(x: Tensor) -> Kernel | None:
-    if _binding is None or not _binding.is_safe(x):
+def launcher(operands: Sequence[Tensor]) -> Callable[[Call], Sequence[Tensor]] | None:
+    if binding is None or not binding.is_safe(operands):
         return None
-    mode, dtype = current_mode(), backend.dtype(x)
-    if mode == "off" or not (dtype in FLOAT_MAX or dtype in INTEGER_RANGE):
+    mode = current_mode()
+    if mode == "off" or (mode == "auto" and not binding.is_default_place()):
         return None
-    if mode == "auto" and not _binding.is_default_place():
-        return None
-    library, on_gpu = load(backend.name), _binding.on_gpu(x)
-    if isinstance(library, Library):
-        problem = library.gpu_problem if on_gpu else None
-    else:
+    library, device = load(_backends.NAME), binding.device_of(operands[0])
+    problem: str | None = None
+    worth_a_warning = True
+    if device not in _DEVICE_NAMES:
+        problem, worth_a_warning = f"They serve CPUs and NVIDIA GPUs, not {device}.", False
+    elif isinstance(library, Unavailable):
+        # Never building them is a fine choice on a CPU, and worth one hint with a GPU.
         problem = str(library)
+        worth_a_warning = not isinstance(library, NeverBuilt) or binding.sees_gpu()
+    elif device == "cuda":
+        problem = library.gpu_problem or _verdicts.objection(library, insist=mode == "auto")
     if problem is None:
-        _logger.debug("Using the %s kernel for %s.", "CUDA" if on_gpu else "CPU", backend.name)
-        return _binding.run
+        _logger.debug("Using the %s kernel for %s.", _DEVICE_NAMES[device], _backends.NAME)
+        return functools.partial(binding.launch, library, device)
     if mode == "always":
         raise RuntimeError(f"The kernel mode is 'always', but the kernels cannot run. {problem}")
-    # Never building them is a fine choice on a CPU, and worth one hint with a GPU.
-    if not isinstance(library, NeverBuilt) or _binding.sees_gpu():
+    if worth_a_warning:
         _warn_once(problem)
     return None
 
 
 @functools.cache
 def _warn_once(problem: str) -> None:
-    _logger.warning("keras_seqops is using keras.ops, not its faster kernels. %s", problem)
+    _logger.warning("keras_seqops is using its portable path, not its faster kernels. %s", problem)

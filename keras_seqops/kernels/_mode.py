@@ -2,42 +2,47 @@
 
 import contextlib
 import os
+import threading
 from collections.abc import Iterator
+from typing import Literal, cast, get_args
 
-_MODES = ("auto", "always", "off")
-# For the whole process, because tf.distribute traces each replica on a thread of its own.
-_chosen: list[str] = []
+Mode = Literal["auto", "always", "off"]
+# The thread and the mode of each open block, oldest first.
+_blocks: dict[object, tuple[int, Mode]] = {}
 
 
 @contextlib.contextmanager
-def use(mode: str) -> Iterator[None]:
-    """Sets the kernel mode of the process inside a `with` block, over `KERAS_SEQOPS_KERNELS`.
+def use(mode: Mode) -> Iterator[None]:
+    """Sets the kernel mode inside a `with` block, over `KERAS_SEQOPS_KERNELS`.
 
     - `"auto"`: kernels, if built, in eager calls and in `fit`, `evaluate` and `predict`;
     - `"always"`: also in your own `tf.function`, and an error if they cannot load;
-    - `"off"`: `keras.ops` only.
+    - `"off"`: the portable path only.
 
     No mode emits a custom op under XLA or for an export. A function keeps the mode that it was
-    traced in.
+    traced in. A thread without a block of its own follows the newest of any thread.
 
     >>> with use("off"):
     ...     show(ops.sequence_last([[1, 2, 3]], [2]))
     [2]
     """
-    _chosen.append(_checked("`mode`", mode))
+    block = object()
+    _blocks[block] = threading.get_ident(), _checked("`mode`", mode)
     try:
         yield
     finally:
-        _chosen.pop()
+        del _blocks[block]
 
 
-def current_mode() -> str:
-    if _chosen:
-        return _chosen[-1]
+def current_mode() -> Mode:
+    # tf.distribute traces each replica, and torch runs a GPU's backward pass, on another thread.
+    if blocks := list(_blocks.values()):
+        own = [mode for thread, mode in blocks if thread == threading.get_ident()]
+        return own[-1] if own else blocks[-1][1]
     return _checked("KERAS_SEQOPS_KERNELS", os.environ.get("KERAS_SEQOPS_KERNELS") or "auto")
 
 
-def _checked(name: str, mode: str) -> str:
-    if mode not in _MODES:
-        raise ValueError(f"{name} must be one of {list(_MODES)}; received {mode!r}.")
-    return mode
+def _checked(name: str, mode: str) -> Mode:
+    if mode not in get_args(Mode):
+        raise ValueError(f"{name} must be one of {list(get_args(Mode))}; received {mode!r}.")
+    return cast(Mode, mode)

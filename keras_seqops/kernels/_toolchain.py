@@ -1,5 +1,7 @@
 """Finds and runs the compilers."""
 
+import contextlib
+import ctypes
 import dataclasses
 import importlib.util
 import os
@@ -51,18 +53,39 @@ def find_cxx() -> list[str]:
 
 
 def find_cuda(architectures: Sequence[int]) -> Cuda:
-    """Targets `architectures`, or else the GPUs present, or else the oldest that nvcc knows."""
-    nvcc = shutil.which(os.environ.get("CUDACXX") or _packaged_nvcc() or "nvcc")
-    if not nvcc:
-        raise Unavailable(
-            "nvcc was not found. Install the `cuda` extra or a CUDA toolkit, or set CUDACXX."
-        )
+    """Targets `architectures`, or else the GPUs present, or else the oldest that nvcc knows.
+
+    Of the toolkit on `PATH` and the `cuda` extra, it takes the one that suits this machine better.
+    """
+    names = [os.environ["CUDACXX"]] if os.environ.get("CUDACXX") else ["nvcc", *_packaged_nvccs()]
+    gpus, usable = [] if architectures else _gpus_present(), []
+    problem = Unavailable(
+        "nvcc was not found. Install the `cuda` extra or a CUDA toolkit, or set CUDACXX."
+    )
+    for nvcc in filter(None, map(shutil.which, names)):
+        try:
+            usable.append(_configure(nvcc, architectures, gpus))
+        except Unavailable as unsuitable:
+            problem = unsuitable
+    if not usable:
+        raise problem
+    driver = _driver_major()
+
+    def merit(cuda: Cuda) -> tuple[bool, ...]:
+        major = int(cuda.version.partition(".")[0])
+        # Before CUDA 12, nvcc lacks the launch call that we use.
+        return major >= 12, driver is None or major <= driver, set(gpus) <= set(cuda.architectures)
+
+    return max(usable, key=merit)
+
+
+def _configure(nvcc: str, architectures: Sequence[int], gpus: Sequence[int]) -> Cuda:
     version = "".join(re.findall(r"release ([\d.]+)", run([nvcc, "--version"])))
     known = {int(n) for n in re.findall(r"compute_(\d+)$", run([nvcc, "--list-gpu-arch"]), re.M)}
     wanted = set(architectures) or {
-        max((number for number in known if number <= gpu), default=gpu) for gpu in _gpus_present()
+        max((number for number in known if number <= gpu), default=gpu) for gpu in gpus
     }
-    if not known or wanted - known:
+    if not version or not known or wanted - known:
         raise Unavailable(
             f"nvcc {version} builds for architectures {sorted(known)}, not for "
             f"{sorted(wanted - known)}. Set CUDACXX to another nvcc."
@@ -70,11 +93,19 @@ def find_cuda(architectures: Sequence[int]) -> Cuda:
     return Cuda(nvcc, version, sorted(wanted or [min(known)]))
 
 
-def _packaged_nvcc() -> str | None:
+def _packaged_nvccs() -> list[str]:
     spec = importlib.util.find_spec("nvidia")
     folders = (spec and spec.submodule_search_locations) or []
     found = [path for folder in folders for path in Path(folder).glob("cu[0-9]*/bin/nvcc")]
-    return str(max(found)) if found else None
+    return sorted(map(str, found), reverse=True)
+
+
+def _driver_major() -> int | None:
+    """The newest major version of CUDA that the driver runs."""
+    version = ctypes.c_int()
+    with contextlib.suppress(OSError):
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    return version.value // 1000 or None
 
 
 def _gpus_present() -> list[int]:

@@ -5,7 +5,7 @@ from typing import Any
 import keras
 
 from keras_seqops import ops
-from keras_seqops._backends import backend
+from keras_seqops._backends import arrays, tracing
 from keras_seqops._core import arguments
 from keras_seqops._core.arguments import is_symbolic
 from keras_seqops._layout import Tensor
@@ -32,7 +32,7 @@ class OpLayer(keras.layers.Layer):
     def _usage(self) -> str:
         return " or ".join(f"`layer({form})`" for form in self._forms)
 
-    @backend.as_written
+    @tracing.as_written
     def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         if args or any(name in kwargs for name in ("lengths", "offsets", "start", "count")):
             raise TypeError(
@@ -45,7 +45,7 @@ class OpLayer(keras.layers.Layer):
         """Keras takes only tensors and arrays, and would look for them inside a list of numbers."""
         if _holds_arrays(inputs):
             return [self._read_inputs(part) for part in inputs]
-        if inputs is None or backend.is_tensor(inputs) or is_symbolic(inputs):
+        if inputs is None or arrays.is_tensor(inputs) or is_symbolic(inputs):
             return inputs
         return arguments.read_data("inputs", inputs)
 
@@ -118,9 +118,9 @@ class SequenceLayer(OpLayer):
         return x, {"mask" if self._is_mask(given, x) else "lengths": given, "axis": self.axis}
 
     def _is_mask(self, given: Tensor, x: Tensor) -> bool:
-        shape = backend.static_shape(given)
-        if len(shape) != 2 or backend.dtype(given) == "bool":
-            return len(shape) > 1 or backend.dtype(given) == "bool"
+        shape = arrays.static_shape(given)
+        if len(shape) != 2 or arrays.dtype(given) == "bool":
+            return len(shape) > 1 or arrays.dtype(given) == "bool"
         if is_symbolic(given):
             self._built_on_mask = shape[1] != 1
         if shape[1] != 1:
@@ -132,12 +132,12 @@ class SequenceLayer(OpLayer):
 
     def _steps_of(self, x: Tensor, given: Tensor) -> tuple[int | None, ...]:
         """The shape that `given` would have if it were a mask."""
-        return backend.static_shape(x)[:2]
+        return arrays.static_shape(x)[:2]
 
     def _valid_steps(self, x: Tensor, where: dict[str, Any]) -> Tensor:
         """The boolean mask of the valid steps, or None if all are."""
         given = where.get("mask")
-        if given is not None and backend.dtype(given) == "bool":
+        if given is not None and arrays.dtype(given) == "bool":
             return given
         if given is None and "lengths" not in where:
             return None
@@ -178,7 +178,7 @@ def _holds_arrays(inputs: Any) -> bool:
 
 def _detached(tree: Any) -> Any:
     def detach(x: Tensor) -> Tensor:
-        return None if x is None else keras.KerasTensor(tuple(x.shape), backend.dtype(x))
+        return None if x is None else keras.KerasTensor(tuple(x.shape), arrays.dtype(x))
 
     return keras.tree.map_structure(detach, tree)
 

@@ -1,11 +1,13 @@
 """The diagonal of each sample."""
 
-from typing import Any
+from typing import Any, Literal
 
 from keras_seqops import ops
 from keras_seqops._core import arguments
 from keras_seqops._layout import Tensor
 from keras_seqops.layers._base import OpLayer, mask_if_kept, register
+
+DiagMode = Literal["auto", "embed", "extract"]
 
 
 @register
@@ -32,10 +34,10 @@ class Diag(OpLayer):
 
     _options = ("k", "mode")
 
-    def __init__(self, k: int = 0, mode: str = "auto", **kwargs: Any) -> None:
+    def __init__(self, k: int = 0, mode: DiagMode = "auto", **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.k = arguments.read_int("k", k)
-        self.mode = arguments.read_choice("mode", mode, ("auto", "embed", "extract"))
+        self.mode = arguments.read_choice("mode", mode, DiagMode)
 
     def _axes_read(self, x: Tensor) -> int:
         return 1 if self.mode == "embed" or (self.mode == "auto" and len(x.shape) <= 2) else 2

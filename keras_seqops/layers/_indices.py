@@ -6,13 +6,13 @@ from typing import Any
 from keras_seqops._core import arguments
 from keras_seqops._layout import Tensor
 from keras_seqops.layers._base import OpLayer, mask_if_kept, register
-from keras_seqops.ops._indices import MODES, ravel, read_shape, unravel
+from keras_seqops.ops._indices import Order, OutsideMode, ravel, read_shape, unravel
 
 
 class IndexLayer(OpLayer):
     _new_axes = 0
 
-    def __init__(self, shape: Sequence[int], axis: int, order: str, **kwargs: Any) -> None:
+    def __init__(self, shape: Sequence[int], axis: int, order: Order, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.shape = read_shape(shape, order)
         self.axis = arguments.read_int("axis", axis)
@@ -58,12 +58,12 @@ class Ravel(IndexLayer):
         self,
         shape: Sequence[int],
         axis: int = -1,
-        mode: str = "raise",
-        order: str = "C",
+        mode: OutsideMode = "raise",
+        order: Order = "C",
         **kwargs: Any,
     ) -> None:
         super().__init__(shape, axis, order, **kwargs)
-        self.mode = arguments.read_choice("mode", mode, MODES)
+        self.mode = arguments.read_choice("mode", mode, OutsideMode)
 
     def call(self, inputs: Any, mask: Any = None) -> Tensor:
         axis = self._coordinate_axis(inputs)
@@ -94,7 +94,7 @@ class Unravel(IndexLayer):
     _new_axes = 1
 
     def __init__(
-        self, shape: Sequence[int], axis: int = -1, order: str = "C", **kwargs: Any
+        self, shape: Sequence[int], axis: int = -1, order: Order = "C", **kwargs: Any
     ) -> None:
         super().__init__(shape, axis, order, **kwargs)
 

@@ -3,12 +3,12 @@
 from typing import Any
 
 from keras_seqops import ops
-from keras_seqops._backends import backend
+from keras_seqops._backends import arrays
 from keras_seqops._core import arguments
 from keras_seqops._layout import Tensor
 from keras_seqops.layers._base import SameStepsLayer, SequenceLayer, SizedLayer, register
 from keras_seqops.ops._lengths import all_steps
-from keras_seqops.ops._reductions import POOL_MODES
+from keras_seqops.ops._reductions import PoolMode
 
 
 @register
@@ -32,10 +32,10 @@ class SequencePool(SequenceLayer):
     _options = ("mode", "axis", "packed")
 
     def __init__(
-        self, mode: str = "mean", axis: int = 1, packed: bool = False, **kwargs: Any
+        self, mode: PoolMode = "mean", axis: int = 1, packed: bool = False, **kwargs: Any
     ) -> None:
         super().__init__(axis, packed, **kwargs)
-        self.mode = arguments.read_choice("mode", mode, POOL_MODES)
+        self.mode = arguments.read_choice("mode", mode, PoolMode)
 
     def call(self, inputs: Any, mask: Any = None) -> Tensor:
         x, where = self._sequences(inputs, mask)
@@ -88,7 +88,7 @@ class SequenceExpand(SizedLayer):
         return ("[x, offsets]",) if self.packed else ("[x, lengths]", "[x, mask]")
 
     def _steps_of(self, x: Tensor, given: Tensor) -> tuple[int | None, ...]:
-        batch, width = (*backend.static_shape(x), None)[0], backend.static_shape(given)[self.axis]
+        batch, width = (*arrays.static_shape(x), None)[0], arrays.static_shape(given)[self.axis]
         return (batch, width) if self.axis == 1 else (width, batch)
 
     def call(self, inputs: Any, mask: Any = None) -> Tensor:

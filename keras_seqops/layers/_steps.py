@@ -7,7 +7,7 @@ from keras_seqops._core import arguments
 from keras_seqops._layout import Tensor
 from keras_seqops.layers._base import OpLayer, SameStepsLayer, SequenceLayer, register
 from keras_seqops.ops._lengths import all_steps
-from keras_seqops.ops._steps import PADDINGS
+from keras_seqops.ops._steps import Padding
 
 
 @register
@@ -123,9 +123,9 @@ class SequenceAlign(SequenceLayer):
 
     _options = ("padding", "axis")
 
-    def __init__(self, padding: str = "post", axis: int = 1, **kwargs: Any) -> None:
+    def __init__(self, padding: Padding = "post", axis: int = 1, **kwargs: Any) -> None:
         super().__init__(axis, packed=False, **kwargs)
-        self.padding = arguments.read_choice("padding", padding, PADDINGS)
+        self.padding = arguments.read_choice("padding", padding, Padding)
 
     def call(self, inputs: Any, mask: Any = None) -> Tensor:
         x, where = self._sequences(inputs, mask)

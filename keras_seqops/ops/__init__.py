@@ -10,6 +10,7 @@ with at most one of:
 With none of them every step is valid. `axis=0` means that padded data is (time, batch, ...).
 """
 
+from keras_seqops._core.results import Packed, Padded
 from keras_seqops.ops._diagonal import diag, diag_embed
 from keras_seqops.ops._indices import ravel_multi_index, unravel_index
 from keras_seqops.ops._lengths import (
@@ -20,7 +21,7 @@ from keras_seqops.ops._lengths import (
     position_ids,
     segment_ids,
 )
-from keras_seqops.ops._packing import Packed, Padded, pack, unpack
+from keras_seqops.ops._packing import pack, unpack
 from keras_seqops.ops._reductions import sequence_expand, sequence_pool, sequence_softmax
 from keras_seqops.ops._resizing import sequence_concat, sequence_slice
 from keras_seqops.ops._steps import (

@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from keras_seqops._backends import backend
+from keras_seqops._backends import arrays
 from keras_seqops._core import arguments
 from keras_seqops._core.arguments import is_symbolic
-from keras_seqops._core.symbolic import op, spec
+from keras_seqops._core.results import spec
+from keras_seqops._core.symbolic import op
 from keras_seqops._layout import Tensor
 
 
@@ -21,7 +22,7 @@ def diag(x: Any, k: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
     [2, 6]
     """
     x, k = arguments.read_data("x", x), arguments.read_int("k", k)
-    shape = backend.static_shape(x)
+    shape = arrays.static_shape(x)
     if len(shape) < 2:
         return _embed(x, k)
     first = arguments.read_axis("axis1", axis1, len(shape))
@@ -36,7 +37,7 @@ def diag(x: Any, k: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
             f"shape ({height}, {width}); received {k}."
         )
     if not is_symbolic(x):
-        return backend.diagonal(x, k, first, second)
+        return arrays.diagonal(x, k, first, second)
     others = [size for axis, size in enumerate(shape) if axis not in (first, second)]
     if height is None or width is None:
         return spec((*others, None), x.dtype)
@@ -57,6 +58,6 @@ def _embed(x: Tensor, k: int) -> Tensor:
     if len(x.shape) == 0:
         raise ValueError("`x` must have at least one axis; received shape ().")
     if not is_symbolic(x):
-        return backend.diag_embed(x, k)
+        return arrays.diag_embed(x, k)
     side = None if x.shape[-1] is None else x.shape[-1] + abs(k)
     return spec((*x.shape[:-1], side, side), x.dtype)

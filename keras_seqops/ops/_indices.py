@@ -2,24 +2,30 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
-from keras_seqops._backends import backend
+from keras_seqops._backends import arrays, tracing
 from keras_seqops._core import arguments, rules
 from keras_seqops._core.arguments import X64_SWITCH, differ, is_symbolic
-from keras_seqops._core.symbolic import op, spec
+from keras_seqops._core.results import spec
+from keras_seqops._core.symbolic import op
 from keras_seqops._dtypes import INTEGER_RANGE
 from keras_seqops._layout import INT32_MAX, Tensor
 
-MODES = ("raise", "wrap", "clip")
-ORDERS = ("C", "F")
+OutsideMode = Literal["raise", "wrap", "clip"]
+Order = Literal["C", "F"]
 
 
 @op
 def ravel_multi_index(
-    indices: Any, shape: Sequence[int], *, axis: int = 0, mode: str = "raise", order: str = "C"
+    indices: Any,
+    shape: Sequence[int],
+    *,
+    axis: int = 0,
+    mode: OutsideMode = "raise",
+    order: Order = "C",
 ) -> Tensor:
     """The flat index of each set of coordinates along `axis`, as in NumPy. Not a flatten.
 
@@ -33,7 +39,9 @@ def ravel_multi_index(
 
 
 @op
-def unravel_index(indices: Any, shape: Sequence[int], *, axis: int = 0, order: str = "C") -> Tensor:
+def unravel_index(
+    indices: Any, shape: Sequence[int], *, axis: int = 0, order: Order = "C"
+) -> Tensor:
     """The coordinates of each flat index, along a new `axis`, as in NumPy.
 
     The slowest-varying dimension of `shape` may be -1. An index outside `shape` raises, or gives
@@ -46,12 +54,12 @@ def unravel_index(indices: Any, shape: Sequence[int], *, axis: int = 0, order: s
 
 
 def ravel(
-    indices: Any, shape: Any, axis: int, mode: str, order: str, mask: Tensor = None
+    indices: Any, shape: Any, axis: int, mode: str, order: Order, mask: Tensor = None
 ) -> Tensor:
     """Where `mask` is false, a bad index gives -1 and never raises."""
-    arguments.read_choice("mode", mode, MODES)
+    arguments.read_choice("mode", mode, OutsideMode)
     sizes, indices = read_shape(shape, order), arguments.read_integers("indices", indices)
-    static = backend.static_shape(indices)
+    static = arrays.static_shape(indices)
     if not static:
         raise ValueError("`indices` must have an axis of coordinates; received shape ().")
     axis = arguments.read_axis("axis", axis, len(static))
@@ -82,13 +90,13 @@ def ravel(
     else:
         arguments.verify(rules.whole, "indices", indices)
     indices, whole = _integers(indices, dtype)
-    return backend.fused(_ravel, indices, whole, axis, sizes, tuple(largest), strides, mode, dtype)
+    return tracing.fused(_ravel, indices, whole, axis, sizes, tuple(largest), strides, mode, dtype)
 
 
-def unravel(indices: Any, shape: Any, axis: int, order: str, mask: Tensor = None) -> Tensor:
+def unravel(indices: Any, shape: Any, axis: int, order: Order, mask: Tensor = None) -> Tensor:
     """Where `mask` is false, a bad index gives -1 and never raises."""
     sizes, indices = read_shape(shape, order), arguments.read_integers("indices", indices)
-    static = backend.static_shape(indices)
+    static = arrays.static_shape(indices)
     axis = arguments.read_axis("axis", axis, len(static) + 1)
     is_open = -1 in sizes
     needed = _reach(indices) if is_open else math.prod(sizes) - 1
@@ -98,11 +106,11 @@ def unravel(indices: Any, shape: Any, axis: int, order: str, mask: Tensor = None
     largest = INTEGER_RANGE[dtype][1] if is_open else needed
     limit = None if _verify(indices, mask, largest, is_open and dtype == "int32") else largest
     indices, whole = _integers(indices, dtype)
-    return backend.fused(_unravel, indices, whole, axis, sizes, limit, order, dtype)
+    return tracing.fused(_unravel, indices, whole, axis, sizes, limit, order, dtype)
 
 
-def read_shape(shape: Any, order: str = "C") -> tuple[int, ...]:
-    arguments.read_choice("order", order, ORDERS)
+def read_shape(shape: Any, order: Order = "C") -> tuple[int, ...]:
+    arguments.read_choice("order", order, Order)
     if isinstance(shape, (int, np.integer)):
         shape = (shape,)
     if not hasattr(shape, "__len__") or len(shape) == 0:
@@ -119,7 +127,7 @@ def read_shape(shape: Any, order: str = "C") -> tuple[int, ...]:
     return sizes
 
 
-def _strides(sizes: tuple[int, ...], order: str) -> tuple[int, ...]:
+def _strides(sizes: tuple[int, ...], order: Order) -> tuple[int, ...]:
     return tuple(
         math.prod(sizes[i + 1 :] if order == "C" else sizes[:i]) for i in range(len(sizes))
     )
@@ -132,7 +140,7 @@ def _reach(indices: Tensor, axis: int | None = None, coordinate: int = 0) -> int
     result is the same eager, traced and symbolic.
     """
     if not isinstance(indices, np.ndarray):
-        return INT32_MAX + 1 if "64" in backend.dtype(indices) and backend.has_64_bits() else 0
+        return INT32_MAX + 1 if "64" in arrays.dtype(indices) and arrays.has_64_bits() else 0
     rules.whole("indices", indices)
     return int((indices if axis is None else indices.take(coordinate, axis)).max(initial=0))
 
@@ -140,7 +148,7 @@ def _reach(indices: Tensor, axis: int | None = None, coordinate: int = 0) -> int
 def _result_dtype(largest: int, sizes: tuple[int, ...]) -> str:
     if max(largest, *sizes, -math.prod(sizes)) <= INT32_MAX:
         return "int32"
-    if not backend.has_64_bits():
+    if not arrays.has_64_bits():
         raise ValueError(f"`shape` {sizes} and these `indices` need 64 bits, but {X64_SWITCH}.")
     return "int64"
 
@@ -148,30 +156,28 @@ def _result_dtype(largest: int, sizes: tuple[int, ...]) -> str:
 def _verify(indices: Tensor, mask: Tensor, largest: Any, open_int32: bool) -> bool:
     """Whether all indices are known to be inside."""
     if mask is not None:
-        indices = backend.select(mask, indices)
+        indices = arrays.select(mask, indices)
     rule = rules.indices_in_int32 if open_int32 else rules.indices_in_shape
-    return arguments.verify(rule, "indices", indices, backend.host_array(largest)) and mask is None
+    return arguments.verify(rule, "indices", indices, arrays.host_array(largest)) and mask is None
 
 
 def _integers(indices: Tensor, result_dtype: str) -> tuple[Tensor, Tensor]:
     """Signed integers wide enough for the input and the result, and which ones are exact."""
-    if not backend.is_tensor(indices):
+    if not arrays.is_tensor(indices):
         fits = not indices.size or -INT32_MAX <= indices.min() <= indices.max() <= INT32_MAX
         indices = arguments.read_data("indices", indices.astype("int32" if fits else "int64"))
-    indices, given = backend.convert(indices), backend.dtype(indices)
-    wide = given in ("int64", "uint64") or (
-        given in ("uint32", "float64") and backend.has_64_bits()
-    )
+    indices, given = arrays.convert(indices), arrays.dtype(indices)
+    wide = given in ("int64", "uint64") or (given in ("uint32", "float64") and arrays.has_64_bits())
     dtype = "int64" if wide else result_dtype
     if given in ("uint32", "uint64"):
-        indices = backend.cast(indices, dtype)
+        indices = arrays.cast(indices, dtype)
         return indices, indices >= 0
     if "float" not in given:
-        return backend.cast(indices, dtype), None
-    integers = backend.cast(
-        backend.select(abs(indices) < INTEGER_RANGE[dtype][1] + 1.0, indices), dtype
+        return arrays.cast(indices, dtype), None
+    integers = arrays.cast(
+        arrays.select(abs(indices) < INTEGER_RANGE[dtype][1] + 1.0, indices), dtype
     )
-    return integers, backend.equal(backend.cast(integers, given), indices)
+    return integers, arrays.equal(arrays.cast(integers, given), indices)
 
 
 def _ravel(
@@ -185,7 +191,7 @@ def _ravel(
     dtype: str,
 ) -> Tensor:
     def number(value: int) -> Tensor:
-        return backend.constant(value, backend.dtype(indices))
+        return arrays.constant(value, arrays.dtype(indices))
 
     def column(x: Tensor, i: int) -> Tensor:
         return x[(*[slice(None)] * axis, i)]
@@ -194,7 +200,7 @@ def _ravel(
     for i, size in enumerate(sizes):
         coordinate = column(indices, i)
         if mode == "clip":
-            coordinate = backend.clip(coordinate, number(0), number(largest[i]))
+            coordinate = arrays.clip(coordinate, number(0), number(largest[i]))
         elif mode == "wrap" and size != -1:
             coordinate = coordinate % number(size)
         elif mode != "trust":
@@ -205,7 +211,7 @@ def _ravel(
         flat = term if flat is None else flat + term
     for check in checks[1:]:
         checks[0] = checks[0] & check
-    return backend.cast(backend.select(checks[0], flat, -1) if checks else flat, dtype)
+    return arrays.cast(arrays.select(checks[0], flat, -1) if checks else flat, dtype)
 
 
 def _unravel(
@@ -214,18 +220,18 @@ def _unravel(
     axis: int,
     sizes: tuple[int, ...],
     largest: int | None,
-    order: str,
+    order: Order,
     dtype: str,
 ) -> Tensor:
     inside = None
     if largest is not None:
-        inside = (indices >= 0) & (indices <= backend.constant(largest, backend.dtype(indices)))
+        inside = (indices >= 0) & (indices <= arrays.constant(largest, arrays.dtype(indices)))
         inside = inside if whole is None else inside & whole
-    rest, coordinates = backend.cast(indices, dtype), []
+    rest, coordinates = arrays.cast(indices, dtype), []
     for size in sizes[:0:-1] if order == "C" else sizes[:-1]:
-        divisor = backend.constant(max(size, 1), dtype)
-        quotient = backend.quotient(rest, divisor)
+        divisor = arrays.constant(max(size, 1), dtype)
+        quotient = arrays.quotient(rest, divisor)
         coordinates.append(rest - quotient * divisor)
         rest = quotient
-    coordinates = [backend.select(inside, coordinate, -1) for coordinate in [*coordinates, rest]]
-    return backend.stack(coordinates[::-1] if order == "C" else coordinates, axis)
+    coordinates = [arrays.select(inside, coordinate, -1) for coordinate in [*coordinates, rest]]
+    return arrays.stack(coordinates[::-1] if order == "C" else coordinates, axis)

@@ -2,14 +2,15 @@
 
 from typing import Any
 
-from keras_seqops._backends import backend
+from keras_seqops._backends import arrays
 from keras_seqops._core import arguments, rules
 from keras_seqops._core.arguments import is_symbolic
-from keras_seqops._core.outline import outline_lengths, outline_mask, outline_offsets
-from keras_seqops._core.rows import PackedRows, PaddedRows, clamp, lengths_of
-from keras_seqops._core.sequences import read_offsets
-from keras_seqops._core.symbolic import offsets_spec, op, spec
+from keras_seqops._core.outline import FromLengths, FromMask, FromOffsets
+from keras_seqops._core.results import as_int32, offsets_spec, spec
+from keras_seqops._core.sequences import offsets_layout
+from keras_seqops._core.symbolic import op
 from keras_seqops._layout import INT32_MAX, Tensor
+from keras_seqops._primitives.rows import PackedRows, PaddedRows, clamp, lengths_of
 
 
 @op
@@ -19,9 +20,10 @@ def lengths_to_mask(lengths: Any, size: int | None = None) -> Tensor:
     >>> show(lengths_to_mask([2, 0], 3))
     [[True, True, False], [False, False, False]]
     """
-    symbolic = is_symbolic(lengths)
-    layout = outline_lengths("lengths_to_mask", lengths, arguments.read_size(size), 1, symbolic)
-    return spec(layout.shape, "bool") if symbolic else PaddedRows(layout).valid
+    outline = FromLengths.read(lengths, arguments.read_size(size))
+    if is_symbolic(lengths):
+        return spec(outline.shape, "bool")
+    return PaddedRows(outline.layout("lengths_to_mask")).valid
 
 
 @op
@@ -31,8 +33,10 @@ def mask_to_lengths(mask: Any) -> Tensor:
     >>> show(mask_to_lengths([[0, 1, 1], [1, 0, 0]]))
     [2, 1]
     """
-    layout = outline_mask(mask, None, 1)
-    return spec((layout.batch,), "int32") if is_symbolic(mask) else lengths_of(layout)
+    outline = FromMask.read(mask)
+    if is_symbolic(mask):
+        return spec((outline.batch,), "int32")
+    return as_int32(lengths_of(outline.layout("mask_to_lengths")))
 
 
 @op
@@ -43,10 +47,10 @@ def lengths_to_offsets(lengths: Any) -> Tensor:
     [0, 2, 2, 5]
     """
     lengths = arguments.read_vector("lengths", lengths)
+    counts = arguments.read_counts("lengths", lengths, rules.total_in_int32)
     if is_symbolic(lengths):
-        return offsets_spec(lengths.shape[0])
-    lengths, in_range = arguments.read_counts("lengths", lengths, rules.total_in_int32)
-    return backend.offsets_from(clamp(lengths, INT32_MAX, in_range))
+        return offsets_spec(counts.size)
+    return as_int32(arrays.offsets_from(clamp(counts.tensor(), INT32_MAX, counts.in_range)))
 
 
 @op
@@ -56,8 +60,10 @@ def offsets_to_lengths(offsets: Any) -> Tensor:
     >>> show(offsets_to_lengths([0, 2, 2, 5]))
     [2, 0, 3]
     """
-    layout = read_offsets(offsets, INT32_MAX, rules.offsets_in_rows)
-    return spec((layout.batch,), "int32") if is_symbolic(offsets) else lengths_of(layout)
+    outline = FromOffsets.read(offsets, None)
+    if is_symbolic(offsets):
+        return spec((outline.batch,), "int32")
+    return as_int32(lengths_of(offsets_layout(outline.offsets, INT32_MAX)))
 
 
 @op
@@ -67,12 +73,11 @@ def segment_ids(offsets: Any, size: int | None = None) -> Tensor:
     >>> show(segment_ids([0, 2, 2, 3], 4))
     [0, 0, 2, -1]
     """
-    symbolic = is_symbolic(offsets)
-    layout = outline_offsets("segment_ids", offsets, arguments.read_size(size), symbolic)
-    if symbolic:
-        return spec(layout.shape, "int32")
-    rows = PackedRows(layout)
-    return backend.select(rows.valid, rows.ids - 1, -1)
+    outline = FromOffsets.read(offsets, arguments.read_size(size))
+    if is_symbolic(offsets):
+        return spec(outline.shape, "int32")
+    rows = PackedRows(outline.layout("segment_ids"))
+    return as_int32(arrays.select(rows.valid, rows.ids - 1, -1))
 
 
 @op
@@ -82,12 +87,11 @@ def position_ids(offsets: Any, size: int | None = None) -> Tensor:
     >>> show(position_ids([0, 2, 3, 5]))
     [0, 1, 0, 0, 1]
     """
-    symbolic = is_symbolic(offsets)
-    layout = outline_offsets("position_ids", offsets, arguments.read_size(size), symbolic)
-    if symbolic:
-        return spec(layout.shape, "int32")
-    rows = PackedRows(layout)
-    return backend.select(rows.valid, rows.step())
+    outline = FromOffsets.read(offsets, arguments.read_size(size))
+    if is_symbolic(offsets):
+        return spec(outline.shape, "int32")
+    rows = PackedRows(outline.layout("position_ids"))
+    return as_int32(arrays.select(rows.valid, rows.step()))
 
 
 @op
@@ -95,4 +99,4 @@ def all_steps(x: Any, rank: int) -> Tensor:
     """True over the first `rank` axes of `x`. A layer moves this like its data to get its mask."""
     if is_symbolic(x):
         return spec(x.shape[:rank], "bool")
-    return backend.full(backend.shape(x)[:rank], True, "bool")
+    return arrays.full(arrays.shape(x)[:rank], True, "bool")

@@ -1,31 +1,16 @@
 """Between padded and packed data."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
-from keras_seqops._backends import backend
 from keras_seqops._core import arguments
 from keras_seqops._core.arguments import is_symbolic
-from keras_seqops._core.move import move
-from keras_seqops._core.rows import lengths_of
+from keras_seqops._core.results import Packed, Padded, as_int32, packed_spec, padded_spec
 from keras_seqops._core.sequences import read_sequences
 from keras_seqops._core.sizes import longest, packed_output, padded_output
-from keras_seqops._core.symbolic import offsets_spec, op, rows_spec, spec
-from keras_seqops._dtypes import has_no_bits_set
-from keras_seqops._layout import Layout, Tensor, padded
-
-
-class Padded(NamedTuple):
-    """`values` (batch, time, ...), padded at the end, and their int32 `lengths` (batch,)."""
-
-    values: Tensor
-    lengths: Tensor
-
-
-class Packed(NamedTuple):
-    """`values` (rows, ...) and int32 `offsets` (batch + 1,): where the sequences start and end."""
-
-    values: Tensor
-    offsets: Tensor
+from keras_seqops._core.symbolic import op
+from keras_seqops._layout import padded
+from keras_seqops._primitives.move import move
+from keras_seqops._primitives.rows import lengths_of
 
 
 @op
@@ -42,12 +27,13 @@ def pack(
     ([1, 2, 3], [0, 2, 3])
     """
     size = arguments.read_size(size)
-    x, source = read_sequences(x, lengths, mask, None, axis)
+    given = read_sequences(x, lengths, mask, None, axis)
     if is_symbolic(x):
-        return packed_spec(x, source, size)
+        return packed_spec(given, size)
+    source = given.layout()
     capacity = source.batch * source.capacity
     target = packed_output("lengths", lengths_of(source), source.batch, size, capacity)
-    return Packed(move(x, source, target), target.tensor)
+    return Packed(move(given.x, source, target), as_int32(target.tensor))
 
 
 @op
@@ -65,22 +51,14 @@ def unpack(
     if offsets is None:
         raise TypeError("`offsets` must have shape (batch + 1,); received None.")
     size, axis = arguments.read_size(size), arguments.read_time_axis(axis)
-    values, source = read_sequences(values, None, None, offsets, axis, "values")
-    value = arguments.read_fill(value, backend.dtype(values))
+    given = read_sequences(values, None, None, offsets, axis, "values")
+    value = arguments.read_fill(value, given.dtype)
     if is_symbolic(values):
-        return padded_spec(values, source, size, axis)
+        return padded_spec(given, size, axis)
+    source = given.layout()
     lengths = lengths_of(source)
     width = longest("unpack", lengths) if size is None else size
     target = padded_output("offsets[1:] - offsets[:-1]", lengths, source.batch, width, axis)
-    # A move leaves zeros where no step arrives, so then it need not wait for the lengths.
-    outline = padded(source.batch, width, axis) if has_no_bits_set(value) else target
-    return Padded(move(values, source, outline, value), target.tensor)
-
-
-def packed_spec(x: Tensor, source: Layout, rows: int | None) -> Packed:
-    return Packed(rows_spec((rows,), x, source), offsets_spec(source.batch))
-
-
-def padded_spec(x: Tensor, source: Layout, width: int | None, axis: int) -> Padded:
-    shape = padded(source.batch, width, axis).shape
-    return Padded(rows_spec(shape, x, source), spec((source.batch,), "int32"))
+    # The move stops where each sequence does, so it need not wait for the lengths.
+    moved = move(given.x, source, padded(source.batch, width, axis), value)
+    return Padded(moved, as_int32(target.tensor))

@@ -1,17 +1,20 @@
 """Ops between all the steps of a sequence and one row for it."""
 
-from typing import Any
+from typing import Any, Literal
 
-from keras_seqops._backends import backend
-from keras_seqops._core import arguments, outline, reduce
+from keras_seqops._backends import arrays
+from keras_seqops._core import arguments
 from keras_seqops._core.arguments import differ, is_symbolic
-from keras_seqops._core.sequences import read_sequences, require_at_most_one, shape_of, with_shape
-from keras_seqops._core.softmax import softmax
-from keras_seqops._core.symbolic import op, rows_spec, spec
+from keras_seqops._core.outline import FromLengths, FromMask, FromOffsets, Outline
+from keras_seqops._core.results import row_each_spec, same_spec, spec
+from keras_seqops._core.sequences import read_sequences, require_at_most_one, require_indexable
+from keras_seqops._core.symbolic import op
 from keras_seqops._dtypes import FLOAT_MAX, INTEGER_RANGE
-from keras_seqops._layout import Tensor, padded
+from keras_seqops._layout import Tensor, padded, padded_shape
+from keras_seqops._primitives import reduce
+from keras_seqops._primitives.softmax import softmax
 
-POOL_MODES = ("sum", "mean", "sqrt", "max", "min")
+PoolMode = Literal["sum", "mean", "sqrt", "max", "min"]
 
 
 @op
@@ -21,7 +24,7 @@ def sequence_pool(
     *,
     mask: Any = None,
     offsets: Any = None,
-    mode: str = "mean",
+    mode: PoolMode = "mean",
     axis: int = 1,
 ) -> Tensor:
     """Reduces the valid steps of each sequence to shape (batch, ...); 0 for an empty one.
@@ -32,13 +35,17 @@ def sequence_pool(
     >>> show(sequence_pool([[-1.0, -2.0, 9.0], [9.0, 9.0, 9.0]], [2, 0], mode="max"))
     [-1.0, 0.0]
     """
-    arguments.read_choice("mode", mode, POOL_MODES)
-    x, layout = read_sequences(x, lengths, mask, offsets, axis)
-    dtype = backend.dtype(x)
+    arguments.read_choice("mode", mode, PoolMode)
+    given = read_sequences(x, lengths, mask, offsets, axis)
+    dtype = given.dtype
     exact = mode in ("max", "min") or (mode == "sum" and dtype != "bool")
     if not (exact and dtype in INTEGER_RANGE):
         _require_float(f"{mode} pooling", dtype)
-    return rows_spec((layout.batch,), x, layout) if is_symbolic(x) else reduce.pool(x, layout, mode)
+    if is_symbolic(x):
+        return row_each_spec(given)
+    if mode == "max" or mode == "min":
+        return reduce.extreme(given.x, given.layout(), mode)
+    return reduce.total(given.x, given.layout(), mode)
 
 
 @op
@@ -52,9 +59,9 @@ def sequence_softmax(
     >>> show(sequence_softmax([[1000.0, 1000.0, 9.0]], [2]))
     [[0.5, 0.5, 0.0]]
     """
-    x, layout = read_sequences(x, lengths, mask, offsets, axis)
-    _require_float("softmax", backend.dtype(x))
-    return spec(x.shape, x.dtype) if is_symbolic(x) else softmax(x, layout)
+    given = read_sequences(x, lengths, mask, offsets, axis)
+    _require_float("softmax", given.dtype)
+    return same_spec(given) if is_symbolic(x) else softmax(given.x, given.layout())
 
 
 @op
@@ -80,26 +87,35 @@ def sequence_expand(
     require_at_most_one(lengths, mask, offsets)
     size, axis = arguments.read_size(size), arguments.read_time_axis(axis)
     x = arguments.read_data("x", x)
-    shape, symbolic = backend.static_shape(x), is_symbolic(x)
+    shape = arrays.static_shape(x)
     if not shape:
         raise ValueError("`x` must have shape (batch, ...); received ().")
-    if lengths is not None:
-        layout = outline.outline_lengths("sequence_expand", lengths, size, axis, symbolic)
-    elif offsets is not None:
-        layout = outline.outline_offsets("sequence_expand", offsets, size, symbolic)
-    elif mask is not None:
-        layout = outline.outline_mask(mask, size, axis)
-    elif size is not None:
-        layout = padded(shape_of(x)[0], size, axis)
-    else:
-        raise ValueError("`sequence_expand` needs one of `lengths`, `mask`, `offsets` or `size`.")
-    if isinstance(layout.batch, int) and differ(shape[0], layout.batch):
+    outline = _read_outline(lengths, mask, offsets, size, axis)
+    if outline is not None and differ(shape[0], outline.batch):
         raise ValueError(
-            f"`x` must have one row for each of the {layout.batch} sequences; received {shape}."
+            f"`x` must have one row for each of the {outline.batch} sequences; received {shape}."
         )
-    if symbolic:
-        return spec((*layout.shape, *shape[1:]), x.dtype)
-    return reduce.spread(with_shape(x, (layout.batch, *backend.shape(x)[1:])), layout)
+    leading = padded_shape(shape[0], size, axis) if outline is None else outline.shape
+    require_indexable(leading)
+    if is_symbolic(x):
+        return spec((*leading, *shape[1:]), x.dtype)
+    batch, *features = arrays.shape(x)
+    layout = padded(batch, size, axis) if outline is None else outline.layout("sequence_expand")
+    return reduce.spread(arrays.with_shape(x, (layout.batch, *features)), layout)
+
+
+def _read_outline(
+    lengths: Any, mask: Any, offsets: Any, size: int | None, axis: int
+) -> Outline | None:
+    if lengths is not None:
+        return FromLengths.read(lengths, size, axis)
+    if offsets is not None:
+        return FromOffsets.read(offsets, size)
+    if mask is not None:
+        return FromMask.read(mask, size, axis)
+    if size is None:
+        raise ValueError("`sequence_expand` needs one of `lengths`, `mask`, `offsets` or `size`.")
+    return None
 
 
 def _require_float(purpose: str, dtype: str) -> None:

@@ -3,16 +3,23 @@
 from collections.abc import Sequence
 from typing import Any
 
-from keras_seqops._backends import backend
+from keras_seqops._backends import arrays
 from keras_seqops._core import arguments, rules
-from keras_seqops._core.arguments import differ, is_symbolic
-from keras_seqops._core.move import move
-from keras_seqops._core.rows import PackedRows, PaddedRows, clamp, lengths_of
-from keras_seqops._core.sequences import read_sequences, require_at_most_one, with_shape
+from keras_seqops._core.arguments import Counts, differ, is_symbolic
+from keras_seqops._core.results import (
+    Packed,
+    Padded,
+    as_int32,
+    packed_spec,
+    padded_spec,
+    paired,
+)
+from keras_seqops._core.sequences import Sequences, read_sequences, require_at_most_one
 from keras_seqops._core.sizes import packed_output, padded_output
 from keras_seqops._core.symbolic import op
-from keras_seqops._layout import MASK, OFFSETS, TABLE, Layout, Size, Tensor, packed, padded
-from keras_seqops.ops._packing import Packed, Padded, packed_spec, padded_spec
+from keras_seqops._layout import Kind, Layout, Size, Tensor, packed, padded
+from keras_seqops._primitives.move import move
+from keras_seqops._primitives.rows import PackedRows, PaddedRows, clamp, lengths_of
 
 
 @op
@@ -37,18 +44,19 @@ def sequence_slice(
     ([2, 3], [0, 2, 2])
     """
     size = arguments.read_size(size)
-    x, source = read_sequences(x, lengths, mask, offsets, axis)
-    start = _read_per_sequence("start", start, source.batch)
-    count = _read_per_sequence("count", count, source.batch)
+    given = read_sequences(x, lengths, mask, offsets, axis)
+    starts = _read_per_sequence("start", start, given.batch)
+    counts = _read_per_sequence("count", count, given.batch)
     if is_symbolic(x):
-        return _spec(x, source, size, source.capacity)
+        return _spec(given, size, given.capacity)
+    source = given.layout()
+    start, count = (_per_sequence(numbers, source.batch) for numbers in (starts, counts))
     lengths = lengths_of(source)
-    if not arguments.verify(rules.slice_in_sequence, "start + count", start, count, lengths):
-        start = clamp(start, lengths)
-        count = clamp(count, lengths - start)
-    start, count = backend.cast(start, "int32"), backend.cast(count, "int32")
+    inside = arguments.verify(rules.slice_in_sequence, "start + count", start, count, lengths)
+    start = clamp(start, lengths, inside)
+    count = clamp(count, lengths - start)  # also when inside: the result must own its lengths
     target = _output("count", count, source, size, source.capacity)
-    return _result(move(x, source._replace(skip=start), target), target)
+    return paired(move(given.x, source._replace(skip=start), target), target)
 
 
 @op
@@ -71,33 +79,34 @@ def sequence_concat(
     ([[1, 4, 0], [2, 3, 0]], [2, 2])
     """
     size = arguments.read_size(size)
-    xs, layouts = _read_parts(xs, lengths, mask, offsets, axis)
-    first, capacities = layouts[0], [layout.capacity for layout in layouts]
-    capacity = None if any(c is None for c in capacities) else sum(capacities[1:], capacities[0])
+    parts = _read_parts(xs, lengths, mask, offsets, axis)
     if is_symbolic(xs[0]):
-        return _spec(xs[0], first, size, capacity)
-    if first.kind == OFFSETS:
-        return _concat_packed(xs, layouts, size, capacity)
-    valid = backend.concatenate([PaddedRows(layout).valid for layout in layouts], first.axis)
-    source = Layout(MASK, first.batch, backend.shape(valid), valid, first.axis)
+        widths: list[Any] = [part.capacity for part in parts]
+        return _spec(parts[0], size, None if None in widths else sum(widths))
+    tensors, layouts = [part.x for part in parts], [part.layout() for part in parts]
+    first = layouts[0]
+    capacity = sum([layout.capacity for layout in layouts[1:]], first.capacity)
+    if first.kind is Kind.OFFSETS:
+        return _concat_packed(tensors, layouts, size, capacity)
+    valid = arrays.concatenate([PaddedRows(layout).valid for layout in layouts], first.axis)
+    source = Layout(Kind.MASK, first.batch, arrays.shape(valid), valid, first.axis)
     target = _output("lengths", lengths_of(source), source, size, capacity)
-    return _result(move(backend.concatenate(xs, first.axis), source, target), target)
+    return paired(move(arrays.concatenate(tensors, first.axis), source, target), target)
 
 
-def _read_per_sequence(name: str, value: Any, batch: Size) -> Tensor:
+def _read_per_sequence(name: str, value: Any, batch: int | None) -> Counts:
     array = arguments.read_integers(name, value)
-    one_for_all = len(array.shape) == 0
-    if not one_for_all:
-        array = arguments.read_vector(name, array, batch if isinstance(batch, int) else None)
-    array, _ = arguments.read_counts(name, array)
-    if one_for_all and batch is not None and not is_symbolic(array):
-        return backend.broadcast_to(array, (batch,))
-    return with_shape(array, (batch,))
+    if len(array.shape) > 0:
+        array = arguments.read_vector(name, array, batch)
+    return arguments.read_counts(name, array)
 
 
-def _read_parts(
-    xs: Any, lengths: Any, mask: Any, offsets: Any, axis: int
-) -> tuple[list[Tensor], list[Layout]]:
+def _per_sequence(numbers: Counts, batch: Size) -> Tensor:
+    tensor = numbers.tensor()
+    return (arrays.with_shape if len(tensor.shape) else arrays.broadcast_to)(tensor, (batch,))
+
+
+def _read_parts(xs: Any, lengths: Any, mask: Any, offsets: Any, axis: int) -> list[Sequences]:
     if not isinstance(xs, (list, tuple)) or not xs:
         raise TypeError(f"`xs` must be a list of one or more tensors; received {xs!r:.80}.")
     require_at_most_one(lengths, mask, offsets)
@@ -115,25 +124,19 @@ def _read_parts(
         read_sequences(xs[i], columns[0][i], columns[1][i], columns[2][i], axis, f"xs[{i}]")
         for i in range(len(xs))
     ]
-    forms = [
-        (
-            layout.batch if isinstance(layout.batch, int) else None,
-            *backend.static_shape(x)[len(layout.shape) :],
-        )
-        for x, layout in parts
-    ]
-    for i, (x, _) in enumerate(parts):
+    forms = [(part.batch, *part.features) for part in parts]
+    for i, part in enumerate(parts):
         if len(forms[i]) != len(forms[0]) or any(map(differ, forms[i], forms[0])):
             raise ValueError(
                 f"`xs[{i}]` must have the batch and features of `xs[0]`, {forms[0]}; "
                 f"received {forms[i]}."
             )
-        if x.dtype != parts[0][0].dtype:
+        if part.dtype != parts[0].dtype:
             raise TypeError(
-                f"`xs[{i}]` must have the dtype of `xs[0]`, {backend.dtype(parts[0][0])}; "
-                f"received {backend.dtype(x)}."
+                f"`xs[{i}]` must have the dtype of `xs[0]`, {parts[0].dtype}; "
+                f"received {part.dtype}."
             )
-    return [x for x, _ in parts], [layout for _, layout in parts]
+    return parts
 
 
 def _concat_packed(xs: list[Tensor], layouts: list[Layout], size: int | None, rows: Size) -> Packed:
@@ -141,53 +144,50 @@ def _concat_packed(xs: list[Tensor], layouts: list[Layout], size: int | None, ro
     batch, parts = layouts[0].batch, len(xs)
     offsets, shift = [], 0
     for layout in layouts:
-        offsets.append(with_shape(PackedRows(layout).offsets, (batch + 1,)) + shift)
-        shift = shift + layout.capacity
-    old = backend.stack(offsets, 0)  # (parts, batch + 1)
-    counts = backend.transpose(old[:, 1:] - old[:, :-1], (1, 0))  # (batch, parts)
-    target = packed_output("lengths", backend.sum(counts, 1), batch, size, rows)
+        offsets.append(arrays.with_shape(PackedRows(layout).offsets, (batch + 1,)) + shift)
+        shift = shift + arrays.as_index(layout.capacity)
+    old = arrays.stack(offsets, 0)  # (parts, batch + 1)
+    counts = arrays.transpose(old[:, 1:] - old[:, :-1], (1, 0))  # (batch, parts)
+    target = packed_output("lengths", arrays.sum(counts, 1), batch, size, rows)
 
     def flat(table: Tensor, transposed: bool = False) -> Tensor:
-        first, second = backend.shape(table)
-        table = backend.transpose(table, (1, 0)) if transposed else table
-        return backend.reshape(table, (first * second,))
+        first, second = arrays.shape(table)
+        table = arrays.transpose(table, (1, 0)) if transposed else table
+        return arrays.reshape(table, (first * second,))
 
-    new = backend.offsets_from(flat(counts))
+    new = arrays.offsets_from(flat(counts))
     pieces = PackedRows(packed(batch * parts, target.capacity, clamp(new, target.capacity)))
-    sources = backend.select(
+    sources = arrays.select(
         pieces.valid, pieces.spread(flat(old[:, :-1], True)) + pieces.step(), -1
     )
 
     # In the stacked input, the padding of each part is one more piece, which goes nowhere.
-    starts = backend.reshape(new[:-1], (batch, parts))
-    starts = backend.concatenate([starts, backend.full((1, parts), -1, "int32")], 0)
+    starts = arrays.reshape(new[:-1], (batch, parts))
+    starts = arrays.concatenate([starts, arrays.indices((1, parts), -1)], 0)
     pieces = PackedRows(packed(parts * (batch + 1) - 1, rows, flat(old)))
     start = pieces.spread(flat(starts, True))
     place = start + pieces.step()
-    targets = backend.select(pieces.valid & (start >= 0) & (place < target.capacity), place, -1)
+    fits = place < arrays.as_index(target.capacity)
+    targets = arrays.select(pieces.valid & (start >= 0) & fits, place, -1)
 
     values = move(
-        backend.concatenate(xs, 0),
-        Layout(TABLE, 1, (rows,), targets),
-        Layout(TABLE, 1, target.shape, sources),
+        arrays.concatenate(xs, 0),
+        Layout(Kind.TABLE, 1, (rows,), targets),
+        Layout(Kind.TABLE, 1, target.shape, sources),
     )
-    return Packed(values, target.tensor)
+    return Packed(values, as_int32(target.tensor))
 
 
 def _output(name: str, lengths: Tensor, source: Layout, size: int | None, capacity: Size) -> Layout:
     """The layout of the result. Its `lengths` are known to fit `capacity`."""
-    if source.kind == OFFSETS:
+    if source.kind is Kind.OFFSETS:
         return packed_output(name, lengths, source.batch, size, capacity)
     if size is None:
         return padded(source.batch, capacity, source.axis, lengths)
     return padded_output(name, lengths, source.batch, size, source.axis)
 
 
-def _result(values: Tensor, layout: Layout) -> Padded | Packed:
-    return (Packed if layout.kind == OFFSETS else Padded)(values, layout.tensor)
-
-
-def _spec(x: Tensor, source: Layout, size: int | None, capacity: int | None) -> Padded | Packed:
-    if source.kind == OFFSETS:
-        return packed_spec(x, source, size)
-    return padded_spec(x, source, capacity if size is None else size, source.axis)
+def _spec(given: Sequences, size: int | None, capacity: int | None) -> Padded | Packed:
+    if given.is_packed:
+        return packed_spec(given, size)
+    return padded_spec(given, capacity if size is None else size, given.axis)

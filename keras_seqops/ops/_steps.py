@@ -1,17 +1,18 @@
 """Ops that pick or rearrange steps within the width that the input has."""
 
-from typing import Any
+from typing import Any, Literal
 
-from keras_seqops._backends import backend
+from keras_seqops._backends import arrays
 from keras_seqops._core import arguments
 from keras_seqops._core.arguments import is_symbolic
-from keras_seqops._core.move import fill_padding, move, reverse
-from keras_seqops._core.rows import PaddedRows
+from keras_seqops._core.results import row_each_spec, same_spec, spec
 from keras_seqops._core.sequences import read_sequences
-from keras_seqops._core.symbolic import op, rows_spec, spec
+from keras_seqops._core.symbolic import op
 from keras_seqops._layout import Layout, Tensor, padded, single
+from keras_seqops._primitives.move import fill_padding, move, reverse
+from keras_seqops._primitives.rows import PaddedRows
 
-PADDINGS = ("post", "pre")
+Padding = Literal["post", "pre"]
 
 
 @op
@@ -30,9 +31,9 @@ def sequence_mask(
             f"sequence; received `x` of shape {tuple(x.shape)} and `lengths` {lengths!r}. For a "
             "boolean mask, as from `tf.sequence_mask`, use `lengths_to_mask(lengths, size)`."
         )
-    x, layout = read_sequences(x, lengths, mask, None, axis)
-    value = arguments.read_fill(value, backend.dtype(x))
-    return spec(x.shape, x.dtype) if is_symbolic(x) else fill_padding(x, layout, value)
+    given = read_sequences(x, lengths, mask, None, axis)
+    value = arguments.read_fill(value, given.dtype)
+    return same_spec(given) if is_symbolic(x) else fill_padding(x, given.layout(), value)
 
 
 @op
@@ -44,7 +45,8 @@ def sequence_first(
     >>> show(sequence_first([[1, 2, 3], [4, 5, 6]], mask=[[0, 1, 1], [0, 0, 0]]))
     [2, 0]
     """
-    return _first(*read_sequences(x, lengths, mask, offsets, axis))
+    given = read_sequences(x, lengths, mask, offsets, axis)
+    return row_each_spec(given) if is_symbolic(x) else _first(given.x, given.layout())
 
 
 @op
@@ -58,8 +60,8 @@ def sequence_last(
     >>> show(sequence_last([1, 2, 3, 4, 5], offsets=[0, 2, 2, 5]))
     [2, 0, 5]
     """
-    x, layout = read_sequences(x, lengths, mask, offsets, axis)
-    return _first(x, layout.from_end())
+    given = read_sequences(x, lengths, mask, offsets, axis)
+    return row_each_spec(given) if is_symbolic(x) else _first(given.x, given.layout().from_end())
 
 
 @op
@@ -71,13 +73,13 @@ def sequence_reverse(
     >>> show(sequence_reverse([[1, 2, 9], [4, 5, 6]], [2, 3]))
     [[2, 1, 9], [6, 5, 4]]
     """
-    x, layout = read_sequences(x, lengths, mask, offsets, axis)
-    return spec(x.shape, x.dtype) if is_symbolic(x) else reverse(x, layout)
+    given = read_sequences(x, lengths, mask, offsets, axis)
+    return same_spec(given) if is_symbolic(x) else reverse(given.x, given.layout())
 
 
 @op
 def sequence_align(
-    x: Any, lengths: Any = None, *, mask: Any = None, padding: str = "post", axis: int = 1
+    x: Any, lengths: Any = None, *, mask: Any = None, padding: Padding = "post", axis: int = 1
 ) -> tuple[Tensor, Tensor]:
     """Closes the gaps in each sequence and puts zeros after (`"post"`) or before (`"pre"`) it.
 
@@ -87,18 +89,17 @@ def sequence_align(
     >>> show(values), show(mask)
     ([[0, 1, 2]], [[False, True, True]])
     """
-    to_end = arguments.read_choice("padding", padding, PADDINGS) == "pre"
-    x, source = read_sequences(x, lengths, mask, None, axis)
+    to_end = arguments.read_choice("padding", padding, Padding) == "pre"
+    given = read_sequences(x, lengths, mask, None, axis)
     if is_symbolic(x):
-        return spec(x.shape, x.dtype), spec(source.shape, "bool")
+        return same_spec(given), spec(given.x.shape[:2], "bool")
+    source = given.layout()
     target = padded(source.batch, source.capacity, source.axis)
-    values = move(x, source._replace(backwards=to_end), target._replace(backwards=to_end))
+    values = move(given.x, source._replace(backwards=to_end), target._replace(backwards=to_end))
     rows = PaddedRows(source)
-    step = source.capacity - 1 - rows.position if to_end else rows.position
+    step = arrays.as_index(source.capacity) - 1 - rows.position if to_end else rows.position
     return values, step < rows.spread(rows.lengths)
 
 
 def _first(x: Tensor, layout: Layout) -> Tensor:
-    if is_symbolic(x):
-        return rows_spec((layout.batch,), x, layout)
     return move(x, layout, single(layout.batch))

@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import pytest
 
-from keras_seqops import kernels, layers
+from keras_seqops import kernels, layers, ops
 from tests import every_layer, processes, reference
 from tests.frameworks import BACKEND, KERNELS_ON, assert_same, once_per_backend, only
 
@@ -76,6 +76,7 @@ def test_packed_inputs(kind, tmp_path):
     assert_same(results, tuple(op(x, lengths=lengths) for op in expected), 1e-5)
 
 
+@pytest.mark.slow
 @only("tensorflow", "jax")
 def test_every_way_to_a_saved_model_after_training(tmp_path):
     tf = pytest.importorskip("tensorflow")
@@ -124,3 +125,31 @@ def test_a_concrete_function_that_already_holds_the_op_is_refused(tmp_path):
     with pytest.raises(ValueError, match="traced with keras_seqops kernels"):
         tf.saved_model.save(tf.Module(), tmp_path, signatures=concrete)
     assert not (tmp_path / "saved_model.pb").exists()
+
+
+@only("tensorflow")
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", SUFFIXES)
+def test_an_export_made_beside_a_gpu(kind, tmp_path, monkeypatch):
+    monkeypatch.setattr("keras_seqops._backends.tensorflow.tracing.sees_gpu", lambda: True)
+    with kernels.use("off"):
+        test_every_layer(kind, False, tmp_path)
+
+
+@only("tensorflow")
+@pytest.mark.slow
+@pytest.mark.parametrize(("dtype", "row"), [("float32", ()), ("float16", ()), ("float16", (8,))])
+def test_a_trace_that_was_called_before_the_exporter_came(dtype, row):
+    import onnxruntime
+    import tensorflow as tf
+    import tf2onnx
+
+    x = np.multiply.outer([[1, 2, np.nan], [3, np.nan, np.nan]], np.ones(row)).astype(dtype)
+    inputs = {"x": x, "n": np.array([2, 1], "int32")}
+    specs = [tf.TensorSpec(array.shape, array.dtype, name) for name, array in inputs.items()]
+    function = tf.function(lambda x, n: ops.sequence_pool(x, n), input_signature=specs)
+    with kernels.use("auto"):
+        function(*inputs.values())
+        model, _ = tf2onnx.convert.from_function(function, specs)
+    (result,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, inputs)
+    assert_same(result, np.multiply.outer([1.5, 3], np.ones(row)).astype(dtype))

@@ -19,7 +19,7 @@ from examples import many_devices
 from keras_seqops.kernels._library import load
 many_devices.main()
 if keras.config.backend() != "jax":
-    print("kernel calls:", load(keras.config.backend()).core.seqops_cpu_calls())
+    print("kernel calls:", load(keras.config.backend()).calls("cpu"))
 """
 
 PADDED_OPS_STAY_LOCAL = """
@@ -96,6 +96,7 @@ def test_two_replicas_match_one(tmp_path):
         np.testing.assert_allclose(two, one, atol=1e-5)
 
 
+@pytest.mark.slow
 @only("jax")
 def test_padded_ops_need_no_collective():
     assert "checked" in processes.run("-c", PADDED_OPS_STAY_LOCAL)

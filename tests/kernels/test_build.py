@@ -23,7 +23,7 @@ from keras_seqops.kernels import _choose, _info, _toolchain
 from keras_seqops.kernels._build import build
 from keras_seqops.kernels._cache import Unavailable, target_for
 from keras_seqops.kernels._info import report
-from keras_seqops.kernels._library import Library, load
+from keras_seqops.kernels._library import Gpu, Library, load
 from tests import processes
 from tests.frameworks import BACKEND, needs_kernels, only, show
 
@@ -57,7 +57,7 @@ def assert_falls_back(caplog):
                 assert show(ops.sequence_last([[1, 2, 3]], [2])) == [2]
         assert [reason in record.message for record in caplog.records] == [True] * warnings
         assert reason in "".join(report())
-        assert "in use: keras.ops" in "".join(report())
+        assert "in use: the portable path" in "".join(report())
         with kernels.use("always"), pytest.raises(RuntimeError, match=reason):
             ops.sequence_last([[1, 2, 3]], [2])
 
@@ -72,7 +72,7 @@ def script(path, text):
 
 @pytest.mark.parametrize("gpu", [False, True])
 def test_never_built_gets_a_hint_only_with_a_gpu(gpu, assert_falls_back, monkeypatch):
-    monkeypatch.setattr(_choose._binding, "sees_gpu", lambda: gpu)
+    monkeypatch.setattr(_choose.binding, "sees_gpu", lambda: gpu)
     assert_falls_back("No kernels are built", warnings=int(gpu))
 
 
@@ -117,6 +117,7 @@ def test_tensorflow_upgraded_after_the_build(real_build, assert_falls_back, monk
 
 
 @only("torch")
+@pytest.mark.slow
 def test_a_read_only_cache(real_build, tmp_path):
     """Root may write anywhere, so the child first gives up that right."""
     drop = (
@@ -136,6 +137,7 @@ def test_a_read_only_cache(real_build, tmp_path):
 
 
 @only("torch")
+@pytest.mark.slow
 def test_an_interrupted_build_then_eight_at_once(assert_falls_back, tmp_path):
     target, started = target_for("torch"), tmp_path / "started"
     process = processes.start(
@@ -158,10 +160,11 @@ def test_an_interrupted_build_then_eight_at_once(assert_falls_back, tmp_path):
         library.path.name,
     }
     assert "nvcc was not found" in library.gpu_problem
-    assert library.core.seqops_cpu_calls() == 0
+    assert library.calls("cpu") == 0
 
 
 @only("torch")
+@pytest.mark.slow
 def test_a_driver_that_is_too_old(real_build, tmp_path):
     if not json.loads((real_build / "manifest.json").read_text())["architectures"]:
         pytest.skip("built without nvcc")
@@ -179,15 +182,46 @@ def test_a_driver_that_is_too_old(real_build, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("built", "gpu", "runs"),
-    [([80], 86, True), ([80], 120, True), ([80, 100], 90, False), ([86], 80, False)],
+    ("built", "gpu", "driver", "problem"),
+    [
+        ([80], 86, (13, 0), None),
+        ([80], 120, (13, 2), None),
+        ([80], 90, (13, 0), "only PTX"),
+        ([80, 100], 90, (13, 2), "not 90"),
+        ([86], 80, (13, 2), "not 80"),
+    ],
 )
-def test_which_gpus_a_build_serves(built, gpu, runs):
+def test_which_gpus_a_build_serves(built, gpu, driver, problem):
     library = copy.copy(load(BACKEND))
     vars(library).pop("gpu_problem", None)
-    library.manifest = dataclasses.replace(library.manifest, architectures=built)
-    library._capability = lambda device: 0 if device else gpu
-    assert (library.gpu_problem is None) == runs
+    library.manifest = dataclasses.replace(library.manifest, architectures=built, cuda="13.2")
+    library.gpus = [Gpu("A GPU", gpu, driver)]
+    assert problem in library.gpu_problem if problem else library.gpu_problem is None
+
+
+def test_info_asks_the_framework_whether_it_sees_the_gpu():
+    if _choose.binding.sees_gpu():
+        pytest.skip("it does")
+    library = copy.copy(load(BACKEND))
+    library.gpu_problem = None
+    assert "sees no" in _info.gpu_problem(library)
+
+
+@pytest.mark.parametrize(
+    ("driver", "gpu", "on_path", "expected"),
+    [(12, 9, 12.4, "12.4"), (13, 7, 12.4, "12.4"), (13, 9, 11.8, "13.0"), (13, 10, 12.4, "13.0")],
+)
+def test_the_nvcc_that_suits_the_machine_wins(
+    driver, gpu, on_path, expected, monkeypatch, tmp_path
+):
+    script(tmp_path / "nvidia-smi", f"echo {gpu}.0")
+    script(tmp_path / "nvcc", rf"printf 'release {on_path}\ncompute_70\ncompute_90\n'")
+    packaged = script(tmp_path / "extra", r"printf 'release 13.0\ncompute_90\ncompute_100\n'")
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    monkeypatch.delenv("CUDACXX")
+    monkeypatch.setattr(_toolchain, "_packaged_nvccs", lambda: [packaged])
+    monkeypatch.setattr(_toolchain, "_driver_major", lambda: driver)
+    assert _toolchain.find_cuda([]).version == expected
 
 
 @pytest.mark.parametrize(
@@ -219,6 +253,7 @@ def test_bad_modes(monkeypatch):
 
 
 @only("tensorflow")
+@pytest.mark.slow
 def test_the_command_line(real_build):
     output = processes.run("-m", "keras_seqops", "info", KERAS_SEQOPS_CACHE=real_build.parent)
     assert "in use: the tensorflow kernels" in output

@@ -1,12 +1,16 @@
-"""The kernels against the `keras.ops` forms, on sizes that reach every branch of their loops."""
+"""The kernels against the portable path, on sizes that reach every branch of their loops."""
+
+import itertools
 
 import keras
 import numpy as np
 import pytest
 
 from keras_seqops import kernels, ops
-from keras_seqops._backends import backend
-from tests import cases
+from keras_seqops._backends import tracing
+from keras_seqops._core.sequences import read_sequences
+from keras_seqops._primitives.move import move
+from tests import cases, reference
 from tests.frameworks import assert_same, first, has_64_bits, needs_kernels, numpy, tensor, vjp
 
 pytestmark = [needs_kernels, pytest.mark.usefixtures("device")]
@@ -79,7 +83,7 @@ def test_skewed_packed_rows_with_ties(mode, row):
 
 @pytest.mark.parametrize(("op", "layout"), [pair for pair in cases.DISTINCT if pair[1] != "holes"])
 def test_garbage_indices_are_clamped_alike(op, layout, monkeypatch):
-    monkeypatch.setattr(backend, "host_values", lambda x, wait: None)  # as on an accelerator
+    monkeypatch.setattr(tracing, "host_values", lambda x, wait: None)  # as on an accelerator
     for seed in range(4):
         rng = np.random.default_rng(seed)
         case = cases.draw(op, layout, seed, shape=(300 if seed == 3 else 6, 5, 2), sized=True)
@@ -119,3 +123,26 @@ def test_softmax_is_accurate_over_the_range_of_exp():
     with kernels.use("always"):
         actual = numpy(ops.sequence_softmax(np.stack([logits, 0 * logits])[None]))[0, 0]
     np.testing.assert_allclose(actual, 1 / (1 + np.exp(-logits.astype("float64"))), rtol=1e-6)
+
+
+@pytest.mark.parametrize("target_layout", ["lengths", "holes", "offsets"])
+@pytest.mark.parametrize("source_layout", ["lengths", "holes", "offsets"])
+def test_a_move_that_skips_on_both_sides(source_layout, target_layout):
+    rng = np.random.default_rng(0)
+    for backwards in itertools.product([False, True], repeat=2):
+        sides = []
+        for layout, from_end in zip((source_layout, target_layout), backwards, strict=True):
+            _, x, where, _ = cases.draw_sequences(rng, layout, 6, 7, (2,), 1, "float32")
+            skip = rng.integers(0, 4, 6).astype("int32")
+            places = [s[:: 1 - 2 * from_end] for s in reference.places(x, **where)]
+            given = read_sequences(x, *map(where.get, ("lengths", "mask", "offsets")), 1)
+            layout = given.layout()._replace(skip=tensor(skip), backwards=from_end)
+            sides.append((x, [s[n:] for s, n in zip(places, skip, strict=True)], layout))
+        (x, origins, source), (like, destinations, target) = sides
+        expected = np.full_like(like, 9)
+        for steps, places in zip(origins, destinations, strict=True):
+            for step, place in zip(steps, places, strict=False):
+                expected[place] = x[step]
+        for mode in "off", "always":
+            with kernels.use(mode):
+                assert_same(move(tensor(x), source, target, 9), expected)

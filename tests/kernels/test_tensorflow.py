@@ -9,7 +9,9 @@ import numpy as np
 import pytest
 
 from keras_seqops import kernels, layers, ops
-from keras_seqops.kernels import _choose
+from keras_seqops._layout import Kind, Layout, single
+from keras_seqops._primitives.move import move
+from keras_seqops.kernels import _abi, _choose
 from keras_seqops.kernels._library import load
 from tests import reference
 from tests.frameworks import BACKEND, KERNELS_ON, assert_same, numpy
@@ -19,6 +21,7 @@ if BACKEND != "tensorflow" or not KERNELS_ON:
 
 import tensorflow as tf
 
+from keras_seqops._backends.tensorflow import tracing
 from keras_seqops.kernels import _tensorflow
 
 X = np.arange(24, dtype="float32").reshape(4, 3, 2)
@@ -82,28 +85,8 @@ def test_xla_rejects_a_trace_that_the_user_made_in_always():
     )
     with kernels.use("always"):
         concrete = last.get_concrete_function()
-    with pytest.raises(tf.errors.InvalidArgumentError, match="SeqopsRows"):
+    with pytest.raises(tf.errors.InvalidArgumentError, match="SeqopsMove"):
         tf.function(lambda x: concrete(x), jit_compile=True)(X)
-
-
-def test_the_private_names_that_the_rule_relies_on_exist():
-    seen = []
-
-    def look(x):
-        seen.append(
-            (_tensorflow.is_safe(x), tf.compat.v1.get_default_graph().is_control_flow_graph)
-        )
-        return x
-
-    tf.function(lambda x: tf.cond(x > 0, lambda: look(x), lambda: x))(tf.constant(1))
-    assert seen == [(True, True)]
-
-
-def test_without_a_private_name_no_op_is_emitted(monkeypatch, kernel_calls):
-    monkeypatch.delattr(tf.__internal__, "get_enclosing_xla_context")
-    with kernels.use("always"):
-        assert_same(tf.function(lambda x, n: ops.sequence_last(x, n))(X, LENGTHS), LAST)
-    assert kernel_calls() == 0
 
 
 def test_the_shape_function():
@@ -114,14 +97,14 @@ def test_the_shape_function():
 
     with kernels.use("always"):
         graph = function.get_concrete_function().graph
-    assert [op.type for op in graph.get_operations()].count("SeqopsRows") == 3
+    assert [op.type for op in graph.get_operations()].count("SeqopsMove") == 3
     assert [tuple(y.shape) for y in graph.outputs] == [(None, 5, 2), (None, 2), (7, 2)]
 
 
 def test_the_op_refuses_indices_that_do_not_fit():
-    nothing = tf.zeros(0, "int32")
+    layout = Layout(Kind.LENGTHS, 4, (4, 3), tf.constant(LENGTHS[:2]))
     with pytest.raises(tf.errors.InvalidArgumentError, match="must fit the data"):
-        load("tensorflow").op(X, X, LENGTHS[:2], nothing, nothing, [4], 0, 0, 1, 4, 0, 0)
+        move(tf.constant(X), layout, single(4))
 
 
 def test_variables_jacobians_and_forward_mode():
@@ -150,8 +133,8 @@ def test_in_a_dataset(mode):
         assert_same(batch, reference.pack(reversed_x, lengths=LENGTHS[part]))
 
 
-def test_gpu_tensors_take_keras_ops_if_cuda_cannot_run(monkeypatch, kernel_calls, caplog):
-    monkeypatch.setattr(_tensorflow, "on_gpu", lambda x: True)
+def test_gpu_tensors_take_the_portable_path_if_cuda_cannot_run(monkeypatch, kernel_calls, caplog):
+    monkeypatch.setattr(_tensorflow, "device_of", lambda x: "cuda")
     monkeypatch.setitem(vars(load("tensorflow")), "gpu_problem", "No CUDA.")
     _choose._warn_once.cache_clear()
     with caplog.at_level(logging.WARNING, "keras_seqops"):
@@ -166,11 +149,40 @@ def test_gpu_tensors_take_keras_ops_if_cuda_cannot_run(monkeypatch, kernel_calls
 def test_a_cuda_build_registers_a_gpu_kernel_and_brings_its_own_runtime():
     from tensorflow.python.framework.kernels import get_registered_kernels_for_op
 
-    registered = get_registered_kernels_for_op("SeqopsRows").kernel
-    assert sorted(kernel.device_type for kernel in registered) == ["CPU", "GPU"]
+    for family in _abi.FAMILIES:
+        registered = get_registered_kernels_for_op(f"Seqops{family}").kernel
+        assert sorted(kernel.device_type for kernel in registered) == ["CPU", "GPU"]
     # TensorFlow exports stubs of CUDA's functions, which would take the place of missing ones.
     command = [shutil.which("nm"), "-D", "--undefined-only", load("tensorflow").path]
     assert (
         "cuda"
         not in subprocess.run(command, capture_output=True, text=True, check=True).stdout.lower()
     )
+
+
+def test_cpu_scopes_and_datasets_are_not_on_the_gpu(monkeypatch):
+    monkeypatch.setattr(tracing, "sees_gpu", lambda: True)
+    seen = [tracing.on_gpu()]
+
+    def look(x):
+        seen.append(tracing.on_gpu())
+        return x
+
+    with tf.device(None):
+        tf.data.Dataset.range(1).map(look)
+        tf.function(look).get_concrete_function(tf.TensorSpec(()))
+    assert seen == [False, False, True]
+
+
+def test_the_gradient_runs_on_the_device_of_its_forward_op():
+    @tf.function
+    def gradient(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            with tf.device("CPU:7"):
+                y = ops.sequence_last(x, LENGTHS)
+        return tape.gradient(y, x)
+
+    with kernels.use("always"):
+        nodes = gradient.get_concrete_function(tf.TensorSpec(X.shape)).graph.get_operations()
+    assert [node.device[-5:] for node in nodes if node.type == "SeqopsMove"] == ["CPU:7"] * 2

@@ -1,5 +1,6 @@
 """The torch binding. Where there is a GPU, Keras puts the tensors there."""
 
+import keras
 import numpy as np
 import pytest
 
@@ -19,6 +20,7 @@ LENGTHS = np.array([2, 3], "int32")
 
 
 @needs_cpu
+@pytest.mark.slow
 @pytest.mark.parametrize("compiler", ALL_COMPILERS)
 def test_compiled_code_uses_no_kernel(compiler, kernel_calls):
     with kernels.use("always"):
@@ -48,18 +50,18 @@ def test_other_views():
 
 @needs_cpu
 @pytest.mark.parametrize("op", [ops.sequence_reverse, ops.sequence_pool, ops.sequence_softmax])
-def test_unaligned_rows_on_emulated_cuda(op, emulated_cuda, monkeypatch):
+@pytest.mark.slow
+def test_unaligned_rows_on_emulated_cuda(op, emulated_cuda):
     x = torch.cat([torch.zeros(1), torch.tensor(X).flatten()])[1:].view(X.shape)
-    monkeypatch.setattr(kernels._torch, "_device", lambda x: (emulated_cuda, 0, 0))
     assert_same(op(x, LENGTHS), getattr(reference, op.__name__)(X, lengths=LENGTHS), 1e-6)
 
 
-def test_lengths_changed_before_the_backward_pass_are_noticed():
-    x, lengths = tensor([X, LENGTHS.copy()])
-    y = ops.sequence_last(x.requires_grad_(), lengths)
-    lengths -= 1
-    with pytest.raises(RuntimeError, match="inplace"):
-        y.sum().backward()
+def test_indices_follow_the_device_that_keras_is_given():
+    x, lengths = tensor([X, LENGTHS])
+    with keras.device("meta"):
+        for mode in "off", "auto":
+            with kernels.use(mode):
+                assert ops.sequence_reverse(x, lengths).is_meta
 
 
 def test_a_shape_seen_before_is_still_checked():

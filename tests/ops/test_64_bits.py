@@ -1,4 +1,4 @@
-"""JAX and torch with Keras's default, which narrows 64-bit types. The other tests turn it off."""
+"""JAX and torch with Keras's default, which narrows 64-bit types."""
 
 import keras
 import pytest
@@ -39,6 +39,7 @@ print("checked")
 """
 
 
+@pytest.mark.slow
 @only("jax", "torch")
 @once_per_backend
 @pytest.mark.skipif(not hasattr(keras.config, "x64_mode"), reason="this Keras has no such mode")

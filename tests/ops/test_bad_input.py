@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 
 from keras_seqops import ops
-from tests.frameworks import assert_same, has_64_bits, only, show, tensor
+from tests.frameworks import assert_same, has_64_bits, once_per_backend, only, show, tensor
 
+pytestmark = once_per_backend
 X = np.arange(6, dtype="float32").reshape(2, 3)
 ROWS = X.ravel()
 

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from keras_seqops import ops
-from keras_seqops._backends import backend
-from keras_seqops._backends.base import Backend
+from keras_seqops._backends import arrays
+from keras_seqops._backends.base import Arrays
 from tests import reference
 from tests.cases import numbers
 from tests.frameworks import (
@@ -37,7 +37,7 @@ def test_extracts_as_numpy(axes):
     assert_same(ops.diag(x, k, *axes), expected)
     assert ops.diag(keras.KerasTensor(x.shape), k, *axes).shape == expected.shape
     # The form that exports use.
-    assert_same(Backend.diagonal(backend, tensor(x), k, axes[0] % 4, axes[1] % 4), expected)
+    assert_same(Arrays.diagonal(arrays, tensor(x), k, axes[0] % 4, axes[1] % 4), expected)
 
 
 @pytest.mark.parametrize("dtype", ["bool", "uint8", "int32", "bfloat16", "float32"])
@@ -46,7 +46,7 @@ def test_embeds_as_numpy(dtype, k):
     x = numbers(RNG, (2, 3), dtype)
     assert_same(ops.diag(x[0], k), np.diag(x[0], k))
     assert_same(ops.diag_embed(x, k), embed(x, k))
-    assert_same(Backend.diag_embed(backend, tensor(x), k), embed(x, k))
+    assert_same(Arrays.diag_embed(arrays, tensor(x), k), embed(x, k))
     assert_same(ops.diag(embed(x, k), k, -2, -1), x)
 
 

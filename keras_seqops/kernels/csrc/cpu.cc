@@ -1,6 +1,4 @@
 // The CPU device: shares the loops of cpu_loops.h among the caller's threads.
-#include <atomic>
-
 #include "cpu_loops.h"
 
 namespace seqops {
@@ -11,8 +9,6 @@ constexpr i64 kTaskBytes = 128 << 10;
 constexpr i64 kMinTasks = 4;  // fewer are not worth waking a thread
 constexpr i64 kMaxTasks = 256;
 constexpr i64 kChunkSteps = 1024;
-
-std::atomic<i64> calls{0};
 
 // The library may run on another machine than the one that built it, so it holds both forms.
 // They round alike: the build turns off fused multiply-add.
@@ -33,21 +29,22 @@ void run_loop(const Loop& loop, i64 begin, i64 end) {
 
 class Device {
  public:
-  explicit Device(const Call& call) : call_(call) {}
+  explicit Device(const Context* context) : context_(context) {}
 
-  void clamp_offsets(const Side& side) {
+  int error() const { return 0; }
+
+  static i64 scan_partials(i64) { return 0; }
+
+  void running_max(Counts input, i64 count, i64 limit, i32*, i32* output) {
     i32 reached = 0;
-    for (i64 i = 0; i <= side.batch; ++i) {
-      side.offsets[i] = reached = most(reached, side.index.at(i, side.capacity));
-    }
+    for (i64 i = 0; i < count; ++i) output[i] = reached = most(reached, input.at(i, limit));
   }
 
   void index_mask(const Side& side) {
     share(0, side.batch, side.rows(), [&](i64 b, i64 end) {
-      const i32 width = static_cast<i32>(side.capacity);
       for (; b < end; ++b) {
-        side.extents[b] = side.measure(b, 0, width);
-        if (side.extents[b].has_holes()) side.tabulate(b, 0, width, 0);
+        side.extents[b] = measure(side, b);
+        if (side.extents[b].has_holes()) tabulate(side, b);
       }
     });
   }
@@ -104,28 +101,24 @@ class Device {
       const Loop& loop;
       i64 begin, size, count;
     } parts{loop, begin, end - begin, least(least(bytes / kTaskBytes, end - begin), kMaxTasks)};
-    if (bytes < kMinTasks * kTaskBytes || parts.count < 2 || !call_.parallel) {
+    if (bytes < kMinTasks * kTaskBytes || parts.count < 2 || !context_->parallel) {
       return run_loop(loop, begin, end);
     }
     const auto task = [](void* argument, i64 part) {
       const Parts& p = *static_cast<Parts*>(argument);
       run_loop(p.loop, p.begin + p.size * part / p.count, p.begin + p.size * (part + 1) / p.count);
     };
-    call_.parallel(call_.context, parts.count, task, &parts);
+    context_->parallel(context_, parts.count, task, &parts);
   }
 
-  const Call& call_;
+  const Context* context_;
 };
 
 }  // namespace
 }  // namespace cpu
 }  // namespace seqops
 
-seqops::i64 seqops_run_cpu(const seqops::Call* call) {
-  seqops::cpu::Device device(*call);
-  const seqops::i64 needed = seqops::Runner<seqops::cpu::Device>(*call, device).run();
-  if (needed == 0) ++seqops::cpu::calls;
-  return needed;
-}
+#define SEQOPS_DEFINE(Call, name) SEQOPS_DEFINE_ON(cpu, Call, name)
+SEQOPS_FAMILIES(SEQOPS_DEFINE)
 
-seqops::i64 seqops_cpu_calls() { return seqops::cpu::calls; }
+seqops::i64 seqops_cpu_calls() { return seqops::calls<seqops::cpu::Device>; }

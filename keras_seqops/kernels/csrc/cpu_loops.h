@@ -46,7 +46,9 @@ SEQOPS_INLINE void copy_run(char* to, const char* from, Run run, i64 bytes) {
   if (run.stride == 1 && run.count > 1) {
     memcpy(to, from, run.count * bytes);
   } else if (bytes > 128) {
-    for (i64 i = 0; i < run.count; ++i) memcpy(to + i * bytes, from + i * run.stride * bytes, bytes);
+    for (i64 i = 0; i < run.count; ++i) {
+      memcpy(to + i * bytes, from + i * run.stride * bytes, bytes);
+    }
   } else if (bytes > 64) {
     copy_in_two<64>(to, from, run, bytes);
   } else if (bytes > 32) {
@@ -70,6 +72,36 @@ SEQOPS_INLINE void copy_run(char* to, const char* from, Run run, i64 bytes) {
   }
 }
 
+SEQOPS_INLINE Extent measure(const Side& side, i64 b) {
+  const unsigned char* mask = side.mask + side.base(b);
+  const i64 step = side.stride();
+  const i32 end = static_cast<i32>(side.capacity);
+  i32 count = 0, first = 0;
+  if (step == 1) {
+    for (i32 position = 0; position < end; ++position) count += mask[position] != 0;
+  } else {
+    for (i32 position = 0; position < end; ++position) count += mask[position * step] != 0;
+  }
+  if (count == 0) return Extent::none();
+  while (!mask[first * step]) ++first;
+  // Most rows have no holes, and then the last step is where the count says.
+  i32 last = first + count - 1, seen = 0;
+  for (i32 position = first; position <= last; ++position) seen += mask[position * step] != 0;
+  if (seen < count) {
+    last = end - 1;
+    while (!mask[last * step]) --last;
+  }
+  return {count, first, last};
+}
+
+SEQOPS_INLINE void tabulate(const Side& side, i64 b) {
+  for (i32 position = 0, step = 0; position < side.capacity; ++position) {
+    const bool here = side.valid(b, position);
+    side.steps[b * side.capacity + position] = here ? step : -1;
+    if (here) side.positions[b * side.capacity + step++] = position;
+  }
+}
+
 struct MoveRows {
   RowMap map;
   i64 row_bytes;
@@ -79,7 +111,9 @@ struct MoveRows {
 
   SEQOPS_INLINE void operator()(i64 row, i64 end) const {
     const RowMap rows = map;  // a local copy need not be read again after each store
-    if (rows.target.kind == kSingle) return pick_ends(rows.source, row, end);
+    if (rows.target.kind == kSingle && !rows.source.skip.data && !rows.target.skip.data) {
+      return pick_ends(rows.source, row, end);
+    }
     while (row < end) {
       Run run = rows.run_at(row);
       run.count = least(run.count, end - row);

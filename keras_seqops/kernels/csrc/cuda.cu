@@ -3,6 +3,7 @@
 #include <cuda_runtime.h>
 
 #include "cuda_kernels.h"
+#include "cuda_scans.h"
 
 namespace seqops {
 namespace cuda {
@@ -17,13 +18,22 @@ i64 unit_bytes(i64 row_bytes, const void* a, const void* b, const void* c = null
 
 class Device {
  public:
-  explicit Device(const Call& call) : stream_(static_cast<cudaStream_t>(call.context)) {}
+  explicit Device(const Context* context)
+      : stream_(static_cast<cudaStream_t>(context ? context->stream : nullptr)) {}
 
-  cudaError_t error() const { return error_; }
+  int error() const { return error_; }
 
-  void clamp_offsets(const Side& side) { launch(cuda::clamp_offsets, 1, side); }
+  static i64 scan_partials(i64 count) { return divide_up(count, kScanTile); }
 
-  void index_mask(const Side& side) { launch(cuda::index_mask, side.batch, side); }
+  void running_max(Counts input, i64 count, i64 limit, i32* partials, i32* output) {
+    const i64 tiles = scan_partials(count);
+    launch(tile_maxima, tiles - 1, input, limit, partials);
+    launch(scan_tiles, tiles, input, count, limit, static_cast<const i32*>(partials), output);
+  }
+
+  void index_mask(const Side& side) {
+    launch(cuda::index_mask, divide_up(side.batch, kWarps), side);
+  }
 
   void move(const RowMap& map, i64 row_bytes, const void* input, void* output, Filler filler) {
     switch (unit_bytes(row_bytes, input, output)) {
@@ -142,20 +152,18 @@ class Device {
 }  // namespace cuda
 }  // namespace seqops
 
-seqops::i64 seqops_run_cuda(const seqops::Call* call) {
-  seqops::cuda::Device device(*call);
-  const seqops::i64 needed = seqops::Runner<seqops::cuda::Device>(*call, device).run();
-  return device.error() == cudaSuccess ? needed : -seqops::i64{device.error()};
-}
+#define SEQOPS_DEFINE(Call, name) SEQOPS_DEFINE_ON(cuda, Call, name)
+SEQOPS_FAMILIES(SEQOPS_DEFINE)
 
-int seqops_cuda_capability(int device) {
-  int count = 0, major = 0, minor = 0;
-  cudaError_t error = cudaGetDeviceCount(&count);
-  if (error == cudaSuccess && device < count) {
-    error = cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device);
-    cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, device);
-  }
-  return error == cudaSuccess ? 10 * major + minor : -static_cast<int>(error);
+seqops::i64 seqops_cuda_calls() { return seqops::calls<seqops::cuda::Device>; }
+
+int seqops_cuda_describe(int device, seqops::Gpu* gpu) {
+  cudaDeviceProp properties;
+  cudaError_t error = cudaGetDeviceProperties(&properties, device);
+  if (error != cudaSuccess) return error;
+  memcpy(gpu->name, properties.name, sizeof gpu->name);
+  gpu->capability = 10 * properties.major + properties.minor;
+  return cudaDriverGetVersion(&gpu->driver);
 }
 
 const char* seqops_cuda_error(int error) {

@@ -1,4 +1,4 @@
-// The CUDA kernels. All use blocks of kThreads along x, 64-bit addresses and no atomics.
+// The CUDA kernels over data. All use blocks of kThreads along x, 64-bit addresses and no atomics.
 #pragma once
 
 #include "run.h"
@@ -16,52 +16,12 @@ struct alignas(sizeof(T) * kCount < 32 ? sizeof(T) * kCount : 32) Packet {
   T at[kCount];
 };
 
-// Joins the values of all threads. Returns the join of those before this one, and sets `total`.
-template <class T, class Join>
-__device__ T scan_block(T value, T neutral, T& total, Join join) {
-  __shared__ T values[kThreads];
-  const int thread = threadIdx.x;
-  values[thread] = value;
-  __syncthreads();
-  for (int reach = 1; reach < kThreads; reach *= 2) {
-    if (thread >= reach) value = join(values[thread - reach], value);
-    __syncthreads();
-    values[thread] = value;
-    __syncthreads();
-  }
-  total = values[kThreads - 1];
-  return thread > 0 ? values[thread - 1] : neutral;
-}
-
-// One block.
-__global__ void __launch_bounds__(kThreads) clamp_offsets(Side side) {
-  const i64 count = side.batch + 1, share = divide_up(count, kThreads);
-  const i64 begin = least(threadIdx.x * share, count), end = least(begin + share, count);
-  i32 reached = 0, total;
-  for (i64 i = begin; i < end; ++i) reached = most(reached, side.index.at(i, side.capacity));
-  reached = scan_block(reached, 0, total, [](i32 a, i32 b) { return most(a, b); });
-  for (i64 i = begin; i < end; ++i) {
-    side.offsets[i] = reached = most(reached, side.index.at(i, side.capacity));
-  }
-}
-
-// A block for each sequence.
-__global__ void __launch_bounds__(kThreads) index_mask(Side side) {
-  const i64 b = blockIdx.x, share = divide_up(side.capacity, kThreads);
-  const i32 begin = static_cast<i32>(least(threadIdx.x * share, side.capacity));
-  const i32 end = static_cast<i32>(least(begin + share, side.capacity));
-  Extent whole;
-  const Extent before = scan_block(side.measure(b, begin, end), Extent::none(), whole,
-                                   [](Extent x, Extent y) { return x + y; });
-  if (threadIdx.x == 0) side.extents[b] = whole;
-  if (whole.has_holes()) side.tabulate(b, begin, end, before.count);
-}
-
 // Spreads the rows that neighbouring threads write over the banks of shared memory.
 __device__ inline int banked(int row) { return row + row / 8; }
 
-// Writes output[unit] = body(unit, the unit of the source that maps to it, or -1). A block takes
-// kTileUnits of output whatever the rows are like, and maps each of their rows once.
+// A block takes kTileUnits of output whatever the rows are like, and maps each of their rows once.
+// For each unit, `body` gets the unit of the source that maps to it, or -1. It first only loads,
+// so that no arithmetic holds up the next load, and then finishes.
 template <class Unit, class Body>
 __global__ void __launch_bounds__(kThreads)
     map_units(RowMap map, i64 row_units, u32 reciprocal, Body body, Unit* __restrict__ output) {
@@ -87,29 +47,32 @@ __global__ void __launch_bounds__(kThreads)
   __syncthreads();
 
   for (int start = threadIdx.x; start < units; start += kThreads * kInFlight) {
-    Unit results[kInFlight];
+    typename Body::Loaded loaded[kInFlight];
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
       const int unit = start + i * kThreads;
       if (unit < units) {
         const i64 shift = shifts[banked(row_of(unit))];
-        results[i] = body(first_unit + unit, shift == kGap ? -1 : first_unit + unit + shift);
+        loaded[i] = body.load(first_unit + unit, shift == kGap ? -1 : first_unit + unit + shift);
       }
     }
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      if (start + i * kThreads < units) output[first_unit + start + i * kThreads] = results[i];
+      const int unit = start + i * kThreads;
+      if (unit < units) output[first_unit + unit] = body.finish(loaded[i]);
     }
   }
 }
 
 template <class Unit>
 struct Copy {
+  using Loaded = Unit;
   const Unit* input;
   Unit fill;
   bool keep;
 
-  __device__ Unit operator()(i64 unit, i64 source) const {
+  __device__ Unit finish(Unit unit) const { return unit; }
+  __device__ Unit load(i64 unit, i64 source) const {
     if (source < 0 && keep) source = unit;
     Unit result = fill;
     if (source >= 0) result = input[source];
@@ -121,17 +84,30 @@ template <class Normalizer, int kCount>
 struct Apply {
   using T = typename Normalizer::Element;
   using Unit = Packet<T, kCount>;
-  using Results = Packet<Wide<T>, kCount>;
+  using WideUnit = Packet<Wide<T>, kCount>;
   Normalizer normalizer;
   const Unit* input;
   const Unit* other;
 
-  __device__ Unit operator()(i64 unit, i64 result) const {
+  struct Loaded {
+    Unit x, g;
+    i64 result;
+  };
+
+  __device__ Loaded load(i64 unit, i64 result) const {
+    Loaded loaded{{}, {}, result};
+    if (result >= 0) loaded.x = input[unit];
+    if (result >= 0 && Normalizer::kReadsOther) loaded.g = other[unit];
+    return loaded;
+  }
+
+  // A sequence's results are shared by all its steps, so they come from the cache.
+  __device__ Unit finish(const Loaded& loaded) const {
+    const auto& [x, g, result] = loaded;
     Unit y{};
     if (result < 0) return y;
-    const Unit x = input[unit], g = Normalizer::kReadsOther ? other[unit] : x;
-    const Results first = reinterpret_cast<const Results*>(normalizer.first)[result];
-    const Results second = reinterpret_cast<const Results*>(normalizer.second)[result];
+    const WideUnit first = reinterpret_cast<const WideUnit*>(normalizer.first)[result];
+    const WideUnit second = reinterpret_cast<const WideUnit*>(normalizer.second)[result];
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       y.at[i] =

@@ -85,6 +85,12 @@ SEQOPS_INLINE A finite(A x) {
   return least(most(x, -largest(x)), largest(x));
 }
 
+// The inverse of `finite`.
+template <class A>
+SEQOPS_INLINE A unbounded(A x) {
+  return std::fabs(x) == largest(x) ? x + x : x;
+}
+
 // exp(x) for x <= 0 or NaN.
 SEQOPS_INLINE double decay(double x) { return exp(x); }
 
@@ -92,7 +98,7 @@ SEQOPS_INLINE float decay(float x) {
 #ifdef __CUDA_ARCH__
   return expf(x);
 #else
-  // x = n ln 2 + r. Adding 1.5 * 2**23 rounds n and leaves it in the low bits; then a Taylor series.
+  // x = n ln 2 + r. Adding 1.5 * 2**23 rounds n and leaves it in the low bits. Then Taylor.
   const float clamped = most(x, -87.0f);
   const float shifted = clamped * 1.44269504f + 0x1.8p23f;
   const float n = shifted - 0x1.8p23f;

@@ -62,15 +62,12 @@ struct Extreme {
   }
 };
 
-// A normalizer is a reducer whose results then rescale each step of their sequence, in `apply`.
 template <class T>
-struct Softmax {
+struct Exponentials {
   using Element = T;
   using Value = Wide<T>;  // the largest logit
   using Extra = Wide<T>;  // the sum of exp(logit - largest)
   static constexpr bool kReadsOther = false;
-  Value* first;
-  Value* second;
 
   static SEQOPS_INLINE void start(Value& peak, Extra& sum) { peak = -largest(Value{}), sum = 0; }
   static SEQOPS_INLINE void add(Value& peak, Extra& sum, Value x, Value, i32) {
@@ -82,29 +79,75 @@ struct Softmax {
     sum = (rises ? sum : other_sum) * scale + (rises ? other_sum : sum);
     peak = rises ? other_peak : peak;
   }
-  SEQOPS_INLINE void finish(i64 at, Value peak, Extra sum, i32) const {
-    first[at] = peak;
-    second[at] = 1 / sum;
-  }
-  static SEQOPS_INLINE Value apply(Value x, Value, Value peak, Value scale) {
-    return decay(finite(x) - peak) * scale;
-  }
 };
 
 template <class T>
-struct SoftmaxGradient {
+struct Logsumexp : Exponentials<T> {
+  T* output;
+
+  SEQOPS_INLINE void finish(i64 at, Wide<T> peak, Wide<T> sum, i32 length) const {
+    output[at] = narrow<T>(length ? unbounded(peak) + std::log(sum) : 0);
+  }
+};
+
+// A normalizer is a reducer whose two results then rescale each step of their sequence, in `apply`.
+template <class T>
+struct Results {
+  Wide<T>* first;
+  Wide<T>* second;
+};
+
+template <class T>
+struct Weights : Exponentials<T>, Results<T> {
+  using A = Wide<T>;
+
+  SEQOPS_INLINE void finish(i64 at, A peak, A sum, i32) const {
+    this->first[at] = peak;
+    this->second[at] = 1 / sum;
+  }
+  static SEQOPS_INLINE A apply(A x, A, A peak, A scale) { return decay(finite(x) - peak) * scale; }
+};
+
+template <class T>
+struct LogWeights : Exponentials<T>, Results<T> {
+  using A = Wide<T>;
+
+  SEQOPS_INLINE void finish(i64 at, A peak, A sum, i32) const {
+    this->first[at] = peak;
+    this->second[at] = std::log(sum);
+  }
+  static SEQOPS_INLINE A apply(A x, A, A peak, A log_sum) { return finite(x) - peak - log_sum; }
+};
+
+// A sum over the outputs `y` of a softmax and their cotangents `g`.
+template <class T>
+struct CotangentSum : Results<T> {
   using Element = T;
   using Value = Wide<T>;
   using Extra = i32;
   static constexpr bool kReadsOther = true;
-  Value* first;
-  Value* second;
 
-  static SEQOPS_INLINE void start(Value& dot, Extra& unused) { dot = 0, unused = 0; }
-  static SEQOPS_INLINE void add(Value& dot, Extra&, Value y, Value g, i32) { dot += y * g; }
-  static SEQOPS_INLINE void merge(Value& dot, Extra&, Value other, Extra) { dot += other; }
-  SEQOPS_INLINE void finish(i64 at, Value dot, Extra, i32) const { first[at] = second[at] = dot; }
-  static SEQOPS_INLINE Value apply(Value y, Value g, Value dot, Value) { return y * (g - dot); }
+  static SEQOPS_INLINE void start(Value& sum, Extra& unused) { sum = 0, unused = 0; }
+  static SEQOPS_INLINE void merge(Value& sum, Extra&, Value other, Extra) { sum += other; }
+  SEQOPS_INLINE void finish(i64 at, Value sum, Extra, i32) const {
+    this->first[at] = this->second[at] = sum;
+  }
+};
+
+template <class T>
+struct WeightsGradient : CotangentSum<T> {
+  using A = Wide<T>;
+
+  static SEQOPS_INLINE void add(A& dot, i32&, A y, A g, i32) { dot += y * g; }
+  static SEQOPS_INLINE A apply(A y, A g, A dot, A) { return y * (g - dot); }
+};
+
+template <class T>
+struct LogWeightsGradient : CotangentSum<T> {
+  using A = Wide<T>;
+
+  static SEQOPS_INLINE void add(A& sum, i32&, A, A g, i32) { sum += g; }
+  static SEQOPS_INLINE A apply(A y, A g, A sum, A) { return g - decay(y) * sum; }
 };
 
 // The two steps of a pool's gradient that are no move. Each works on some columns of sequence b.

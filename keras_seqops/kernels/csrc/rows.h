@@ -25,25 +25,21 @@ SEQOPS_INLINE T most(T a, T b) {
 
 SEQOPS_INLINE i64 divide_up(i64 a, i64 b) { return (a + b - 1) / b; }
 
-// Lengths or offsets as the user gave them. Reading clamps.
-struct Counts {
-  const void* data;
-  bool wide;
-
+// Integers as the user gave them.
+struct Counts : Integers {
+  SEQOPS_INLINE i64 raw(i64 i) const {
+    return wide ? static_cast<const i64*>(data)[i] : static_cast<const i32*>(data)[i];
+  }
   SEQOPS_INLINE i32 at(i64 i, i64 limit) const {
-    const i64 value = wide ? static_cast<const i64*>(data)[i] : static_cast<const i32*>(data)[i];
-    return static_cast<i32>(most<i64>(0, least(value, limit)));
+    return static_cast<i32>(most<i64>(0, least(raw(i), limit)));
   }
 };
 
-// The valid steps in part of a mask's row.
+// The valid steps in a mask's row.
 struct Extent {
   i32 count, first, last;
 
   static SEQOPS_INLINE Extent none() { return {0, kMaxI32, -1}; }
-  SEQOPS_INLINE Extent operator+(Extent other) const {
-    return {count + other.count, least(first, other.first), most(last, other.last)};
-  }
   SEQOPS_INLINE bool has_holes() const { return count > 0 && last - first + 1 != count; }
 };
 
@@ -70,10 +66,12 @@ struct Side {
   bool time_major, backwards;
   bool repeats;  // a single row stands for every step
   i64 batch, capacity;
-  Counts index;
-  const i32* skip;
+  Counts index;  // the lengths, offsets or table
+  const unsigned char* mask;
+  Counts skip;
+  Counts unrepaired;  // offsets that may fall; `index` then reads `repaired`
   // In scratch, written before use.
-  i32* offsets;
+  i32* repaired;
   Extent* extents;
   i32* positions;
   i32* steps;
@@ -82,10 +80,14 @@ struct Side {
   SEQOPS_INLINE i64 rows() const { return padded() ? batch * capacity : capacity; }
   SEQOPS_INLINE i64 base(i64 b) const { return time_major ? b : b * capacity; }
   SEQOPS_INLINE i64 stride() const { return time_major ? batch : 1; }
+  SEQOPS_INLINE i32 offset(i64 b) const { return index.at(b, capacity); }
+  SEQOPS_INLINE i64 skipped(i64 b) const { return skip.data ? skip.at(b, kMaxI32) : 0; }
 
   SEQOPS_INLINE Span span(i64 b) const {
     if (kind == kSingle) return {b, 0, 0, repeats ? kMaxI32 : 1, nullptr, nullptr};
-    if (kind == kOffsets) return {offsets[b], 1, 0, offsets[b + 1] - offsets[b], nullptr, nullptr};
+    if (kind == kOffsets) {
+      return {offset(b), 1, 0, most(offset(b + 1) - offset(b), 0), nullptr, nullptr};
+    }
     Span span{base(b), stride(), 0, static_cast<i32>(capacity), nullptr, nullptr};
     if (kind == kLengths) span.length = index.at(b, capacity);
     if (kind == kMask) {
@@ -104,16 +106,16 @@ struct Side {
   SEQOPS_INLINE Place place(i64 row) const {
     if (kind == kSingle) return {row, 0, 1};
     if (kind == kOffsets) {
-      if (row < offsets[0]) return {-1, 0, offsets[0] - row};
-      if (row >= offsets[batch]) return {-1, 0, capacity - row};
+      if (row < offset(0)) return {-1, 0, offset(0) - row};
+      if (row >= offset(batch)) return {-1, 0, capacity - row};
       i64 low = 0, high = batch;
       while (high - low > 1) {
         const i64 middle = (low + high) / 2;
-        const bool reached = offsets[middle] <= row;
+        const bool reached = offset(middle) <= row;
         low = reached ? middle : low;
         high = reached ? high : middle;
       }
-      return {low, row - offsets[low], offsets[high] - row};
+      return {low, row - offset(low), offset(high) - row};
     }
     const i64 inner_size = time_major ? batch : capacity;
     const i64 outer = static_cast<unsigned>(row) / static_cast<unsigned>(inner_size);
@@ -122,37 +124,7 @@ struct Side {
   }
 
   SEQOPS_INLINE bool valid(i64 b, i64 position) const {
-    return static_cast<const unsigned char*>(index.data)[base(b) + position * stride()] != 0;
-  }
-
-  SEQOPS_INLINE Extent measure(i64 b, i32 begin, i32 end) const {
-    const unsigned char* mask = static_cast<const unsigned char*>(index.data) + base(b);
-    const i64 step = stride();
-    i32 count = 0;
-    if (step == 1) {
-      for (i32 position = begin; position < end; ++position) count += mask[position] != 0;
-    } else {
-      for (i32 position = begin; position < end; ++position) count += mask[position * step] != 0;
-    }
-    if (count == 0) return Extent::none();
-    while (!mask[begin * step]) ++begin;
-    // Most rows have no holes, and then the last step is where the count says.
-    i32 last = begin + count - 1, seen = 0;
-    for (i32 position = begin; position <= last; ++position) seen += mask[position * step] != 0;
-    if (seen < count) {
-      last = end - 1;
-      while (!mask[last * step]) --last;
-    }
-    return {count, begin, last};
-  }
-
-  // Fills the tables for part of a mask's row, whose first valid step has number `step`.
-  SEQOPS_INLINE void tabulate(i64 b, i32 begin, i32 end, i32 step) const {
-    for (i32 position = begin; position < end; ++position) {
-      const bool here = valid(b, position);
-      steps[b * capacity + position] = here ? step : -1;
-      if (here) positions[b * capacity + step++] = position;
-    }
+    return mask[base(b) + position * stride()] != 0;
   }
 };
 
@@ -169,14 +141,13 @@ struct RowMap {
 
   SEQOPS_INLINE Run run_at(i64 row) const {
     if (target.kind == kTable) {
-      const i64 partner = static_cast<const i32*>(target.index.data)[row];
+      const i64 partner = target.index.raw(row);
       return partner < 0 || partner >= source.capacity ? Run::gap(1) : Run{partner, 0, 1};
     }
     const Place place = target.place(row);
     if (place.sequence < 0) return Run::gap(place.room);
     const Span from = source.span(place.sequence), to = target.span(place.sequence);
-    const i64 from_skip = source.skip ? most(source.skip[place.sequence], 0) : 0;
-    const i64 to_skip = target.skip ? most(target.skip[place.sequence], 0) : 0;
+    const i64 from_skip = source.skipped(place.sequence), to_skip = target.skipped(place.sequence);
     const i64 count = least(from.length - from_skip, to.length - to_skip);
     if (count <= 0) return Run::gap(place.room);
 
@@ -211,7 +182,7 @@ struct Chunks {
   }
 
   SEQOPS_INLINE i64 origin(i64 b) const {
-    return side.padded() ? b * side.capacity : side.offsets[b];
+    return side.padded() ? b * side.capacity : side.offset(b);
   }
 
   SEQOPS_INLINE Chunk chunk(i64 item) const {

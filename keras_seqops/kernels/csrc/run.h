@@ -1,5 +1,8 @@
-// Carries out a Call in terms of the few loops that a Device (CPU or CUDA) provides.
+// Carries out a call in terms of the few loops that a Device (CPU or CUDA) provides.
 #pragma once
+
+#include <atomic>
+#include <type_traits>
 
 #include "reducers.h"
 
@@ -11,56 +14,144 @@ struct Filler {
   bool keep;
 };
 
+// Each `run` takes its scratch first and then works. Without a context it stops in between, so
+// that the query for scratch cannot disagree with the call.
 template <class Device>
 class Runner {
  public:
-  Runner(const Call& call, Device& device) : call_(call), device_(device) {}
+  Runner(const Rows& rows, const Context* context)
+      : rows_(rows), context_(context), device_(context) {}
 
-  // Returns 0, or the bytes of scratch that it needs.
-  i64 run() {
-    source_ = describe(call_.source, call_.source_index, nullptr);
-    target_ = describe(call_.target, call_.target_index, same_layout() ? &source_ : nullptr);
-    source_.repeats = call_.operation == kSpread;
-    if (target_.rows() == 0 || call_.columns == 0) return 0;
-    if (call_.operation == kMove || (call_.operation == kSpread && call_.mode == kSum)) {
-      if (prepare()) move(call_.input);
-    } else if (call_.real == kFloat16) {
-      compute<Float16>();
-    } else if (call_.real == kBfloat16) {
-      compute<Bfloat16>();
-    } else if (call_.real == kFloat32) {
-      compute<float>();
-    } else {
-      compute<double>();
+  i64 scratch_bytes() const { return used_; }
+  int error() const { return device_.error(); }
+
+  void run(const Move& call) {
+    Side source = describe(call.source);
+    const bool shared = same_steps(call.source, call.target);
+    Side target = shared ? source : describe(call.target);
+    target.backwards = call.target.backwards;
+    target.skip = {call.target.skip};
+    if (is_empty(target) || !prepare(source)) return;
+    if (!shared) prepare(target);
+    move(source, target, call.input, call.output, Filler{call.fill, call.keep});
+  }
+
+  void run(const Pool& call) {
+    Side side = describe(call.layout);
+    if (is_empty(one_row_each())) return;
+    as_real([&](auto* type) {
+      using T = std::remove_pointer_t<decltype(type)>;
+      const T* input = static_cast<const T*>(call.input);
+      T* output = static_cast<T*>(call.output);
+      if (call.mode == kMax) {
+        reduce(Extreme<T, true>{output, call.winners}, side, input);
+      } else if (call.mode == kMin) {
+        reduce(Extreme<T, false>{output, call.winners}, side, input);
+      } else if (call.mode == kLogsumexp) {
+        reduce(Logsumexp<T>{{}, output}, side, input);
+      } else {
+        reduce(Sum<T>{output, call.mode}, side, input);
+      }
+    });
+  }
+
+  void run(const Spread& call) {
+    Side side = describe(call.layout);
+    if (is_empty(side)) return;
+    void* divided = take<char>(call.mode == kSum ? 0 : rows_.batch * row_bytes());
+    if (!prepare(side)) return;
+    if (call.mode == kSum) return move(repeated(), side, call.input, call.output, {});
+    as_real([&](auto* type) {
+      using T = std::remove_pointer_t<decltype(type)>;
+      device_.per_sequence(rows_.batch, rows_.columns,
+                           Divide<T>{side, call.mode, rows_.columns,
+                                     static_cast<const T*>(call.input), static_cast<T*>(divided)});
+    });
+    move(repeated(), side, divided, call.output, {});
+  }
+
+  void run(const Route& call) {
+    Side side = describe(call.layout);
+    if (is_empty(side) || !prepare(side)) return;
+    device_.zero(call.output, side.rows() * row_bytes());
+    as_real([&](auto* type) {
+      using T = std::remove_pointer_t<decltype(type)>;
+      device_.per_sequence(
+          rows_.batch, rows_.columns,
+          RouteToWinners<T>{side, call.winners, rows_.columns, static_cast<const T*>(call.input),
+                            static_cast<T*>(call.output)});
+    });
+  }
+
+  void run(const Softmax& call) {
+    if (call.log) return normalize<LogWeights>(call.layout, call.input, nullptr, call.output);
+    normalize<Weights>(call.layout, call.input, nullptr, call.output);
+  }
+
+  void run(const SoftmaxGradient& call) {
+    if (call.log) {
+      return normalize<LogWeightsGradient>(call.layout, call.input, call.cotangent, call.output);
     }
-    return used_ > call_.scratch_bytes ? used_ : 0;
+    normalize<WeightsGradient>(call.layout, call.input, call.cotangent, call.output);
+  }
+
+  void run(const RunningMax& call) {
+    i32* partials = take<i32>(Device::scan_partials(rows_.batch));
+    if (!context_ || rows_.batch == 0) return;
+    device_.running_max({{call.input, rows_.element_bytes == 8}}, rows_.batch, kMaxI32, partials,
+                        call.output);
   }
 
  private:
-  bool same_layout() const {
-    const Layout &a = call_.source, &b = call_.target;
-    return call_.source_index == call_.target_index && a.capacity == b.capacity &&
-           (a.form & (kKindBits | kTimeMajor)) == (b.form & (kKindBits | kTimeMajor));
+  i64 row_bytes() const { return rows_.columns * rows_.element_bytes; }
+  bool is_empty(const Side& output) const { return output.rows() == 0 || rows_.columns == 0; }
+
+  static bool same_steps(const Layout& a, const Layout& b) {
+    return a.kind == b.kind && a.time_major == b.time_major && a.capacity == b.capacity &&
+           ((a.kind == kMask && a.mask == b.mask) ||
+            (a.kind == kOffsets && a.offsets.data == b.offsets.data &&
+             a.offsets.wide == b.offsets.wide));
   }
 
   template <class T>
   T* take(i64 count) {
-    const std::uintptr_t address = reinterpret_cast<std::uintptr_t>(call_.scratch) + used_;
+    const auto start = reinterpret_cast<std::uintptr_t>(context_ ? context_->scratch : nullptr);
+    T* address = reinterpret_cast<T*>(start + used_);
     used_ += divide_up(count * static_cast<i64>(sizeof(T)), 32) * 32;
-    return reinterpret_cast<T*>(address);
+    return address;
   }
 
-  Side describe(const Layout& layout, const void* index, const Side* twin) {
-    Side side = twin ? *twin : Side{};
-    side.kind = static_cast<Kind>(layout.form & kKindBits);
-    side.time_major = layout.form & kTimeMajor;
-    side.backwards = layout.form & kBackwards;
-    side.batch = call_.batch;
+  Side one_row_each() const {
+    Side side{};
+    side.kind = kSingle;
+    side.batch = side.capacity = rows_.batch;
+    return side;
+  }
+
+  Side repeated() const {
+    Side side = one_row_each();
+    side.repeats = true;
+    return side;
+  }
+
+  Side describe(const Layout& layout) {
+    Side side{};
+    side.kind = layout.kind;
+    side.time_major = layout.time_major;
+    side.backwards = layout.backwards;
+    side.batch = rows_.batch;
     side.capacity = layout.capacity;
-    side.index = {index, layout.index_bytes == 8};
-    side.skip = layout.form & kSkips ? call_.extra : nullptr;
-    if (!twin && side.kind == kOffsets) side.offsets = take<i32>(side.batch + 1);
-    if (!twin && side.kind == kMask) {
+    side.skip = {layout.skip};
+    if (layout.kind == kLengths) side.index = {layout.lengths};
+    if (layout.kind == kTable) side.index = {layout.table};
+    if (layout.kind == kOffsets) side.index = {layout.offsets};
+    if (layout.kind == kOffsets && !layout.in_range) {
+      side.unrepaired = side.index;
+      side.repaired = take<i32>(side.batch + 1 + Device::scan_partials(side.batch + 1));
+      side.index = {{side.repaired, false}};
+    }
+    if (layout.kind == kMask) {
+      side.mask = layout.mask;
       side.extents = take<Extent>(side.batch);
       side.positions = take<i32>(side.rows());
       side.steps = take<i32>(side.rows());
@@ -68,94 +159,82 @@ class Runner {
     return side;
   }
 
-  // Call once all scratch is taken. Says whether there is enough.
-  bool prepare() {
-    if (used_ > call_.scratch_bytes) return false;
-    prepare(source_);
-    if (!same_layout()) prepare(target_);
+  // Call once all scratch is taken. Says whether to go on.
+  bool prepare(const Side& side) {
+    if (!context_) return false;
+    if (side.repaired) {
+      device_.running_max(side.unrepaired, side.batch + 1, side.capacity,
+                          side.repaired + side.batch + 1, side.repaired);
+    }
+    if (side.kind == kMask && side.batch > 0) device_.index_mask(side);
     return true;
   }
 
-  void prepare(const Side& side) {
-    if (side.kind == kOffsets) device_.clamp_offsets(side);
-    if (side.kind == kMask && side.batch > 0) device_.index_mask(side);
+  void move(const Side& source, const Side& target, const void* input, void* output,
+            Filler filler) {
+    device_.move(RowMap{source, target}, row_bytes(), input, output, filler);
   }
 
-  void move(const void* input) {
-    device_.move(RowMap{source_, target_}, call_.columns * call_.element_bytes, input,
-                 call_.output, Filler{call_.fill, call_.keep != 0});
+  // Calls `body` with a null pointer to the element type.
+  template <class Body>
+  void as_real(Body body) {
+    if (rows_.real == kFloat16) return body(static_cast<Float16*>(nullptr));
+    if (rows_.real == kBfloat16) return body(static_cast<Bfloat16*>(nullptr));
+    if (rows_.real == kFloat32) return body(static_cast<float*>(nullptr));
+    body(static_cast<double*>(nullptr));
   }
 
-  template <class T>
-  void compute() {
-    T* output = static_cast<T*>(call_.output);
-    const Mode mode = static_cast<Mode>(call_.mode);
-    if (call_.operation == kSpread) {
-      spread(static_cast<const T*>(call_.input), output, mode);
-    } else if (call_.operation == kSoftmax) {
-      normalize<Softmax<T>>(output);
-    } else if (call_.operation == kSoftmaxGradient) {
-      normalize<SoftmaxGradient<T>>(output);
-    } else if (mode == kMax) {
-      reduce(Extreme<T, true>{output, call_.winners});
-    } else if (mode == kMin) {
-      reduce(Extreme<T, false>{output, call_.winners});
-    } else {
-      reduce(Sum<T>{output, mode});
-    }
-  }
-
-  template <class T>
-  void spread(const T* input, T* output, Mode mode) {
-    const i64 columns = call_.columns;
-    if (mode == kMax || mode == kMin) {
-      if (!prepare()) return;
-      device_.zero(output, target_.rows() * columns * call_.element_bytes);
-      device_.per_sequence(call_.batch, columns,
-                           RouteToWinners<T>{target_, call_.extra, columns, input, output});
-      return;
-    }
-    T* divided = take<T>(call_.batch * columns);
-    if (!prepare()) return;
-    device_.per_sequence(call_.batch, columns, Divide<T>{target_, mode, columns, input, divided});
-    move(divided);
-  }
-
-  template <class Reducer>
-  bool reduce(Reducer reducer) {
-    using T = typename Reducer::Element;
-    Reduction<Reducer> reduction{reducer,
-                                 Chunks{source_, 0},
-                                 call_.columns,
-                                 static_cast<const T*>(call_.input),
-                                 static_cast<const T*>(call_.other),
-                                 nullptr,
-                                 nullptr};
+  template <class Reducer, class T>
+  bool reduce(Reducer reducer, const Side& side, const T* input, const T* other = nullptr) {
+    Reduction<Reducer> reduction{reducer, {side, 0}, rows_.columns, input, other, nullptr, nullptr};
     reduction.chunks.size = device_.chunk_size(reduction);
-    const i64 partials = 2 * reduction.chunks.blocks() * call_.columns;
+    const i64 partials = 2 * reduction.chunks.blocks() * rows_.columns;
     reduction.values = take<typename Reducer::Value>(partials);
     reduction.extras = take<typename Reducer::Extra>(partials);
-    if (!prepare()) return false;
-    if (call_.batch > 0) device_.reduce(reduction);
+    if (!prepare(side)) return false;
+    if (rows_.batch > 0) device_.reduce(reduction);
     return true;
   }
 
-  template <class Normalizer, class T>
-  void normalize(T* output) {
-    const i64 results = call_.batch * call_.columns;
-    const Normalizer normalizer{take<Wide<T>>(results), take<Wide<T>>(results)};
-    if (!reduce(normalizer)) return;
-    Side results_side{};
-    results_side.kind = kSingle;
-    results_side.repeats = true;
-    device_.apply(normalizer, RowMap{results_side, target_}, call_.columns,
-                  static_cast<const T*>(call_.input), static_cast<const T*>(call_.other), output);
+  template <template <class> class Normalizer>
+  void normalize(const Layout& layout, const void* input, const void* other, void* output) {
+    const Side side = describe(layout);
+    if (is_empty(side)) return;
+    as_real([&](auto* type) {
+      using T = std::remove_pointer_t<decltype(type)>;
+      const T *x = static_cast<const T*>(input), *g = static_cast<const T*>(other);
+      Normalizer<T> normalizer{};
+      normalizer.first = take<Wide<T>>(rows_.batch * rows_.columns);
+      normalizer.second = take<Wide<T>>(rows_.batch * rows_.columns);
+      if (!reduce(normalizer, side, x, g)) return;
+      device_.apply(normalizer, RowMap{repeated(), side}, rows_.columns, x, g,
+                    static_cast<T*>(output));
+    });
   }
 
-  const Call& call_;
-  Device& device_;
-  Side source_, target_;
+  const Rows rows_;
+  const Context* context_;
+  Device device_;
   i64 used_ = 0;
 };
 
+template <class Device>
+inline std::atomic<i64> calls{0};
+
+template <class Device, class Call>
+Runner<Device> carry_out(const Call* call, const Context* context) {
+  Runner<Device> runner(call->rows, context);
+  runner.run(*call);
+  calls<Device> += context != nullptr;
+  return runner;
+}
+
 }  // namespace seqops
+
+#define SEQOPS_DEFINE_ON(device, Call, name)                                                \
+  int seqops_##device##_##name(const seqops::Call* call, const seqops::Context* context) { \
+    return seqops::carry_out<seqops::device::Device>(call, context).error();                \
+  }                                                                                         \
+  seqops::i64 seqops_##device##_##name##_scratch(const seqops::Call* call) {                \
+    return seqops::carry_out<seqops::device::Device>(call, nullptr).scratch_bytes();        \
+  }

@@ -1,5 +1,5 @@
 // The C interface of the kernels. It knows pointers, sizes and a stream, but no framework.
-// Every field is 8 bytes wide, so that Python can pack a call with one format string.
+// ../_abi.py repeats these types for ctypes, and a test compares the two.
 #pragma once
 
 #include <cstdint>
@@ -11,52 +11,140 @@ namespace seqops {
 using i32 = std::int32_t;
 using i64 = std::int64_t;
 
-enum Operation { kMove, kPool, kSpread, kSoftmax, kSoftmaxGradient };
-enum Mode { kSum, kMean, kSqrt, kMax, kMin };
-enum Kind { kFull, kLengths, kMask, kOffsets, kSingle, kTable };
-enum Flag { kKindBits = 7, kTimeMajor = 8, kBackwards = 16, kSkips = 32 };
-enum Real { kNotReal, kFloat16, kBfloat16, kFloat32, kFloat64 };
+enum Kind : i32 { kFull, kLengths, kMask, kOffsets, kSingle, kTable };
+enum Mode : i32 { kSum, kMean, kSqrt, kMax, kMin, kLogsumexp };
+enum Real : i32 { kNotReal, kFloat16, kBfloat16, kFloat32, kFloat64 };
 
-struct Layout {
-  i64 form;         // a Kind, and Flags
-  i64 capacity;     // time steps if padded, rows otherwise
-  i64 index_bytes;  // of one element of its index
+struct Integers {
+  const void* data;
+  bool wide;  // int64, not int32
 };
 
-// Calls task(argument, i) for each i below `tasks`, on any threads, and waits.
-using Parallel = void (*)(void* pool, i64 tasks, void (*task)(void*, i64), void* argument);
+// Where the sequences lie in a tensor. Of the four descriptions, only that of `kind` is read.
+struct Layout {
+  Kind kind;
+  bool time_major;
+  bool backwards;  // a move counts steps from the end
+  bool in_range;   // the offsets are known not to fall
+  i64 capacity;    // time steps if padded, rows otherwise
+  Integers lengths;
+  const unsigned char* mask;
+  Integers offsets;
+  Integers table;
+  Integers skip;  // the steps of each sequence that a move passes over, if any
+};
 
-struct Call {
-  i64 operation, mode, real;
-  i64 batch, columns, element_bytes;
-  Layout source, target;
-  i64 fill;  // the fill value's bytes, repeated
-  i64 keep;  // whether a move keeps the input's row in place of the fill
-  // The indices: lengths or offsets (int32 or int64), a mask (bytes) or a table (int32).
-  const void* source_index;
-  const void* target_index;
+struct Rows {
+  i64 batch;
+  i64 columns;
+  i64 element_bytes;
+  Real real;
+};
+
+struct Move {
+  Rows rows;
+  Layout source;
+  Layout target;
+  i64 fill;   // the bytes of the value for rows where no step arrives, repeated
+  bool keep;  // those rows keep the input's instead
   const void* input;
-  const void* other;  // the cotangent, in the softmax gradient
-  const i32* extra;   // steps to skip, or the winners for a spread
   void* output;
-  i32* winners;  // written by max and min pooling
-  Parallel parallel;
-  void* context;  // the thread pool, or the CUDA stream
+};
+
+struct Pool {
+  Rows rows;
+  Layout layout;
+  Mode mode;
+  const void* input;
+  void* output;
+  i32* winners;  // for max and min: the step that each result came from
+};
+
+// The adjoint of pooling by sum, mean or sqrt.
+struct Spread {
+  Rows rows;
+  Layout layout;
+  Mode mode;
+  const void* input;
+  void* output;
+};
+
+// The adjoint of pooling by max or min.
+struct Route {
+  Rows rows;
+  Layout layout;
+  const i32* winners;
+  const void* input;
+  void* output;
+};
+
+struct Softmax {
+  Rows rows;
+  Layout layout;
+  bool log;
+  const void* input;
+  void* output;
+};
+
+struct SoftmaxGradient {
+  Rows rows;
+  Layout layout;
+  bool log;
+  const void* input;  // the output of the softmax
+  const void* cotangent;
+  void* output;
+};
+
+// Over `rows.batch` integers, none negative.
+struct RunningMax {
+  Rows rows;
+  const void* input;
+  i32* output;
+};
+
+struct Context;
+// Calls task(argument, i) for each i below `tasks`, on any threads, and waits.
+using Parallel = void (*)(const Context*, i64 tasks, void (*task)(void*, i64), void* argument);
+
+// What the framework lends to a call.
+struct Context {
   void* scratch;  // aligned to 32 bytes
-  i64 scratch_bytes;
+  void* stream;
+  Parallel parallel;
+  void* pool;
+  i32 threads;
+};
+
+struct Gpu {
+  char name[256];
+  i32 capability;  // 90 for 9.0
+  i32 driver;      // the newest CUDA that its driver runs: 12040 for 12.4
 };
 
 }  // namespace seqops
 
-// Each returns 0 when done; or, having done nothing, the bytes of scratch that it needs; or a
-// CUDA error, negated.
-SEQOPS_EXPORT seqops::i64 seqops_run_cpu(const seqops::Call* call);
-SEQOPS_EXPORT seqops::i64 seqops_run_cuda(const seqops::Call* call);
+#define SEQOPS_FAMILIES(X)             \
+  X(Move, move)                        \
+  X(Pool, pool)                        \
+  X(Spread, spread)                    \
+  X(Route, route)                      \
+  X(Softmax, softmax)                  \
+  X(SoftmaxGradient, softmax_gradient) \
+  X(RunningMax, running_max)
 
-// How many calls have run on the CPU. This is how tests see that an op really ran.
+// On each device, a family has one entry, which returns 0 or a CUDA error, and a query for the
+// bytes of scratch that the same call needs.
+#define SEQOPS_DECLARE_ON(device, Call, name)                                             \
+  SEQOPS_EXPORT int seqops_##device##_##name(const seqops::Call*, const seqops::Context*); \
+  SEQOPS_EXPORT seqops::i64 seqops_##device##_##name##_scratch(const seqops::Call*);
+#define SEQOPS_DECLARE(Call, name) \
+  SEQOPS_DECLARE_ON(cpu, Call, name) SEQOPS_DECLARE_ON(cuda, Call, name)
+SEQOPS_FAMILIES(SEQOPS_DECLARE)
+
+// How many calls have run. This is how a check sees that it did not test the portable path.
 SEQOPS_EXPORT seqops::i64 seqops_cpu_calls();
+SEQOPS_EXPORT seqops::i64 seqops_cuda_calls();
 
-// The compute capability of a device (90 for 9.0); 0 past the last one; or a CUDA error, negated.
-// It creates no context.
-SEQOPS_EXPORT int seqops_cuda_capability(int device);
+// Returns 0 or a CUDA error, as it does past the last device. It creates no context.
+SEQOPS_EXPORT int seqops_cuda_describe(int device, seqops::Gpu* gpu);
 SEQOPS_EXPORT const char* seqops_cuda_error(int error);

@@ -1,6 +1,8 @@
-// The TensorFlow op: checks shapes, allocates, and hands a Call to the core.
+// The TensorFlow ops, one for each family: they check shapes, allocate, and call the core.
+// Inputs and attributes are named as the fields of seqops.h.
 #include <algorithm>
 #include <atomic>
+#include <string>
 
 #include "seqops.h"
 #include "tensorflow/core/framework/op.h"
@@ -16,51 +18,25 @@ namespace seqops {
 namespace {
 
 namespace tf = tensorflow;
+using absl::Status;
 
-enum Input { kX, kOther, kSourceIndex, kTargetIndex, kExtra, kShape };
+// Every op starts with these inputs. Then come an index and a skip for each layout.
+enum Input { kInput, kShape, kFirstLayout, kAfterOneLayout = kFirstLayout + 2 };
 
-Kind kind_of(i64 form) { return static_cast<Kind>(form & kKindBits); }
-int leading_axes(i64 form) { return kind_of(form) <= kMask ? 2 : 1; }
-bool is_extreme(i64 mode) { return mode == kMax || mode == kMin; }
-
-absl::Status infer_shapes(tf::shape_inference::InferenceContext* context) {
-  i64 operation, mode, source;
-  TF_RETURN_IF_ERROR(context->GetAttr("operation", &operation));
-  TF_RETURN_IF_ERROR(context->GetAttr("mode", &mode));
-  TF_RETURN_IF_ERROR(context->GetAttr("source", &source));
-  tf::shape_inference::ShapeHandle x, leading, features, output;
-  TF_RETURN_IF_ERROR(context->WithRankAtLeast(context->input(kX), leading_axes(source), &x));
-  TF_RETURN_IF_ERROR(context->Subshape(x, leading_axes(source), &features));
-  TF_RETURN_IF_ERROR(context->MakeShapeFromShapeTensor(kShape, &leading));
-  TF_RETURN_IF_ERROR(context->Concatenate(leading, features, &output));
-  context->set_output(0, output);
-  context->set_output(1, operation == kPool && is_extreme(mode) ? output : context->Vector(0));
+Status infer_shapes(tf::shape_inference::InferenceContext* context) {
+  tf::shape_inference::ShapeHandle shape;
+  TF_RETURN_IF_ERROR(context->MakeShapeFromShapeTensor(kShape, &shape));
+  context->set_output(0, shape);
+  for (int i = 1; i < context->num_outputs(); ++i) context->set_output(i, context->UnknownShape());
   return absl::OkStatus();
 }
 
-// Describes one side. Returns its batch, or -1 if `index` does not fit `shape`.
-i64 describe(i64 form, const tf::TensorShape& shape, const tf::Tensor& index, Layout* layout) {
-  const Kind kind = kind_of(form);
-  const bool padded = leading_axes(form) == 2, time_major = form & kTimeMajor;
-  const i64 capacity = shape.dim_size(padded && !time_major), count = index.NumElements();
-  const i64 batch = shape.dim_size(padded && time_major);
-  *layout = {form, capacity, tf::DataTypeSize(index.dtype())};
-  if ((padded ? batch * capacity : capacity) > INT32_MAX) return -1;
-  const bool is_bool = index.dtype() == tf::DT_BOOL;
-  switch (kind) {
-    case kLengths:
-      return !is_bool && count == batch ? batch : -1;
-    case kMask:
-      return is_bool && index.shape() == tf::TensorShape({shape.dim_size(0), shape.dim_size(1)})
-                 ? batch
-                 : -1;
-    case kOffsets:
-      return is_bool ? -1 : count - 1;
-    case kTable:
-      return index.dtype() == tf::DT_INT32 && count == capacity ? 1 : -1;
-    default:
-      return batch;
-  }
+Status require(bool fits, const tf::TensorShape& data, const tf::TensorShape& other) {
+  if (fits) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat(
+      "keras_seqops: the lengths, mask or offsets must fit the data, which may hold at most "
+      "2**31 - 1 steps; received shapes ",
+      data.DebugString(), " and ", other.DebugString()));
 }
 
 Real real_of(tf::DataType dtype) {
@@ -78,9 +54,159 @@ Real real_of(tf::DataType dtype) {
   }
 }
 
+const void* data_of(const tf::Tensor& tensor) { return tensor.tensor_data().data(); }
+Integers integers_of(const tf::Tensor& x) { return {data_of(x), x.dtype() == tf::DT_INT64}; }
+
+template <class Enum>
+Status read_enum(tf::OpKernelConstruction* op, const std::string& name, Enum last, Enum* value) {
+  i64 number;
+  TF_RETURN_IF_ERROR(op->GetAttr(name, &number));
+  if (number < 0 || number > last) return absl::InvalidArgumentError("Unknown " + name);
+  *value = static_cast<Enum>(number);
+  return absl::OkStatus();
+}
+
+Status read_layout(tf::OpKernelConstruction* op, const std::string& name, Layout* layout) {
+  TF_RETURN_IF_ERROR(op->GetAttr(name + "_time_major", &layout->time_major));
+  TF_RETURN_IF_ERROR(op->GetAttr(name + "_backwards", &layout->backwards));
+  TF_RETURN_IF_ERROR(op->GetAttr(name + "_in_range", &layout->in_range));
+  return read_enum(op, name + "_kind", kTable, &layout->kind);
+}
+
+// A tensor as its layout sees it.
+struct Seen {
+  i64 batch;
+  tf::TensorShape row;
+};
+
+// Completes `layout` from the shape of its data, and from its index and skip at input `first`.
+Status bind(tf::OpKernelContext* op, int first, const tf::TensorShape& shape, Layout* layout,
+            Seen* seen) {
+  const tf::Tensor &index = op->input(first), &skip = op->input(first + 1);
+  const bool padded = layout->kind <= kMask, is_bool = index.dtype() == tf::DT_BOOL;
+  TF_RETURN_IF_ERROR(require(shape.dims() >= 1 + padded, shape, index.shape()));
+  const i64 count = index.NumElements();
+  layout->time_major &= padded;
+  layout->capacity = shape.dim_size(padded && !layout->time_major);
+  *seen = {shape.dim_size(layout->time_major), shape};
+  seen->row.RemoveDimRange(0, 1 + padded);
+  bool fits = (padded ? seen->batch : 1) * layout->capacity <= INT32_MAX;
+  if (layout->kind == kLengths) {
+    fits &= !is_bool && count == seen->batch;
+    layout->lengths = integers_of(index);
+  } else if (layout->kind == kMask) {
+    fits &= is_bool && index.shape() == tf::TensorShape({shape.dim_size(0), shape.dim_size(1)});
+    layout->mask = static_cast<const unsigned char*>(data_of(index));
+  } else if (layout->kind == kOffsets) {
+    fits &= !is_bool && count > 0;
+    layout->offsets = integers_of(index);
+    seen->batch = count - 1;
+  } else if (layout->kind == kTable) {
+    fits &= !is_bool && count == layout->capacity;
+    layout->table = integers_of(index);
+    seen->batch = 1;
+  }
+  if (skip.dims() == 1) {
+    fits &= skip.NumElements() == seen->batch;
+    layout->skip = integers_of(skip);
+  }
+  return require(fits, shape, index.shape());
+}
+
+// For the side of a reduction that has a row for each sequence.
+Status require_row_each(const tf::TensorShape& shape, const Seen& steps) {
+  tf::TensorShape expected = steps.row;
+  TF_RETURN_IF_ERROR(expected.InsertDimWithStatus(0, steps.batch));
+  return require(shape == expected, expected, shape);
+}
+
+// Each family reads its attributes once, and binds its tensors for each call.
+
+Status read(tf::OpKernelConstruction* op, Move* call) {
+  TF_RETURN_IF_ERROR(read_layout(op, "source", &call->source));
+  TF_RETURN_IF_ERROR(read_layout(op, "target", &call->target));
+  TF_RETURN_IF_ERROR(op->GetAttr("fill", &call->fill));
+  return op->GetAttr("keep", &call->keep);
+}
+
+Status bind(tf::OpKernelContext* op, const tf::TensorShape& output, Move* call, Seen* seen) {
+  const tf::TensorShape& input = op->input(kInput).shape();
+  Seen target;
+  TF_RETURN_IF_ERROR(bind(op, kFirstLayout, input, &call->source, seen));
+  TF_RETURN_IF_ERROR(bind(op, kAfterOneLayout, output, &call->target, &target));
+  const bool alike = seen->batch == target.batch && seen->row == target.row &&
+                     (call->source.kind == kTable) == (call->target.kind == kTable);
+  return require(alike && (!call->keep || input == output), input, output);
+}
+
+Status read(tf::OpKernelConstruction* op, Pool* call) {
+  TF_RETURN_IF_ERROR(read_layout(op, "layout", &call->layout));
+  return read_enum(op, "mode", kLogsumexp, &call->mode);
+}
+
+Status bind(tf::OpKernelContext* op, const tf::TensorShape& output, Pool* call, Seen* seen) {
+  TF_RETURN_IF_ERROR(bind(op, kFirstLayout, op->input(kInput).shape(), &call->layout, seen));
+  const bool has_winners = call->mode == kMax || call->mode == kMin;
+  tf::Tensor* winners;
+  TF_RETURN_IF_ERROR(op->allocate_output(1, has_winners ? output : tf::TensorShape({0}), &winners));
+  call->winners = static_cast<i32*>(winners->data());
+  return require_row_each(output, *seen);
+}
+
+Status read(tf::OpKernelConstruction* op, Spread* call) {
+  TF_RETURN_IF_ERROR(read_layout(op, "layout", &call->layout));
+  const bool divides = real_of(op->input_type(kInput)) != kNotReal;
+  return read_enum(op, "mode", divides ? kSqrt : kSum, &call->mode);
+}
+
+Status bind(tf::OpKernelContext* op, const tf::TensorShape& output, Spread* call, Seen* seen) {
+  TF_RETURN_IF_ERROR(bind(op, kFirstLayout, output, &call->layout, seen));
+  return require_row_each(op->input(kInput).shape(), *seen);
+}
+
+Status read(tf::OpKernelConstruction* op, Route* call) {
+  return read_layout(op, "layout", &call->layout);
+}
+
+Status bind(tf::OpKernelContext* op, const tf::TensorShape& output, Route* call, Seen* seen) {
+  const tf::Tensor& winners = op->input(kAfterOneLayout);
+  call->winners = static_cast<const i32*>(data_of(winners));
+  TF_RETURN_IF_ERROR(bind(op, kFirstLayout, output, &call->layout, seen));
+  TF_RETURN_IF_ERROR(require_row_each(winners.shape(), *seen));
+  return require_row_each(op->input(kInput).shape(), *seen);
+}
+
+template <class SoftmaxOrGradient>
+Status read(tf::OpKernelConstruction* op, SoftmaxOrGradient* call) {
+  TF_RETURN_IF_ERROR(read_layout(op, "layout", &call->layout));
+  return op->GetAttr("log", &call->log);
+}
+
+Status bind(tf::OpKernelContext* op, const tf::TensorShape& output, Softmax* call, Seen* seen) {
+  const tf::TensorShape& input = op->input(kInput).shape();
+  TF_RETURN_IF_ERROR(require(input == output, input, output));
+  return bind(op, kFirstLayout, output, &call->layout, seen);
+}
+
+Status bind(tf::OpKernelContext* op, const tf::TensorShape& output, SoftmaxGradient* call,
+            Seen* seen) {
+  const tf::Tensor& cotangent = op->input(kAfterOneLayout);
+  const tf::TensorShape& input = op->input(kInput).shape();
+  call->cotangent = data_of(cotangent);
+  TF_RETURN_IF_ERROR(require(input == output && input == cotangent.shape(), input, output));
+  return bind(op, kFirstLayout, output, &call->layout, seen);
+}
+
+Status read(tf::OpKernelConstruction*, RunningMax*) { return absl::OkStatus(); }
+
+Status bind(tf::OpKernelContext* op, const tf::TensorShape& output, RunningMax*, Seen* seen) {
+  seen->batch = output.num_elements();
+  return require(op->input(kInput).shape() == output, op->input(kInput).shape(), output);
+}
+
 // Each of the pool's threads takes the next task, so that skewed lengths leave none idle.
-void run_on_pool(void* context, i64 tasks, void (*task)(void*, i64), void* argument) {
-  auto* pool = static_cast<tf::thread::ThreadPool*>(context);
+void run_on_pool(const Context* context, i64 tasks, void (*task)(void*, i64), void* argument) {
+  auto* pool = static_cast<tf::thread::ThreadPool*>(context->pool);
   std::atomic<i64> next{0};
   pool->TransformRangeConcurrently(1, std::min<i64>(tasks, pool->NumThreads()), [&](i64, i64) {
     for (i64 i = next++; i < tasks; i = next++) task(argument, i);
@@ -88,134 +214,94 @@ void run_on_pool(void* context, i64 tasks, void (*task)(void*, i64), void* argum
 }
 
 struct OnCpu {
-  static i64 run(tf::OpKernelContext* context, Call* call) {
-    call->parallel = run_on_pool;
-    call->context = context->device()->tensorflow_cpu_worker_threads()->workers;
-    return seqops_run_cpu(call);
+  static void lend(tf::OpKernelContext* op, Context* context) {
+    context->parallel = run_on_pool;
+    context->pool = op->device()->tensorflow_cpu_worker_threads()->workers;
   }
   static const char* explain(int) { return "unknown error"; }
 };
 
 #ifdef SEQOPS_CUDA
 struct OnGpu {
-  static i64 run(tf::OpKernelContext* context, Call* call) {
-    call->context = context->op_device_context()->stream()->platform_specific_handle().stream;
-    return seqops_run_cuda(call);
+  static void lend(tf::OpKernelContext* op, Context* context) {
+    context->stream = op->op_device_context()->stream()->platform_specific_handle().stream;
   }
   static const char* explain(int error) { return seqops_cuda_error(error); }
 };
 #endif
 
-template <class Device>
-class RowsOp : public tf::OpKernel {
+template <class Call, class Device, int (*kRun)(const Call*, const Context*),
+          i64 (*kScratch)(const Call*)>
+class Op : public tf::OpKernel {
  public:
-  explicit RowsOp(tf::OpKernelConstruction* context) : OpKernel(context) {
-    OP_REQUIRES_OK(context, context->GetAttr("operation", &plan_.operation));
-    OP_REQUIRES_OK(context, context->GetAttr("mode", &plan_.mode));
-    OP_REQUIRES_OK(context, context->GetAttr("source", &plan_.source.form));
-    OP_REQUIRES_OK(context, context->GetAttr("target", &plan_.target.form));
-    OP_REQUIRES_OK(context, context->GetAttr("fill", &plan_.fill));
-    OP_REQUIRES_OK(context, context->GetAttr("keep", &plan_.keep));
-  }
+  explicit Op(tf::OpKernelConstruction* op) : OpKernel(op) { OP_REQUIRES_OK(op, read(op, &call_)); }
 
-  void Compute(tf::OpKernelContext* context) override {
-    const tf::Tensor &x = context->input(kX), &extra = context->input(kExtra);
-    Call call = plan_;
-    const int source_axes = leading_axes(call.source.form);
+  void Compute(tf::OpKernelContext* op) override {
+    const tf::Tensor &input = op->input(kInput), &sizes = op->input(kShape);
     tf::TensorShape shape;
-    OP_REQUIRES_OK(context, tf::TensorShapeUtils::MakeShape(context->input(kShape).flat<i32>().data(),
-                                                            context->input(kShape).NumElements(),
-                                                            &shape));
-    OP_REQUIRES(context, x.dims() >= source_axes && shape.dims() == leading_axes(call.target.form),
-                mismatch(context));
-    call.columns = 1;
-    for (int axis = source_axes; axis < x.dims(); ++axis) {
-      OP_REQUIRES_OK(context, shape.AddDimWithStatus(x.dim_size(axis)));
-      call.columns *= x.dim_size(axis);
+    OP_REQUIRES_OK(
+        op, tf::TensorShapeUtils::MakeShape(sizes.flat<i32>().data(), sizes.NumElements(), &shape));
+    Call call = call_;
+    Seen seen;
+    OP_REQUIRES_OK(op, bind(op, shape, &call, &seen));
+    tf::Tensor *output, scratch;
+    OP_REQUIRES_OK(op, op->allocate_output(0, shape, &output));
+    call.rows = {seen.batch, seen.row.num_elements(), tf::DataTypeSize(input.dtype()),
+                 real_of(input.dtype())};
+    call.input = data_of(input);
+    call.output = static_cast<decltype(call.output)>(output->data());
+
+    Context context{};
+    if (const i64 bytes = kScratch(&call)) {
+      OP_REQUIRES_OK(op, op->allocate_temp(tf::DT_UINT8, {bytes}, &scratch));
+      context.scratch = scratch.data();
     }
-    call.batch = describe(call.source.form, x.shape(), context->input(kSourceIndex), &call.source);
-    const i64 target_batch =
-        describe(call.target.form, shape, context->input(kTargetIndex), &call.target);
-    call.real = real_of(x.dtype());
-    call.element_bytes = tf::DataTypeSize(x.dtype());
-
-    const bool skips = (call.source.form | call.target.form) & kSkips;
-    const bool routes = call.operation == kSpread && is_extreme(call.mode);
-    const bool only_moves = call.operation == kMove || (call.operation == kSpread && !call.mode);
-    OP_REQUIRES(context,
-                call.batch >= 0 && call.batch == target_batch &&
-                    (only_moves || call.real != kNotReal) &&
-                    context->input(kOther).shape() == x.shape() &&
-                    ((!call.keep && call.operation < kSoftmax) || shape == x.shape()) &&
-                    (!skips || extra.NumElements() == call.batch) &&
-                    (!routes || extra.shape() == x.shape()),
-                mismatch(context));
-
-    tf::Tensor *output, *winners;
-    const bool has_winners = call.operation == kPool && is_extreme(call.mode);
-    OP_REQUIRES_OK(context, context->allocate_output(0, shape, &output));
-    OP_REQUIRES_OK(context, context->allocate_output(1, has_winners ? shape : tf::TensorShape({0}),
-                                                     &winners));
-    call.source_index = context->input(kSourceIndex).tensor_data().data();
-    call.target_index = context->input(kTargetIndex).tensor_data().data();
-    call.input = x.tensor_data().data();
-    call.other = context->input(kOther).tensor_data().data();
-    call.extra = reinterpret_cast<const i32*>(extra.tensor_data().data());
-    call.output = output->data();
-    call.winners = static_cast<i32*>(winners->data());
-
-    i64 result = Device::run(context, &call);
-    if (result > 0) {
-      tf::Tensor scratch;
-      OP_REQUIRES_OK(context, context->allocate_temp(tf::DT_UINT8, {result}, &scratch));
-      call.scratch = scratch.data();
-      call.scratch_bytes = result;
-      result = Device::run(context, &call);
-    }
-    OP_REQUIRES(context, result == 0, absl::InternalError(Device::explain(-result)));
+    Device::lend(op, &context);
+    const int error = kRun(&call, &context);
+    OP_REQUIRES(op, error == 0, absl::InternalError(Device::explain(error)));
   }
 
  private:
-  static absl::Status mismatch(tf::OpKernelContext* context) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        "keras_seqops: the lengths, mask or offsets must fit the data, which may hold at most "
-        "2**31 - 1 steps; received data of shape ",
-        context->input(kX).shape().DebugString(), " described by shapes ",
-        context->input(kSourceIndex).shape().DebugString(), " and ",
-        context->input(kTargetIndex).shape().DebugString()));
-  }
-
-  Call plan_{};
+  Call call_{};
 };
 
 }  // namespace
 
-REGISTER_OP("SeqopsRows")
-    .Input("x: T")
-    .Input("other: T")
-    .Input("source_index: S")
-    .Input("target_index: U")
-    .Input("extra: int32")
-    .Input("shape: int32")
-    .Output("output: T")
-    .Output("winners: int32")
-    .Attr("operation: int")
-    .Attr("mode: int")
-    .Attr("source: int")
-    .Attr("target: int")
-    .Attr("fill: int")
-    .Attr("keep: int")
-    .Attr(
-        "T: {bool, int8, int16, int32, int64, uint8, uint16, uint32, uint64, half, bfloat16, "
-        "float, double}")
-    .Attr("S: {bool, int32, int64}")
-    .Attr("U: {bool, int32, int64}")
-    .SetShapeFn(infer_shapes);
+#define REALS "half, bfloat16, float, double"
+#define ANY "bool, int8, int16, int32, int64, uint8, uint16, uint32, uint64, " REALS
+#define FAMILY(name, types) \
+  REGISTER_OP("Seqops" name).Input("input: T").Input("shape: int32").Attr("T: {" types "}")
+// A layout that has no index, or no skip, gets a scalar for it.
+#define LAYOUT(name)                                   \
+  Input(name "_index: T" name "_index")                \
+      .Input(name "_skip: T" name "_skip")             \
+      .Attr("T" name "_index: {bool, int32, int64}")   \
+      .Attr("T" name "_skip: {int32, int64}")          \
+      .Attr(name "_kind: int")                         \
+      .Attr(name "_time_major: bool")                  \
+      .Attr(name "_backwards: bool")                   \
+      .Attr(name "_in_range: bool")
+#define OUTPUT(type) Output("output: " type).SetShapeFn(infer_shapes)
 
-REGISTER_KERNEL_BUILDER(Name("SeqopsRows").Device(tf::DEVICE_CPU), RowsOp<OnCpu>);
+FAMILY("Move", ANY).LAYOUT("source").LAYOUT("target")
+    .Attr("fill: int").Attr("keep: bool").OUTPUT("T");
+FAMILY("Pool", REALS).LAYOUT("layout").Attr("mode: int").OUTPUT("T").Output("winners: int32");
+FAMILY("Spread", ANY).LAYOUT("layout").Attr("mode: int").OUTPUT("T");
+FAMILY("Route", REALS).LAYOUT("layout").Input("winners: int32").OUTPUT("T");
+FAMILY("Softmax", REALS).LAYOUT("layout").Attr("log: bool").OUTPUT("T");
+FAMILY("SoftmaxGradient", REALS).LAYOUT("layout").Input("cotangent: T")
+    .Attr("log: bool").OUTPUT("T");
+FAMILY("RunningMax", "int32, int64").OUTPUT("int32");
+
+#define REGISTER_ON(DEVICE, Place, device, Call, name)                                      \
+  REGISTER_KERNEL_BUILDER(Name("Seqops" #Call).Device(tf::DEVICE).HostMemory("shape"),      \
+                          Op<Call, Place, seqops_##device##_##name,                         \
+                             seqops_##device##_##name##_scratch>);
+#define REGISTER_CPU(Call, name) REGISTER_ON(DEVICE_CPU, OnCpu, cpu, Call, name)
+SEQOPS_FAMILIES(REGISTER_CPU)
 #ifdef SEQOPS_CUDA
-REGISTER_KERNEL_BUILDER(Name("SeqopsRows").Device(tf::DEVICE_GPU).HostMemory("shape"),
-                        RowsOp<OnGpu>);
+#define REGISTER_GPU(Call, name) REGISTER_ON(DEVICE_GPU, OnGpu, cuda, Call, name)
+SEQOPS_FAMILIES(REGISTER_GPU)
 #endif
 
 }  // namespace seqops

@@ -1,10 +1,10 @@
-"""What the ops ask of a backend, written in `keras.ops`.
+"""The array functions of the portable path, written in `keras.ops`.
 
-A backend overrides a method only where this form is slow, loses precision or does not export.
+A backend overrides one only where this form is slow, loses precision or does not export.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any, Literal
 
 import keras
 import numpy as np
@@ -12,13 +12,11 @@ from keras import ops
 
 from keras_seqops._layout import INT32_MAX, Size, Tensor
 
-Function = TypeVar("Function", bound=Callable[..., Any])
-Map = Callable[..., Tensor]
+Extreme = Literal["max", "min"]
+Combination = Literal["sum", "max", "min"]
 
 
-class Backend:
-    name: str = keras.config.backend()
-
+class Arrays:
     # Looking at tensors
 
     is_tensor = staticmethod(ops.is_tensor)
@@ -32,11 +30,7 @@ class Backend:
 
     def shape(self, x: Tensor) -> tuple[Size, ...]:
         """The shape to compute with."""
-        return ops.shape(x)
-
-    def are_ready(self, x: Any, index: Any) -> bool:
-        """Whether both are eager tensors that `convert` would leave as they are. May say no."""
-        return False
+        return ops.shape(x) if any(size is None for size in x.shape) else tuple(x.shape)
 
     def has_64_bits(self) -> bool:
         return not hasattr(keras.config, "x64_mode") or keras.config.x64_mode() != "off"
@@ -45,23 +39,27 @@ class Backend:
         """A list or number as an array that can be inspected."""
         return np.asarray(value)
 
-    def host_values(self, x: Tensor, wait: bool) -> np.ndarray | None:
-        """The values of `x`, or None if it is traced, or on a device and we may not `wait`."""
-        return ops.convert_to_numpy(x)
+    def with_shape(self, x: Tensor, shape: Sequence[Size]) -> Tensor:
+        """`x`. If sizes that are unknown while tracing differ from `shape`, the program fails."""
+        known = None not in self.static_shape(x) and all(isinstance(size, int) for size in shape)
+        return x if known else self.reshape(x, shape)
 
-    def check_when_run(self, rule: Callable[..., None], name: str, values: Sequence[Any]) -> None:
-        """Has a traced program call `rule(name, *arrays)` each time it runs, if it can."""
+    # Indices
 
-    def exact_size(self, size: Tensor) -> Size | None:
-        """A computed size as a dimension, or None under a compiler that needs static shapes."""
-        return int(size)
+    @property
+    def index_dtype(self) -> str:
+        """The dtype to compute row numbers in. They always fit int32."""
+        return "int32"
 
-    def under_xla(self) -> bool:
-        return False
+    def as_index(self, x: Any) -> Any:
+        """An integer tensor or a size, ready for arithmetic with other indices."""
+        return self.cast(x, self.index_dtype) if self.is_tensor(x) else x
 
-    def infers_shapes_only(self, x: Tensor) -> bool:
-        """Whether `x` is a stand-in that Keras passes through a model to build it."""
-        return False
+    def arange(self, size: Size, dtype: str | None = None) -> Tensor:
+        return ops.arange(size, dtype=dtype or self.index_dtype)
+
+    def indices(self, shape: Sequence[Size], value: int) -> Tensor:
+        return self.full(shape, value, self.index_dtype)
 
     # Making tensors
 
@@ -71,33 +69,8 @@ class Backend:
     def constant(self, value: Any, dtype: str) -> Tensor:
         return self.convert(np.asarray(value, dtype), dtype)
 
-    def arange(self, size: Size) -> Tensor:
-        return ops.arange(size, dtype="int32")
-
     def full(self, shape: Sequence[Size], value: Any, dtype: str) -> Tensor:
         return self.broadcast_to(self.constant(value, dtype), shape)
-
-    # Transformations
-
-    def as_written(self, function: Function) -> Function:
-        """Keeps a tracer from rewriting the Python of `function` and of all that it calls."""
-        return function
-
-    def fused(self, function: Callable[..., Tensor], *arguments: Any) -> Tensor:
-        """Calls `function`, as one program where that beats running it op by op."""
-        return function(*arguments)
-
-    def with_gradient(self, function: Map, gradient: Map, x: Tensor, *arguments: Any) -> Tensor:
-        """`y = function(x, *arguments)`. For autodiff, may use `gradient(dy, y, *arguments)`."""
-        return function(x, *arguments)
-
-    def linear(self, forward: Map, adjoint: Map, x: Tensor, *arguments: Any) -> Tensor:
-        """The same for a linear map, where each direction is the gradient of the other."""
-
-        def gradient(cotangent: Tensor, _: Tensor, *arguments: Any) -> Tensor:
-            return self.linear(adjoint, forward, cotangent, *arguments)
-
-        return self.with_gradient(forward, gradient, x, *arguments)
 
     # Elementwise and shape operations
 
@@ -106,6 +79,7 @@ class Backend:
     clip = staticmethod(ops.clip)
     concatenate = staticmethod(ops.concatenate)
     exp = staticmethod(ops.exp)
+    log = staticmethod(ops.log)
     expand_dims = staticmethod(ops.expand_dims)
     reshape = staticmethod(ops.reshape)
     squeeze = staticmethod(ops.squeeze)
@@ -143,38 +117,34 @@ class Backend:
             return (valid & x) | (~valid & other)
         return self.where(valid, x, other)
 
-    # Gathers. Every index is in range. Rows that are not `valid` are zeros.
+    # Gathers. Every index is in range.
 
     def take(self, x: Tensor, index: Tensor, axis: int = 0) -> Tensor:
         return ops.take(x, index, axis=axis)
 
-    def take_rows(self, x: Tensor, index: Tensor, valid: Tensor) -> Tensor:
-        return self.select(valid, self.take(x, index))
-
-    def take_padded(
-        self, x: Tensor, sequence: Tensor, position: Tensor, axis: int, valid: Tensor
-    ) -> Tensor:
-        """The rows of padded `x` at each pair of `sequence` and `position` in time."""
+    def flatten_steps(self, x: Tensor) -> Tensor:
         first, second, *features = self.shape(x)
-        outer, inner = (sequence, position) if axis == 1 else (position, sequence)
-        rows = self.reshape(x, (first * second, *features))
-        return self.take_rows(rows, outer * second + inner, valid)
+        return self.reshape(x, (first * second, *features))
 
-    def take_steps(self, x: Tensor, position: Tensor, axis: int, valid: Tensor) -> Tensor:
+    def take_padded(self, x: Tensor, sequence: Tensor, position: Tensor, axis: int) -> Tensor:
+        """The rows of padded `x` at each pair of `sequence` and `position` in time."""
+        outer, inner = (sequence, position) if axis == 1 else (position, sequence)
+        return self.take(self.flatten_steps(x), outer * self.as_index(self.shape(x)[1]) + inner)
+
+    def take_steps(self, x: Tensor, position: Tensor, axis: int) -> Tensor:
         """The same, where `position` is laid out like padded data of the same batch."""
         sequence = self.expand_dims(self.arange(self.shape(x)[1 - axis]), axis)
-        return self.take_padded(x, sequence, position, axis, valid)
+        return self.take_padded(x, sequence, position, axis)
 
     def invert_steps(self, order: Tensor, axis: int) -> Tensor:
         """The inverse of the permutation that `order` holds for each sequence."""
         first, second = shape = self.shape(order)
         sequence = self.expand_dims(self.arange(shape[1 - axis]), axis)
         position = self.broadcast_to(self.expand_dims(self.arange(shape[axis]), 1 - axis), shape)
-        row = sequence * second + order if axis == 1 else order * second + sequence
+        outer, inner = (sequence, order) if axis == 1 else (order, sequence)
         rows = first * second
-        inverse = ops.scatter(
-            self.reshape(row, (rows, 1)), self.reshape(position, (rows,)), (rows,)
-        )
+        row = self.cast(self.reshape(outer * self.as_index(second) + inner, (rows, 1)), "int32")
+        inverse = ops.scatter(row, self.reshape(position, (rows,)), (rows,))
         return self.reshape(inverse, shape)
 
     # Reductions
@@ -185,10 +155,10 @@ class Backend:
         return ops.cumsum(x, axis=axis)
 
     def offsets_from(self, lengths: Tensor) -> Tensor:
-        return self.cumsum(self.concatenate([self.full((1,), 0, "int32"), lengths], 0))
+        return self.cumsum(self.concatenate([self.indices((1,), 0), lengths], 0))
 
-    def extreme(self, x: Tensor, axis: int, mode: str) -> Tensor:
-        """The `"max"` or `"min"` along `axis`. An empty axis gives any value."""
+    def extreme(self, x: Tensor, axis: int, mode: Extreme) -> Tensor:
+        """Along `axis`. An empty axis gives any value."""
         return (ops.max if mode == "max" else ops.min)(self.at_least_one(x, axis), axis)
 
     def softmax(self, x: Tensor, axis: int) -> Tensor:
@@ -196,9 +166,13 @@ class Backend:
         weights = self.exp(x - peak)
         return weights / self.expand_dims(self.sum(weights, axis), axis)
 
-    def segment_reduce(self, x: Tensor, ids: Tensor, count: Size, mode: str) -> Tensor:
-        """The `"sum"`, `"max"` or `"min"` of rows by sorted `ids`, each below `count`."""
+    def segment_reduce(self, x: Tensor, ids: Tensor, count: Size, mode: Combination) -> Tensor:
+        """Combines rows by sorted `ids`, each below `count`."""
         return getattr(ops, f"segment_{mode}")(x, ids, count)
+
+    def segment_indices(self, x: Tensor, ids: Tensor, count: Size, mode: Combination) -> Tensor:
+        """The same for indices, which GPUs can do only in int32."""
+        return self.as_index(self.segment_reduce(self.cast(x, "int32"), ids, count, mode))
 
     def running_max(self, x: Tensor) -> Tensor:
         """Cumulative maximum of a vector. Each round looks eight times as far back."""
@@ -206,7 +180,7 @@ class Backend:
         position = self.expand_dims(self.arange(size), 1)
         reach = 1
         while reach < (size if isinstance(size, int) else INT32_MAX):
-            back = self.convert([min(i * reach, INT32_MAX) for i in range(8)], "int32")
+            back = self.convert([min(i * reach, INT32_MAX) for i in range(8)], self.index_dtype)
             x = self.extreme(self.take(x, self.clip(position - back, 0, INT32_MAX)), 1, "max")
             reach *= 8
         return x
@@ -223,8 +197,8 @@ class Backend:
             between = between * size
         top, left = max(-k, 0), max(k, 0)
         count = self.smallest(height - top, width - left)
-        step = self.arange(count)
-        middle = self.expand_dims(self.arange(between), 1)
+        step = self.arange(count, "int32")
+        middle = self.expand_dims(self.arange(between, "int32"), 1)
         index = ((step + top) * between + middle) * width + step + left
         before, after = shape[:axis1], shape[axis2 + 1 :]
         merged = self.reshape(x, (*before, height * between * width, *after))

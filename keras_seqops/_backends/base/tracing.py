@@ -1,0 +1,39 @@
+"""What is known of a tensor that may be traced, and of who traces it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+from keras import ops
+
+from keras_seqops._layout import Size, Tensor
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Tracing:
+    def host_values(self, x: Tensor, wait: bool) -> np.ndarray | None:
+        """The values of `x`, or None if it is traced, or on a device and we may not `wait`."""
+        return ops.convert_to_numpy(x)
+
+    def check_when_run(self, rule: Callable[..., None], name: str, values: Sequence[Any]) -> None:
+        """Has a traced program call `rule(name, *arrays)` each time it runs, if it can."""
+
+    def exact_size(self, size: Tensor) -> Size | None:
+        """A computed size as a dimension, or None under a compiler that needs static shapes."""
+        return int(size)
+
+    def under_xla(self) -> bool:
+        return False
+
+    def infers_shapes_only(self, x: Tensor) -> bool:
+        """Whether `x` is a stand-in that Keras passes through a model to build it."""
+        return False
+
+    def as_written(self, function: Function) -> Function:
+        """Keeps a tracer from rewriting the Python of `function` and of all that it calls."""
+        return function
+
+    def fused(self, function: Callable[..., Tensor], *arguments: Any) -> Tensor:
+        """Calls `function`, as one program where that beats running it op by op."""
+        return function(*arguments)

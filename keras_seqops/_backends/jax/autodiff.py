@@ -1,0 +1,40 @@
+"""Our rules in place of JAX's own, which scatter where we can gather."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from keras_seqops._backends import base
+from keras_seqops._backends.base.autodiff import Forward, Gradient
+from keras_seqops._backends.jax.tracing import join, split
+from keras_seqops._layout import Tensor
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
+def _run(forward: Forward, gradient: Gradient, static: tuple, arrays: list, operands: list) -> list:
+    return list(forward(join(static, arrays), *operands))
+
+
+@_run.defjvp
+def _jvp(forward: Forward, gradient: Gradient, static: tuple, primals: Any, tangents: Any) -> tuple:
+    # custom_vjp would rule out forward mode. So the tangent is the transpose of the rule, which
+    # reverse mode transposes back.
+    arrays, operands = primals
+    result, *byproducts = outputs = _run(forward, gradient, static, arrays, operands)
+    plan, kept = join(static, arrays), gradient.kept(operands, outputs)
+    transposed = jax.linear_transpose(lambda dy: list(gradient.rule(plan, dy, *kept)), result)
+    constant = [np.zeros(byproduct.shape, jax.dtypes.float0) for byproduct in byproducts]
+    return outputs, [*transposed(tangents[1]), *constant]
+
+
+class Autodiff(base.Autodiff):
+    def portable(
+        self, forward: Forward, gradient: Gradient, plan: Any, operands: Sequence[Tensor]
+    ) -> Tensor:
+        if not jnp.issubdtype(operands[0].dtype, jnp.inexact):
+            return forward(plan, *operands)[0]
+        return _run(forward, gradient, *split(plan), list(operands))[0]

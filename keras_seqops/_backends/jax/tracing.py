@@ -1,0 +1,51 @@
+"""Tracers and `jax.jit`."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from keras_seqops._backends import base
+from keras_seqops._layout import Size, Tensor
+
+
+def split(arguments: Any) -> tuple[tuple, list]:
+    """What is static in `arguments`, and their arrays."""
+    leaves, tree = jax.tree.flatten(arguments)
+    static = tuple(None if isinstance(leaf, jax.Array) else leaf for leaf in leaves)
+    # 0.0 equals -0.0, and the two must not share a program.
+    floats = tuple(leaf.hex() for leaf in static if isinstance(leaf, float))
+    arrays = [leaf if isinstance(leaf, jax.Array) else None for leaf in leaves]
+    return (tree, static, floats), arrays
+
+
+def join(static: tuple, arrays: list) -> Any:
+    tree, leaves, _ = static
+    return tree.unflatten([s if a is None else a for s, a in zip(leaves, arrays, strict=True)])
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
+def _call(function: Callable[..., Tensor], static: tuple, arrays: list) -> Tensor:
+    return function(*join(static, arrays))
+
+
+class Tracing(base.Tracing):
+    def host_values(self, x: Tensor, wait: bool) -> np.ndarray | None:
+        if isinstance(x, jax.core.Tracer) or not x.is_fully_addressable:
+            return None
+        on_host = all(device.platform == "cpu" for device in x.devices())
+        return np.asarray(x) if wait or on_host else None
+
+    def check_when_run(self, rule: Callable[..., None], name: str, values: Sequence[Any]) -> None:
+        jax.debug.callback(lambda *arrays: rule(name, *map(np.asarray, arrays)), *values)
+
+    def exact_size(self, size: Tensor) -> Size | None:
+        return None if isinstance(size, jax.core.Tracer) else int(size)
+
+    def under_xla(self) -> bool:
+        return True
+
+    def fused(self, function: Callable[..., Tensor], *arguments: Any) -> Tensor:
+        return _call(function, *split(arguments))

@@ -1,0 +1,7 @@
+"""Where TensorFlow departs from `base`."""
+
+from keras_seqops._backends.tensorflow.arrays import Arrays
+from keras_seqops._backends.tensorflow.autodiff import Autodiff
+from keras_seqops._backends.tensorflow.tracing import Tracing
+
+__all__ = ["Arrays", "Autodiff", "Tracing"]

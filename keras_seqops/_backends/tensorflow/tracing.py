@@ -1,0 +1,59 @@
+"""Graphs, XLA and devices."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from keras_seqops._backends import base
+from keras_seqops._backends.base.tracing import Function
+from keras_seqops._backends.tensorflow import private
+from keras_seqops._layout import Size, Tensor
+
+
+@functools.cache
+def sees_gpu() -> bool:
+    return bool(tf.config.get_visible_devices("GPU"))
+
+
+def on_gpu() -> bool:
+    """TensorFlow places an op on a GPU wherever its inputs are, unless a scope says otherwise."""
+    if not sees_gpu():
+        return False
+    if tf.executing_eagerly():
+        return "CPU" not in tf.zeros((0,)).device
+    return not private.in_dataset() and "CPU" not in tf.no_op().device.upper()
+
+
+def may_be_exported() -> bool:
+    """TensorFlow reuses traces, so an exporter or XLA may later get any graph but Keras's own."""
+    return not tf.executing_eagerly() and not private.in_keras_step()
+
+
+def takes_foreign_ops() -> bool:
+    """Whether a kernel or a callback may run here. XLA and exports can hold neither."""
+    return private.under_xla() is False and not private.exporter_on_stack()
+
+
+class Tracing(base.Tracing):
+    def host_values(self, x: Tensor, wait: bool) -> np.ndarray | None:
+        if not isinstance(x, tf.Tensor) or tf.is_symbolic_tensor(x):
+            return None
+        return x.numpy() if wait or "CPU" in private.memory_device(x) else None
+
+    def check_when_run(self, rule: Callable[..., None], name: str, values: Sequence[Any]) -> None:
+        if takes_foreign_ops():
+            tf.numpy_function(functools.partial(rule, name), list(values), [], stateful=True)
+
+    def exact_size(self, size: Tensor) -> Size | None:
+        if tf.executing_eagerly():
+            return int(size)
+        return None if self.under_xla() else tf.cast(size, tf.int32)
+
+    def under_xla(self) -> bool:
+        return bool(private.under_xla())
+
+    def as_written(self, function: Function) -> Function:
+        return tf.autograph.experimental.do_not_convert(function)  # converting takes seconds

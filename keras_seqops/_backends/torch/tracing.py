@@ -1,0 +1,72 @@
+"""Compilers, tracers and transforms."""
+
+import pkgutil
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.autograd import forward_ad
+
+from keras_seqops._backends import base
+from keras_seqops._backends.torch import private
+from keras_seqops._layout import Size, Tensor
+
+_checks_run = torch.zeros((), device="cpu")
+# Asking for an address to write to would carry out a lazy copy. Older versions know no other.
+address = getattr(torch.Tensor, "const_data_ptr", torch.Tensor.data_ptr)
+
+
+def _has_memory(x: Tensor) -> bool:
+    """Not so for what is traced, or for the zero and batched tensors that autograd makes."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return False
+    if type(x) not in (torch.Tensor, torch.nn.Parameter) or x.is_meta:
+        return False
+    try:
+        return address(x) != 0 or x.numel() == 0
+    except RuntimeError:
+        return False
+
+
+def runs_eagerly(operands: Sequence[Tensor]) -> bool:
+    """Whether they are known to be ordinary memory, with only reverse-mode autograd watching."""
+    return (
+        all(_has_memory(x) for x in operands)
+        and private.is_intercepted() is False
+        and all(forward_ad.unpack_dual(x).tangent is None for x in operands)
+    )
+
+
+def is_exporting() -> bool:
+    return torch.jit.is_tracing() or torch.compiler.is_exporting()
+
+
+@torch.library.custom_op("keras_seqops::check", mutates_args=["count"])
+def _check(rule: str, name: str, values: list[torch.Tensor], count: torch.Tensor) -> None:
+    pkgutil.resolve_name(rule)(name, *(value.cpu().numpy() for value in values))
+    count += 1  # a compiler drops a call that changes nothing
+
+
+class Tracing(base.Tracing):
+    def host_values(self, x: Tensor, wait: bool) -> np.ndarray | None:
+        if not ((wait or x.is_cpu) and _has_memory(x)) or private.is_intercepted():
+            return None
+        x = x.float() if x.dtype is torch.bfloat16 else x  # which NumPy lacks
+        try:
+            return x.numpy(force=x.requires_grad or not x.is_cpu)
+        except RuntimeError:  # under a transform that we could not see
+            return None
+
+    def check_when_run(self, rule: Callable[..., None], name: str, values: Sequence[Any]) -> None:
+        if torch.compiler.is_dynamo_compiling():
+            tensors = [torch.as_tensor(value).detach() for value in values]
+            _check(f"{rule.__module__}:{rule.__name__}", name, tensors, _checks_run)
+
+    def exact_size(self, size: Tensor) -> Size | None:
+        if torch.compiler.is_compiling() or size.is_meta:
+            return None
+        return size.long() if torch.jit.is_tracing() else int(size)
+
+    def infers_shapes_only(self, x: Tensor) -> bool:
+        return x.is_meta

@@ -1,0 +1,1 @@
+"""Compares each kernel and its gradient with the portable path, through the public ops."""

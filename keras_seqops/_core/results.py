@@ -1,0 +1,56 @@
+"""The pairs that ops return, and the shapes of results for a symbolic call."""
+
+from typing import NamedTuple
+
+import keras
+
+from keras_seqops._backends import arrays
+from keras_seqops._core.sequences import Sequences
+from keras_seqops._layout import Kind, Layout, Tensor, padded_shape
+
+
+class Padded(NamedTuple):
+    """`values` (batch, time, ...), padded at the end, and their int32 `lengths` (batch,)."""
+
+    values: Tensor
+    lengths: Tensor
+
+
+class Packed(NamedTuple):
+    """`values` (rows, ...) and int32 `offsets` (batch + 1,): where the sequences start and end."""
+
+    values: Tensor
+    offsets: Tensor
+
+
+def as_int32(indices: Tensor) -> Tensor:
+    return arrays.cast(indices, "int32")
+
+
+def paired(values: Tensor, layout: Layout) -> Padded | Packed:
+    return (Packed if layout.kind is Kind.OFFSETS else Padded)(values, as_int32(layout.tensor))
+
+
+def spec(shape: tuple[int | None, ...], dtype: str) -> Tensor:
+    return keras.KerasTensor(shape, dtype)
+
+
+def same_spec(given: Sequences) -> Tensor:
+    return spec(given.x.shape, given.dtype)
+
+
+def row_each_spec(given: Sequences) -> Tensor:
+    return spec((given.batch, *given.features), given.dtype)
+
+
+def offsets_spec(batch: int | None) -> Tensor:
+    return spec((None if batch is None else batch + 1,), "int32")
+
+
+def packed_spec(given: Sequences, rows: int | None) -> Packed:
+    return Packed(spec((rows, *given.features), given.dtype), offsets_spec(given.batch))
+
+
+def padded_spec(given: Sequences, width: int | None, axis: int) -> Padded:
+    shape = (*padded_shape(given.batch, width, axis), *given.features)
+    return Padded(spec(shape, given.dtype), spec((given.batch,), "int32"))
