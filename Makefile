@@ -7,24 +7,33 @@ export TF_CPP_MIN_LOG_LEVEL ?= 2
 PY = $(VENV)/bin/python
 CONSTRAINTS ?= tests/constraints.txt
 PYTEST = $(PY) -m pytest -q -p no:cacheprovider
-# Backend and kernel mode, the longest first, since two run at a time.
-RUNS ?= jax-off torch-off torch-always tensorflow-always tensorflow-off
+# Backend, kernel mode and precision. The longest come first, since two run at a time.
+RUNS ?= jax-off-default tensorflow-always-default tensorflow-off-x64 torch-always-default torch-off-x64
+OTHER_PRECISION = $(subst -was,-x64,$(subst -x64,-default,$(subst -default,-was,$(RUNS))))
+HAS_GPU = $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
+# The extras that let a backend use the GPU and build the CUDA kernels.
+FOR_GPU_tensorflow = $(VENV)/.has-tensorflow-cuda $(VENV)/.has-cuda
+FOR_GPU_torch = $(VENV)/.has-cuda
+ACTIVE_BACKEND = $(VENV)/.has-$(KERAS_BACKEND) $(if $(HAS_GPU),$(FOR_GPU_$(KERAS_BACKEND)))
 EVERYTHING = $(addprefix $(VENV)/.has-,tensorflow jax torch examples test)
 
-.PHONY: demo test test-slow test-install test-oldest test-keras-3.15 test-numpy test-cuda-build \
-	test-gpu benchmark lint kernels
+.PHONY: demo test test-slow test-precision test-install test-oldest test-keras-3.15 test-numpy \
+	test-cuda-build test-gpu benchmark lint kernels
 .PRECIOUS: $(VENV)/.has-%
 
-demo: $(VENV)/.has-$(KERAS_BACKEND) $(VENV)/.has-examples
+demo: $(ACTIVE_BACKEND) $(VENV)/.has-examples
 	-$(PY) -m keras_seqops build
 	$(PY) examples/japanese_vowels.py
 
 test: kernels
 	$(MAKE) -j2 --output-sync --no-print-directory $(addprefix pytest-,$(RUNS))
 
-# Exports, many devices, and the example's accuracy.
+# Builds, other processes, torch.compile, exports and the examples' accuracy.
 test-slow:
-	$(MAKE) test RUNS="tensorflow-always jax-off torch-always" ARGS="-m slow"
+	$(MAKE) test RUNS="torch-always-x64 tensorflow-always-x64 torch-off-x64 jax-off-x64" ARGS="-m slow"
+
+test-precision:
+	$(MAKE) test RUNS="$(OTHER_PRECISION)"
 
 test-install: $(VENV)/.has-torch $(VENV)/.has-test
 	KERAS_BACKEND=torch KERAS_SEQOPS_KERNELS=off $(PYTEST) -m install tests/deployment/test_install.py
@@ -35,23 +44,27 @@ test-oldest:
 test-keras-3.15:
 	$(MAKE) test VENV=.venv-keras-3.15 CONSTRAINTS=tests/constraints-keras-3.15.txt
 
-test-numpy: $(EVERYTHING) pytest-numpy-off
+test-numpy: $(EVERYTHING) pytest-numpy-off-x64
 
 # Fails, where `kernels` would go on without CUDA, unless nvcc builds the op and TensorFlow loads it.
 test-cuda-build: $(EVERYTHING) $(VENV)/.has-cuda
 	$(PY) -m keras_seqops build --arch 75
-	$(MAKE) pytest-tensorflow-always ARGS="tests/kernels/test_tensorflow.py -k cuda_build"
+	$(MAKE) pytest-tensorflow-always-x64 ARGS="tests/kernels -k cuda_build"
 
 # Needs a GPU, a torch built for it, and compute-sanitizer from the CUDA toolkit.
-test-gpu: kernels
+test-gpu: $(FOR_GPU_tensorflow) kernels
 	$(PY) -c "import torch; assert torch.cuda.is_available(), 'torch sees no GPU'"
-	$(MAKE) pytest-torch-always ARGS="tests/kernels -m 'large or not large'"
-	for tool in memcheck racecheck; do \
-		KERAS_BACKEND=torch KERAS_SEQOPS_KERNELS=always PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
+	$(PY) -c "import tensorflow as tf; assert tf.config.list_physical_devices('GPU'), 'TensorFlow sees no GPU'"
+	$(PY) -m keras_seqops check
+	$(MAKE) pytest-torch-always-x64 ARGS="tests/kernels -m 'not slow'"
+	$(MAKE) pytest-tensorflow-always-x64 ARGS="tests/kernels/test_parity.py tests/ops/test_against_reference.py"
+	for backend in torch tensorflow; do for tool in memcheck racecheck; do \
+		KERAS_BACKEND=$$backend KERAS_SEQOPS_KERNELS=always KERAS_X64_MODE=explicit_x64 \
+		PYTORCH_NO_CUDA_MEMORY_CACHING=1 TF_GPU_ALLOCATOR=cuda_malloc \
 		compute-sanitizer --tool $$tool --error-exitcode 1 $(PYTEST) tests/kernels/test_parity.py \
-		|| exit; done
+		|| exit; done; done
 
-benchmark: $(VENV)/.has-$(KERAS_BACKEND) $(VENV)/.has-benchmarks
+benchmark: $(ACTIVE_BACKEND) $(VENV)/.has-benchmarks
 	$(PY) -m keras_seqops build
 	$(PY) -m benchmarks $(ARGS)
 
@@ -66,7 +79,8 @@ kernels: $(EVERYTHING)
 # Two runs share the cores, where OpenMP's spinning would slow both.
 pytest-%: export OMP_WAIT_POLICY = passive
 pytest-%:
-	KERAS_BACKEND=$(word 1,$(subst -, ,$*)) KERAS_SEQOPS_KERNELS=$(word 2,$(subst -, ,$*)) $(PYTEST) $(ARGS)
+	KERAS_BACKEND=$(word 1,$(subst -, ,$*)) KERAS_SEQOPS_KERNELS=$(word 2,$(subst -, ,$*)) \
+		$(if $(findstring -x64,$*),KERAS_X64_MODE=explicit_x64) $(PYTEST) $(ARGS)
 
 $(PY):
 	$(PYTHON) -m venv $(VENV)

@@ -18,7 +18,8 @@ jobs:
         targets:
           - lint
           - test-cuda-build test
-          - test-slow test-numpy
+          - test-precision test-numpy
+          - test-slow
           - test-install
           - test-oldest
           - test-keras-3.15
