@@ -129,7 +129,7 @@ def test_a_concrete_function_that_already_holds_the_op_is_refused(tmp_path):
 
 @only("tensorflow")
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", SUFFIXES)
+@pytest.mark.parametrize("kind", ["onnx", "litert"])
 def test_an_export_made_beside_a_gpu(kind, tmp_path, monkeypatch):
     monkeypatch.setattr("keras_seqops._backends.tensorflow.tracing.sees_gpu", lambda: True)
     with kernels.use("off"):
@@ -153,3 +153,15 @@ def test_a_trace_that_was_called_before_the_exporter_came(dtype, row):
         model, _ = tf2onnx.convert.from_function(function, specs)
     (result,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, inputs)
     assert_same(result, np.multiply.outer([1.5, 3], np.ones(row)).astype(dtype))
+
+
+@only("tensorflow")
+@pytest.mark.slow
+def test_litert_with_static_shapes_which_its_delegate_takes_over(tmp_path):
+    x = keras.Input((5, 3), 4, name="x")
+    lengths = keras.Input((), 4, dtype="int32", name="lengths")
+    names = ["sequence_mask", "sequence_pool", "sequence_softmax", "sequence_last"]
+    model = keras.Model([x, lengths], [getattr(ops, name)(x, lengths) for name in names])
+    model.export(str(tmp_path / "model.tflite"), format="litert", verbose=False)
+    expected = [getattr(reference, name)(INPUTS["x"], lengths=INPUTS["lengths"]) for name in names]
+    assert_same(serve(tmp_path, tmp_path / "model.tflite")[0], tuple(expected), 1e-5)

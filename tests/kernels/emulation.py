@@ -22,7 +22,7 @@ def write_nvcc(path):
 case "$*" in
   --version) echo release 13.0 ;;
   --list-gpu-arch) echo compute_80; echo compute_90 ;;
-  *cuda.cu*) exec {compile_it} -o "${{@: -1}}" ;;
+  *"/cuda.cu "*) exec {compile_it} -o "${{@: -1}}" ;;
   *) for word; do [[ $word =~ ^-(ccbin|cudart|X|lcudart) ]] || words+=("$word"); done
      exec g++ {shlex.join(_CHECKS)} "${{words[@]}}" ;;
 esac

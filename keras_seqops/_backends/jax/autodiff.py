@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from keras_seqops._backends import base
 from keras_seqops._backends.base.autodiff import Forward, Gradient
@@ -27,7 +26,7 @@ def _jvp(forward: Forward, gradient: Gradient, static: tuple, primals: Any, tang
     result, *byproducts = outputs = _run(forward, gradient, static, arrays, operands)
     plan, kept = join(static, arrays), gradient.kept(operands, outputs)
     transposed = jax.linear_transpose(lambda dy: list(gradient.rule(plan, dy, *kept)), result)
-    constant = [np.zeros(byproduct.shape, jax.dtypes.float0) for byproduct in byproducts]
+    constant = [jax.custom_derivatives.zero_from_primal(part) for part in byproducts]
     return outputs, [*transposed(tangents[1]), *constant]
 
 

@@ -57,11 +57,12 @@ class Arrays(base.Arrays):
         if not (a.dtype.is_floating and tracing.may_be_exported()):
             return tf.where(condition, a, b)
         # tf2onnx multiplies by the condition, which lets NaN and inf through, unless that is a
-        # test for NaN and the data has at least 32 bits. A test of constants would be folded.
+        # test for one of them and the data has at least 32 bits. A test of constants would be
+        # folded, and LiteRT's division does not give NaN.
         wide = tf.float64 if a.dtype == tf.float64 else tf.float32
         sample = tf.math.is_nan(tf.cast(tf.reshape(a, [-1])[:1], tf.float32))
-        zero = tf.floor(tf.reduce_sum(tf.cast(sample, tf.float32)) / 2)
-        fails = tf.math.is_nan(zero / tf.cast(condition, tf.float32))
+        positive = 1 + tf.reduce_sum(tf.cast(sample, tf.float32))
+        fails = tf.math.is_inf(positive / tf.cast(condition, tf.float32))
         return tf.cast(tf.where(fails, tf.cast(b, wide), tf.cast(a, wide)), a.dtype)
 
     def select(self, valid: Tensor, x: Tensor, other: Any = 0) -> Tensor:
@@ -111,7 +112,7 @@ class Arrays(base.Arrays):
             return self.as_index(tf.clip_by_value(best, -(2.0**31), INT32_MAX + 1.0 - 65536))
 
         x = self.as_index(x)
-        low = x % 65536
+        low = (x % 65536 + 65536) % 65536  # tf2onnx gives a remainder the sign of `x`
         high = of_half(x - low)
         low = self.select(x - low == tf.gather(high, ids), low, 0 if mode == "max" else 65535)
         return tf.cast(high + of_half(low), tf.int32)
