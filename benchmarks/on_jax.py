@@ -78,6 +78,28 @@ def _logits(x: Tensor, i: Indices, n: Sizes) -> Tensor:
     return _where(i.lengths, n, x.astype("float32"), -jnp.inf)
 
 
+def _weighted(x: Tensor, i: Indices, n: Sizes) -> Tensor:
+    weights = _where(i.lengths, n, i.weights[..., None])
+    return ((_where(i.lengths, n, x) * weights).sum(1) / weights.sum(1)).astype(x.dtype)
+
+
+def _std(x: Tensor, i: Indices, n: Sizes) -> Tensor:
+    wide = x.astype("float32")
+    mean = _mean(_where(i.lengths, n, wide).sum(1), i, wide)
+    variance = _mean((_where(i.lengths, n, wide - mean[:, None]) ** 2).sum(1), i, wide)
+    return jnp.sqrt(variance + 1e-30).astype(x.dtype)
+
+
+def _truncate(x: Tensor, i: Indices, n: Sizes) -> Tensor:
+    n, first = n._replace(time=n.limit), jnp.maximum(i.lengths - n.limit, 0)
+    return _where(i.lengths, n, _along(x, _shifted(first, n, x.shape[1])))
+
+
+def _to_mask(x: Tensor, i: Indices, n: Sizes) -> Tensor:
+    rows = i.offsets[:-1, None] + i.left.cumsum(1) - 1
+    return jnp.where(i.left[..., None], x[jnp.maximum(rows, 0)], 0)
+
+
 STOCK: dict[str, dict[str, Callable[[Tensor, Indices, Sizes], Tensor]]] = {
     "mask": {"where": lambda x, i, n: _where(i.lengths, n, x)},
     "last": {
@@ -109,6 +131,22 @@ STOCK: dict[str, dict[str, Callable[[Tensor, Indices, Sizes], Tensor]]] = {
             x.dtype
         ),
     },
+    "log-softmax": {
+        "nn.log_softmax": lambda x, i, n: _where(
+            i.lengths, n, jax.nn.log_softmax(_logits(x, i, n), 1)
+        ).astype(x.dtype)
+    },
+    "weighted pool": {"where": _weighted},
+    "std pool": {"two passes": _std},
+    "logsumexp pool": {
+        "nn.logsumexp": lambda x, i, n: jax.nn.logsumexp(_logits(x, i, n), 1).astype(x.dtype)
+    },
+    "shift": {
+        "pad": lambda x, i, n: _where(i.lengths, n, jnp.pad(x[:, :-1], [(0, 0), (1, 0), (0, 0)]))
+    },
+    "truncate": {"take_along_axis": _truncate},
+    "unpack to mask": {"indexing": _to_mask},
+    "pack runs": {"nonzero": lambda x, i, n: x[jnp.nonzero(i.ids, size=n.rows)]},
 }
 NOT_COMPILABLE = ()
 OWN = {

@@ -85,13 +85,51 @@ def _mean(total: Tensor, i: Indices, like: Tensor) -> Tensor:
 
 
 def _softmax(x: Tensor, i: Indices, n: Sizes) -> Tensor:
-    logits = _where(i.lengths, n, tf.cast(x, "float32"), -float("inf"))
+    logits = _logits(x, i, n)
     weights = tf.exp(logits - tf.stop_gradient(tf.reduce_max(logits, 1, keepdims=True)))
     return tf.cast(weights / tf.reduce_sum(weights, 1, keepdims=True), x.dtype)
 
 
 def _ragged(x: Tensor, i: Indices) -> Tensor:
     return tf.RaggedTensor.from_row_splits(x, i.offsets, validate=False)
+
+
+def _logits(x: Tensor, i: Indices, n: Sizes) -> Tensor:
+    return _where(i.lengths, n, tf.cast(x, "float32"), -float("inf"))
+
+
+def _log_softmax(x: Tensor, i: Indices, n: Sizes) -> Tensor:
+    logits = _logits(x, i, n)
+    return tf.cast(_where(i.lengths, n, logits - tf.reduce_logsumexp(logits, 1, True)), x.dtype)
+
+
+def _weighted(x: Tensor, i: Indices, n: Sizes) -> Tensor:
+    weights = _where(i.lengths, n, i.weights[..., None])
+    total = tf.reduce_sum(tf.cast(_where(i.lengths, n, x), "float32") * weights, 1)
+    return tf.cast(total / tf.reduce_sum(weights, 1), x.dtype)
+
+
+def _std(x: Tensor, i: Indices, n: Sizes) -> Tensor:
+    wide = tf.cast(x, "float32")
+    mean = _mean(tf.reduce_sum(_where(i.lengths, n, wide), 1), i, wide)
+    squares = tf.square(_where(i.lengths, n, wide - mean[:, None]))
+    return tf.cast(tf.sqrt(_mean(tf.reduce_sum(squares, 1), i, wide) + 1e-30), x.dtype)
+
+
+def _truncate(x: Tensor, i: Indices, n: Sizes) -> Tensor:
+    narrow = n._replace(time=n.limit)
+    steps = _shifted(tf.maximum(i.lengths - n.limit, 0), narrow, n.time)
+    return _where(i.lengths, narrow, _take(x, steps, n))
+
+
+def _to_mask(x: Tensor, i: Indices, n: Sizes) -> Tensor:
+    rows = i.offsets[:-1, None] + tf.cumsum(tf.cast(i.left, "int32"), 1) - 1
+    return tf.where(i.left[..., None], tf.gather(x, tf.maximum(rows, 0)), tf.zeros((), x.dtype))
+
+
+def _runs(x: Tensor, i: Indices, n: Sizes) -> Tensor:
+    lengths = tf.math.count_nonzero(i.ids, 1, dtype="int32")
+    return _pack(x, i._replace(offsets=tf.pad(tf.cumsum(lengths), [[1, 0]])), n)
 
 
 STOCK: dict[str, dict[str, Callable[[Tensor, Indices, Sizes], Tensor]]] = {
@@ -138,8 +176,30 @@ STOCK: dict[str, dict[str, Callable[[Tensor, Indices, Sizes], Tensor]]] = {
         "nn.softmax": lambda x, i, n: tf.nn.softmax(_where(i.lengths, n, x, -float("inf")), 1),
         "exp and sum": _softmax,
     },
+    "log-softmax": {"reduce_logsumexp": _log_softmax},
+    "weighted pool": {"where": _weighted},
+    "std pool": {"two passes": _std},
+    "logsumexp pool": {
+        "reduce_logsumexp": lambda x, i, n: tf.cast(
+            tf.reduce_logsumexp(_logits(x, i, n), 1), x.dtype
+        )
+    },
+    "shift": {
+        "pad": lambda x, i, n: _where(i.lengths, n, tf.pad(x[:, :-1], [[0, 0], [1, 0], [0, 0]]))
+    },
+    "truncate": {"flat gather": _truncate},
+    "unpack to mask": {
+        "scatter_nd": lambda x, i, n: tf.scatter_nd(
+            tf.where(i.left), x, (n.batch, n.time, x.shape[1])
+        ),
+        "flat gather": _to_mask,
+    },
+    "pack runs": {
+        "boolean_mask": lambda x, i, n: tf.boolean_mask(x, i.ids > 0),
+        "flat gather": _runs,
+    },
 }
-NOT_COMPILABLE = ("RaggedTensor",)
+NOT_COMPILABLE = ("RaggedTensor", "scatter_nd", "boolean_mask")
 OWN = {
     "Diag, building": tf.linalg.diag,
     "Diag, extracting": tf.linalg.diag_part,

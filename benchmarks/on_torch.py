@@ -94,6 +94,34 @@ def _index_add(x: Tensor, i: Indices, n: Sizes) -> Tensor:
     return (total / i.lengths[:, None]).to(x.dtype)
 
 
+def _weighted(x: Tensor, i: Indices, n: Sizes) -> Tensor:
+    weights = (i.weights * _valid(i.lengths, n))[:, None]
+    return ((weights @ _where(i.lengths, n, x).float())[:, 0] / weights.sum(2)).to(x.dtype)
+
+
+def _std(x: Tensor, i: Indices, n: Sizes) -> Tensor:
+    wide, count = x.float(), i.lengths[:, None]
+    mean = _where(i.lengths, n, wide).sum(1) / count
+    variance = _where(i.lengths, n, wide - mean[:, None]).square().sum(1) / count
+    return (variance + 1e-30).sqrt().to(x.dtype)
+
+
+def _truncate(x: Tensor, i: Indices, n: Sizes) -> Tensor:
+    narrow = n._replace(time=n.limit)
+    steps = _shifted((i.lengths - n.limit).clamp(min=0), narrow, n.time)
+    return _where(i.lengths, narrow, _select(x, steps, n))
+
+
+def _to_mask(x: Tensor, i: Indices, n: Sizes) -> Tensor:
+    rows = i.left.flatten().nonzero()[:, 0]
+    padded = x.new_zeros(n.batch * n.time, x.shape[1]).index_copy_(0, rows, x)
+    return padded.view(n.batch, n.time, -1)
+
+
+def _logits(x: Tensor, i: Indices, n: Sizes) -> Tensor:
+    return _where(i.lengths, n, x, -torch.inf)
+
+
 STOCK: dict[str, dict[str, Callable[[Tensor, Indices, Sizes], Tensor]]] = {
     "mask": {"where": lambda x, i, n: _where(i.lengths, n, x)},
     "last": {
@@ -124,9 +152,23 @@ STOCK: dict[str, dict[str, Callable[[Tensor, Indices, Sizes], Tensor]]] = {
         ).to(x.dtype),
         "index_add": _index_add,
     },
-    "softmax": {"softmax": lambda x, i, n: _where(i.lengths, n, x, -torch.inf).softmax(1)},
+    "softmax": {"softmax": lambda x, i, n: _logits(x, i, n).softmax(1)},
+    "log-softmax": {
+        "log_softmax": lambda x, i, n: _where(i.lengths, n, _logits(x, i, n).log_softmax(1))
+    },
+    "weighted pool": {"matmul": _weighted},
+    "std pool": {"two passes": _std},
+    "logsumexp pool": {
+        "logsumexp": lambda x, i, n: _logits(x, i, n).float().logsumexp(1).to(x.dtype)
+    },
+    "shift": {"pad": lambda x, i, n: _where(i.lengths, n, torch.constant_pad_nd(x, (0, 0, 1, -1)))},
+    "truncate": {"index_select": _truncate},
+    "unpack to mask": {"nonzero": _to_mask},
+    "pack runs": {
+        "nonzero": lambda x, i, n: x.flatten(0, 1).index_select(0, i.ids.flatten().nonzero()[:, 0])
+    },
 }
-NOT_COMPILABLE = ("boolean indexing", "nested", "segment_reduce")
+NOT_COMPILABLE = ("boolean indexing", "nested", "segment_reduce", "nonzero")
 OWN = {
     "Diag, building": torch.diag_embed,
     "Diag, extracting": lambda x: x.diagonal(0, -2, -1),

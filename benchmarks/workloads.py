@@ -36,12 +36,20 @@ class Indices(NamedTuple):
     offsets: Any
     start: Any
     count: Any
+    weights: Any  # (batch, time)
+    left: Any  # the mask of padding on the left
+    ids: Any  # runs of 4 steps, and 0 in the padding
 
 
 class Sizes(NamedTuple):
     batch: int
     time: int
     rows: int  # valid steps in all
+    runs: int
+
+    @property
+    def limit(self) -> int:
+        return self.time // 4
 
 
 OURS: dict[str, Callable[[Any, Indices, Sizes], Any]] = {
@@ -54,6 +62,22 @@ OURS: dict[str, Callable[[Any, Indices, Sizes], Any]] = {
     "pool": lambda x, i, n: ops.sequence_pool(x, i.lengths),
     "packed pool": lambda x, i, n: ops.sequence_pool(x, offsets=i.offsets),
     "softmax": lambda x, i, n: ops.sequence_softmax(x, i.lengths),
+    "log-softmax": lambda x, i, n: ops.sequence_softmax(x, i.lengths, log=True),
+    "weighted pool": lambda x, i, n: ops.sequence_pool(x, i.lengths, weights=i.weights),
+    "std pool": lambda x, i, n: ops.sequence_pool(x, i.lengths, mode="std"),
+    "logsumexp pool": lambda x, i, n: ops.sequence_pool(x, i.lengths, mode="logsumexp"),
+    "shift": lambda x, i, n: ops.sequence_shift(x, i.lengths),
+    "truncate": lambda x, i, n: ops.sequence_truncate(x, i.lengths, limit=n.limit, keep="last")[0],
+    "unpack to mask": lambda x, i, n: ops.unpack(x, i.offsets, mask=i.left)[0],
+    "pack runs": lambda x, i, n: ops.pack_runs(x, i.ids, size=n.rows, count=n.runs)[0],
+}
+# Those that move as many bytes as another.
+_LIKE = {
+    **dict.fromkeys(["weighted pool", "std pool", "logsumexp pool"], "pool"),
+    "log-softmax": "softmax",
+    "shift": "mask",
+    "unpack to mask": "unpack",
+    "pack runs": "pack",
 }
 
 
@@ -74,16 +98,27 @@ class Workload:
             lengths[batch // 2] = time
         offsets = np.concatenate([[0], np.cumsum(lengths)])
         arrays = lengths, offsets, lengths // 4, lengths // 2
-        self.indices = Indices(*(array.astype("int32") for array in arrays))
-        self.sizes = Sizes(batch, time, int(offsets[-1]))
+        valid = np.arange(time) < lengths[:, None]
+        self.indices = Indices(
+            *(array.astype("int32") for array in arrays),
+            weights=_random((batch, time), "float32", 3),
+            left=valid[:, ::-1].copy(),
+            ids=((np.arange(time) // 4 + 1) * valid).astype("int32"),
+        )
+        self.sizes = Sizes(batch, time, int(offsets[-1]), int(self.indices.ids.max(1).sum()))
         packed, single = (self.sizes.rows, features), (batch, features)
         output = {"pack": packed, "last": single, "pool": single, "packed pool": single}
+        output["truncate"] = (batch, self.sizes.limit, features)
         self.x = _random(packed if self._takes_packed else self.shape, self.dtype, 1)
-        self.cotangent = _random(output.get(self.op, self.shape), self.dtype, 2)
+        self.cotangent = _random(output.get(self._kind, self.shape), self.dtype, 2)
+
+    @property
+    def _kind(self) -> str:
+        return _LIKE.get(self.op, self.op)
 
     @property
     def _takes_packed(self) -> bool:
-        return self.op in ("unpack", "packed pool")
+        return self._kind in ("unpack", "packed pool")
 
     @functools.cached_property
     def tensors(self) -> tuple[Any, Any, Indices]:
@@ -92,7 +127,8 @@ class Workload:
 
     def bytes_moved(self, with_gradient: bool) -> int:
         """Each row that matters read once, and each output row written once."""
-        batch, time, valid = self.sizes
+        batch, time, valid, _ = self.sizes
+        kept = int(self.indices.lengths.clip(max=self.sizes.limit).sum())
         whole, sliced = batch * time, int(self.indices.count.sum())
         forward, backward = {
             "mask": (valid + whole, valid + whole),
@@ -104,7 +140,8 @@ class Workload:
             "pool": (valid + batch, batch + whole),
             "packed pool": (valid + batch, batch + valid),
             "softmax": (valid + whole, 2 * valid + whole),
-        }[self.op]
+            "truncate": (kept + batch * self.sizes.limit, kept + whole),
+        }[self._kind]
         return (forward + backward * with_gradient) * self.shape[2] * self.x.itemsize
 
     @functools.cached_property
@@ -112,10 +149,23 @@ class Workload:
         """The result and the gradient, a sequence at a time."""
         x, g = self.x.astype("float32"), self.cotangent.astype("float32")
         y, dx = (x.copy(), g.copy()) if self.op == "reverse" else (0 * g, 0 * x)
-        lengths, offsets, starts, counts = self.indices
+        lengths, offsets, starts, counts, weights, *_ = self.indices
         for b, n in enumerate(lengths):
             steps, rows = np.s_[b, :n], np.s_[offsets[b] : offsets[b + 1]]
-            if "pool" in self.op:
+            kept = min(n, self.sizes.limit)
+            if self.op == "weighted pool":
+                shares = weights[steps][:, None] / weights[steps].sum(dtype="float64")
+                y[b], dx[steps] = (x[steps] * shares).sum(0), g[b] * shares
+            elif self.op == "std pool":
+                y[b] = x[steps].std(0, dtype="float64")
+                dx[steps] = g[b] * (x[steps] - x[steps].mean(0)) / (n * np.maximum(y[b], 1e-30))
+            elif self.op == "logsumexp pool":
+                y[b] = np.log(np.exp(x[steps]).sum(0, dtype="float64"))
+                dx[steps] = g[b] * np.exp(x[steps] - y[b])
+            elif self.op == "log-softmax":
+                y[steps] = x[steps] - np.log(np.exp(x[steps]).sum(0, dtype="float64"))
+                dx[steps] = g[steps] - np.exp(y[steps]) * g[steps].sum(0, dtype="float64")
+            elif "pool" in self.op:
                 source = rows if self._takes_packed else steps
                 y[b], dx[source] = x[source].mean(0, dtype="float64"), g[b] / n
             elif self.op == "softmax":
@@ -128,13 +178,17 @@ class Workload:
                     "reverse": (np.s_[b, n - 1 :: -1], steps),
                     "slice": (np.s_[b, starts[b] : starts[b] + counts[b]], np.s_[b, : counts[b]]),
                     "pack": (steps, rows),
+                    "pack runs": (steps, rows),
                     "unpack": (rows, steps),
+                    "unpack to mask": (rows, np.s_[b, -n:]),
+                    "shift": (np.s_[b, : n - 1], np.s_[b, 1:n]),
+                    "truncate": (np.s_[b, n - kept : n], np.s_[b, :kept]),
                 }[self.op]
                 y[target], dx[source] = x[source], g[target]
         return y, dx
 
     def is_right(self, results: list[np.ndarray]) -> bool:
-        rounds = "pool" in self.op or self.op == "softmax"
+        rounds = "pool" in self.op or "softmax" in self.op
         tolerance = {"float32": 1e-4, "bfloat16": 2e-2}[self.dtype] * rounds
         return all(
             result.shape == expected.shape

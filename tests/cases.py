@@ -13,6 +13,8 @@ LAYOUTS = {
     "sequence_first": [*PADDED, "offsets"],
     "sequence_last": [*PADDED, "offsets"],
     "sequence_reverse": [*PADDED, "offsets"],
+    "sequence_shift": [*PADDED, "offsets"],
+    "sequence_truncate": [*PADDED, "offsets"],
     "sequence_pool": [*PADDED, "offsets"],
     "sequence_softmax": [*PADDED, "offsets"],
     "sequence_slice": [*PADDED, "offsets"],
@@ -25,9 +27,17 @@ LAYOUTS = {
 EVERY = [(op, layout) for op, layouts in LAYOUTS.items() for layout in layouts]
 # One layout for each way through the code, for the tests that compile.
 DISTINCT = [(op, layout) for op, layout in EVERY if layout not in ("full", "left")]
+SIZED = (
+    "sequence_slice",
+    "sequence_truncate",
+    "sequence_concat",
+    "sequence_expand",
+    "pack",
+    "unpack",
+)
 ARITHMETIC = ("sequence_pool", "sequence_softmax")
 MOVES = [op for op in LAYOUTS if op not in ARITHMETIC]
-POOL_MODES = ["sum", "mean", "sqrt", "max", "min"]
+POOL_MODES = ["sum", "mean", "sqrt", "max", "min", "logsumexp", "var", "std"]
 ROUNDING = {"float16": 2e-3, "bfloat16": 2e-2, "float32": 1e-5, "float64": 1e-12}
 
 
@@ -105,10 +115,16 @@ def draw(op, layout, seed=0, *, shape=(4, 5, 2), axis=1, dtype="float32", sized=
     batch, width, features = shape[0], shape[1], tuple(shape[2:])
     x, clean, tensors, lengths = draw_sequences(rng, layout, batch, width, features, axis, dtype)
     chosen, size = {"axis": axis}, width + 1
-    if op in ("sequence_mask", "unpack"):
+    if op in ("sequence_mask", "unpack", "sequence_shift", "sequence_align"):
         chosen["value"] = [-2.5 if "float" in x.dtype.name else 1, 0][seed % 2]
+    if op == "sequence_shift":
+        chosen["steps"] = [1, -1, -2, 0, 7][seed % 5]
+    elif op == "sequence_truncate":
+        chosen.update(limit=[2, 3, 2, 0, 6][seed % 5], keep=["last", "first"][seed % 2])
+    elif op == "sequence_softmax" and seed % 2:
+        chosen["log"] = True
     elif op == "sequence_pool":
-        chosen["mode"] = POOL_MODES[seed % 5]
+        chosen["mode"] = POOL_MODES[seed % 8]
     elif op == "sequence_align":
         chosen["padding"] = ["pre", "post"][seed % 2]
     elif op == "sequence_slice":
@@ -124,6 +140,6 @@ def draw(op, layout, seed=0, *, shape=(4, 5, 2), axis=1, dtype="float32", sized=
         sized, size = sized or layout == "full", width if "mask" in tensors else size
     if op == "pack" or (layout == "offsets" and op != "unpack"):
         size *= batch
-    if sized and op in ("sequence_slice", "sequence_concat", "sequence_expand", "pack", "unpack"):
+    if sized and op in SIZED:
         chosen["size"] = size
     return Case(op, x, clean, tensors, {**chosen, **options})

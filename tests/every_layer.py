@@ -35,7 +35,8 @@ def make_inputs(batch, time):
 def apply_layers(cells, lengths, mask, x, sized):
     rows, width = (ROWS, WIDTH) if sized else (None, None)
     masked = layers.SequenceMask(-2.5)([x, mask])
-    packed = list(layers.Pack(rows)([x, lengths]))
+    pair = layers.Pack(rows)([x, lengths])
+    packed = list(pair)
     half, last = lengths // 2, layers.SequenceLast()([x, lengths])
     flat = layers.Ravel(GRID)(cells)
     matrices = layers.Diag(1, "embed")(x)
@@ -65,6 +66,18 @@ def apply_layers(cells, lengths, mask, x, sized):
         "Pack": packed[0],
         "Pack_offsets": packed[1],
         "Unpack": layers.Unpack(width, 1.5)(packed).values,
+        "SequenceShift": layers.SequenceShift(-1, 2.5)([x, lengths]),
+        "SequenceShift_masked": layers.SequenceShift()(masked),
+        "SequenceShift_packed": layers.SequenceShift(2)(pair),
+        "SequenceTruncate": layers.SequenceTruncate(2, "last")(masked),
+        "SequenceTruncate_packed": layers.SequenceTruncate(2, size=rows)(pair).values,
+        "SequenceAlign_value": layers.SequenceAlign(value=3)(masked),
+        "SequencePool_std": layers.SequencePool("std")(pair),
+        "SequencePool_logsumexp": layers.SequencePool("logsumexp")([x, lengths]),
+        "SequencePool_weights": layers.SequencePool()(masked, weights=cells[..., 0]),
+        "SequencePool_axis": layers.SequencePool("sum", axis=-1)(masked),
+        "SequenceSoftmax_log": layers.SequenceSoftmax(log=True)([x, lengths]),
+        "Unpack_places": layers.Unpack()(pair, mask=mask)[0],
         "Diag": matrices,
         "Diag_extract": layers.Diag(1)(matrices),
         "Ravel": flat,
@@ -78,7 +91,8 @@ def expected_outputs(cells, lengths, mask, x, sized):
     values, offsets = reference.pack(x, rows, lengths=lengths)
     half, last = lengths // 2, reference.sequence_last(x, lengths=lengths)
     masked = reference.sequence_mask(x, -2.5, mask=mask)
-    at_end = np.arange(x.shape[1]) < lengths[:, None]
+    at_end, in_places = np.arange(x.shape[1]) < lengths[:, None], np.zeros_like(x)
+    in_places[mask] = x[at_end]
     return {
         "SequenceMask": masked,
         "SequenceLengths": lengths,
@@ -109,6 +123,20 @@ def expected_outputs(cells, lengths, mask, x, sized):
         "Pack": values,
         "Pack_offsets": offsets,
         "Unpack": reference.unpack(values, offsets, width, 1.5)[0],
+        "SequenceShift": reference.sequence_shift(x, -1, 2.5, lengths=lengths),
+        "SequenceShift_masked": reference.sequence_shift(x, mask=mask),
+        "SequenceShift_packed": reference.sequence_shift(values, 2, offsets=offsets),
+        "SequenceTruncate": reference.sequence_truncate(x, 2, "last", mask=mask)[0],
+        "SequenceTruncate_packed": reference.sequence_truncate(
+            values, 2, size=rows, offsets=offsets
+        )[0],
+        "SequenceAlign_value": reference.sequence_align(x, value=3, mask=mask)[0],
+        "SequencePool_std": reference.sequence_pool(x, "std", lengths=lengths),
+        "SequencePool_logsumexp": reference.sequence_pool(x, "logsumexp", lengths=lengths),
+        "SequencePool_weights": reference.sequence_pool(x, weights=cells[..., 0], mask=mask),
+        "SequencePool_axis": reference.sequence_mask(x, mask=mask).sum(2),
+        "SequenceSoftmax_log": reference.sequence_softmax(x, True, lengths=lengths),
+        "Unpack_places": in_places,
         "Diag": np.apply_along_axis(np.diag, -1, x, 1),
         "Diag_extract": x,
         "Ravel": np.ravel_multi_index(tuple(np.moveaxis(cells, -1, 0)), GRID).astype("int32"),
@@ -131,6 +159,12 @@ def apply_ops(cells, lengths, mask, x):
         "sequence_concat": ops.sequence_concat([x, x], [lengths, None]).values,
         "sequence_expand": ops.sequence_expand(lengths, mask=mask),
         "sequence_align": ops.sequence_align(x, mask=mask, padding="pre")[1],
+        "sequence_shift": ops.sequence_shift(ops.Padded(x, lengths), steps=2, value=1),
+        "sequence_truncate": ops.sequence_truncate(x, lengths, limit=2, keep="last").values,
+        "sequence_pool_weights": ops.sequence_pool(x, lengths, mode="var", weights=cells[..., 0]),
+        "pack_runs": ops.pack_runs(x, cells[..., 0], size=ROWS, count=ROWS).offsets,
+        "position_ids_mask": ops.position_ids(mask=mask),
+        "position_ids_pair": ops.position_ids(ops.Packed(values, offsets)),
         "pack": values,
         "unpack": ops.unpack(values, offsets, size=WIDTH, value=7).values,
         "lengths_to_mask": ops.lengths_to_mask(lengths, WIDTH),

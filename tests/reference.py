@@ -84,24 +84,56 @@ def sequence_reverse(x, **where):
     return result
 
 
-def sequence_pool(x, mode="mean", **where):
+def sequence_shift(x, steps=1, value=0, **where):
+    result = np.full_like(x, value)
+    for sequence in places(x, **where):
+        for t, place in enumerate(sequence):
+            if 0 <= t - steps < len(sequence):
+                result[place] = x[sequence[t - steps]]
+    return result
+
+
+def sequence_pool(x, mode="mean", weights=None, **where):
     def pool(sequence):
         steps = np.array(sequence, "float64" if "float" in x.dtype.name else x.dtype)
-        if mode in ("max", "min", "sum"):
+        if mode in ("max", "min", "sum", "var", "std"):
             return getattr(steps, mode)(0)
+        if mode == "logsumexp":
+            return np.logaddexp.reduce(steps)
         return steps.sum(0) / (len(steps) if mode == "mean" else np.sqrt(len(steps)))
 
-    return one_per_sequence(x, where, pool)
+    return (
+        one_per_sequence(x, where, pool) if weights is None else weighted(x, mode, weights, where)
+    )
 
 
-def sequence_softmax(x, **where):
+def weighted(x, mode, weights, where):
+    result = one_per_sequence(x, where, lambda sequence: 0)
+    for b, steps in enumerate(places(x, **where)):
+        pairs = [(np.float64(weights[step]), x[step].astype("float64")) for step in steps]
+        total, weight = sum(w * step for w, step in pairs), sum(w for w, _ in pairs)
+        if mode == "sum":
+            result[b] = total
+        elif weight:
+            variance = sum(w * (step - total / weight) ** 2 for w, step in pairs) / weight
+            result[b] = {"mean": total / weight, "var": variance, "std": np.sqrt(variance)}[mode]
+    return result
+
+
+def sequence_softmax(x, log=False, **where):
     result = np.zeros_like(x)
     for steps in filter(None, places(x, **where)):
         logits = np.array([x[step] for step in steps], "float64")
-        weights = np.exp(logits - logits.max(0))
-        for step, weight in zip(steps, weights / weights.sum(0), strict=True):
-            result[step] = weight
+        shifted = logits - logits.max(0)
+        total = np.exp(shifted).sum(0)
+        for step, logit in zip(steps, shifted, strict=True):
+            result[step] = logit - np.log(total) if log else np.exp(logit) / total
     return result
+
+
+def sequence_truncate(x, limit, keep="first", size=None, **where):
+    pieces = [s[:limit] if keep == "first" else s[::-1][:limit][::-1] for s in split(x, **where)]
+    return rebuilt(pieces, x, where, size, limit)
 
 
 def sequence_slice(x, start, count, size=None, **where):
@@ -133,8 +165,8 @@ def sequence_expand(x, size=None, axis=1, lengths=None, mask=None, offsets=None)
     return result
 
 
-def sequence_align(x, padding="post", axis=1, **where):
-    values, mask = np.zeros_like(x), np.zeros(x.shape[:2], bool)
+def sequence_align(x, padding="post", axis=1, value=0, **where):
+    values, mask = np.full_like(x, value), np.zeros(x.shape[:2], bool)
     for b, sequence in enumerate(split(x, axis=axis, **where)):
         first = 0 if padding == "post" else x.shape[axis] - len(sequence)
         for t, step in enumerate(sequence, first):
@@ -151,6 +183,18 @@ def unpack(values, offsets, size=None, value=0, axis=1):
     sequences = split(values, offsets=offsets)
     size = max(map(len, sequences), default=0) if size is None else size
     return padded(sequences, values.shape[1:], values.dtype, size, axis, value)
+
+
+def pack_runs(x, ids, size=None, count=None):
+    runs = []
+    for row, row_ids in zip(x, ids, strict=True):
+        for t, step in enumerate(row):
+            if row_ids[t] and (t == 0 or row_ids[t] != row_ids[t - 1]):
+                runs.append([])
+            if row_ids[t]:
+                runs[-1].append(step)
+    runs = runs if count is None else (runs + [[]] * count)[:count]
+    return packed(runs, x.shape[2:], x.dtype, size)
 
 
 def gradient(function, x, step=1e-4):

@@ -49,7 +49,7 @@ def test_the_reference_names_everything_public():
 
 
 def test_only_the_interface_is_public():
-    for name in ("keras_seqops", "keras_seqops.ops", "keras_seqops.layers", "keras_seqops.kernels"):
-        package = importlib.import_module(name)
+    for name in ("", ".ops", ".layers", ".data", ".kernels"):
+        package = importlib.import_module(f"keras_seqops{name}")
         modules = [module.name for module in pkgutil.iter_modules(package.__path__)]
         assert {n for n in [*vars(package), *modules] if n[0] != "_"} == set(package.__all__)

@@ -43,6 +43,7 @@ _MORE_SHAPES = [
     ((6, 11, 3), "int64"),
 ]
 TIMED_SHAPE = ((64, 128, 256), "float32")
+_POOL_KERNELS = ("sum", "mean", "sqrt", "max", "min", "logsumexp")
 _PADDED = ("lengths", "left", "holes")
 
 
@@ -77,13 +78,15 @@ CASES = {
     "last": Case(_plain(ops.sequence_last)),
     "reverse": Case(_plain(ops.sequence_reverse)),
     "align": Case(_values(_plain(ops.sequence_align, padding="pre")), _PADDED),
+    "shift": Case(_plain(ops.sequence_shift, steps=2, value=3)),
     "slice": Case(_slice),
     "concat": Case(_concat),
     "pack": Case(_values(_plain(ops.pack)), _PADDED),
     "unpack": Case(_values(_plain(ops.unpack, value=3)), ("offsets",)),
     "expand": Case(_expand, rounds=True),
-    **{mode: Case(_pool(mode=mode), rounds=True) for mode in ("sum", "mean", "sqrt", "max", "min")},
+    **{mode: Case(_pool(mode=mode), rounds=True) for mode in _POOL_KERNELS},
     "softmax": Case(_plain(ops.sequence_softmax), rounds=True),
+    "log-softmax": Case(_plain(ops.sequence_softmax, log=True), rounds=True),
 }
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from keras_seqops._backends import arrays, tracing
 from keras_seqops._core import rules
+from keras_seqops._core.pairs import PAIRS
 from keras_seqops._dtypes import FLOAT_MAX, INTEGER_RANGE
 from keras_seqops._layout import INT32_MAX, Tensor
 
@@ -18,6 +19,14 @@ X64_SWITCH = (
     f"64-bit integers are off on the {keras.config.backend()} backend: set "
     "KERAS_X64_MODE=explicit_x64 (before Keras 3.16, JAX_ENABLE_X64=1)"
 )
+OFFSETS_HINT = (
+    " For packed data, pass `Packed(values, offsets)`, or give an op `offsets=` or a layer "
+    "`packed=True`."
+)
+
+
+class SymbolicOffsets(keras.KerasTensor):
+    """Known to have one entry more than the batch, even where the batch is unknown."""
 
 
 def is_symbolic(x: Any) -> bool:
@@ -26,42 +35,63 @@ def is_symbolic(x: Any) -> bool:
 
 def as_array(name: str, value: Any) -> Tensor:
     """Something with a shape and a dtype. Host values stay on the host, to be checked there."""
-    if arrays.is_tensor(value) or is_symbolic(value):
-        return value
-    if isinstance(value, keras.Variable) or (
-        isinstance(value, (list, tuple)) and value and arrays.is_tensor(value[0])
-    ):
+    if isinstance(value, keras.Variable):
         return arrays.convert(value)
+    if arrays.is_tensor(value):
+        arrays.require_dense(name, value)
+        return value
+    if is_symbolic(value):
+        return value
+    if isinstance(value, PAIRS):
+        raise TypeError(f"`{name}` must be one tensor; received {type(value).__name__} data.")
+    if isinstance(value, (list, tuple)) and value and arrays.is_tensor(value[0]):
+        return _stack(name, value)
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        raise TypeError(
+            f"`{name}` is a NumPy masked array, whose mask would be lost. Pass `{name}.filled(0)`, "
+            f"and for data, the valid steps as `mask`: `~{name}.mask`, over batch and time."
+        )
     try:
         array = arrays.host_array(value)
     except ValueError as error:
-        raise ValueError(
-            f"`{name}` must be rectangular; received rows of different lengths. "
-            "Pad them first, for example with `keras.utils.pad_sequences`."
-        ) from error
+        raise _not_rectangular(name) from error
     if isinstance(array, np.ndarray) and array.dtype.kind in "OSU":
         raise TypeError(f"`{name}` must hold numbers; received {value!r:.80}.")
     return array
 
 
+def _stack(name: str, tensors: Sequence[Any]) -> Tensor:
+    parts = [read_data(name, part) for part in tensors]
+    shapes = [arrays.static_shape(part) for part in parts]
+    if any(len(s) != len(shapes[0]) or any(map(differ, s, shapes[0])) for s in shapes):
+        raise _not_rectangular(name)
+    return arrays.convert(tensors)
+
+
+def _not_rectangular(name: str) -> Exception:
+    return ValueError(
+        f"`{name}` must be rectangular; received rows of different lengths. Pad them first, "
+        "with `keras_seqops.data.pad` or `keras.utils.pad_sequences`."
+    )
+
+
 def read_data(name: str, x: Any) -> Tensor:
     """A backend tensor of the dtype that `x` has, as far as the backend has that dtype."""
-    if is_symbolic(x):
-        return x
-    if arrays.is_tensor(x):
-        return arrays.convert(x)
     array = as_array(name, x)
-    if isinstance(x, (list, tuple)):
-        return arrays.convert(x)
+    if is_symbolic(array):
+        return array
     if arrays.is_tensor(array):
-        return keras.ops.convert_to_tensor(array)
-    if arrays.has_64_bits():
-        return arrays.convert(array, array.dtype.name)
+        was_host = not arrays.is_tensor(x) and not isinstance(x, (list, tuple, keras.Variable))
+        return keras.ops.convert_to_tensor(array) if was_host else arrays.convert(array)
     if array.dtype.name in ("int64", "uint64") and array.size:
         low, high = INTEGER_RANGE[array.dtype.name.replace("64", "32")]
-        if array.min() < low or array.max() > high:
-            raise ValueError(f"`{name}` holds values that need 64 bits, but {X64_SWITCH}.")
-    return arrays.convert(array)
+        if not low <= array.min() <= array.max() <= high:
+            if not arrays.has_64_bits():
+                raise ValueError(f"`{name}` holds values that need 64 bits, but {X64_SWITCH}.")
+            return arrays.convert(array, array.dtype.name)
+    if isinstance(x, (list, tuple)):
+        return arrays.convert(x)
+    return arrays.convert(array, array.dtype.name if arrays.has_64_bits() else None)
 
 
 def read_integers(name: str, value: Any) -> Tensor:
@@ -88,6 +118,7 @@ def read_vector(name: str, value: Any, batch: int | None = None) -> Tensor:
     if (len(shape) != 1 and not column) or differ(shape[0], batch):
         rows = "batch + 1" if name == "offsets" else "batch" if batch is None else batch
         hint = " A mask goes in `mask`." if len(shape) == 2 and not column else ""
+        hint = hint or (OFFSETS_HINT if name == "lengths" else "")
         raise ValueError(
             f"`{name}` must have shape ({rows},) or ({rows}, 1); received {shape}.{hint}"
         )
@@ -138,19 +169,24 @@ class Counts(NamedTuple):
 
     def tensor(self) -> Tensor:
         """As an int32 or int64 vector, or scalar."""
+        array = self.integers()
+        return arrays.squeeze(array, 1) if len(array.shape) == 2 else array
+
+    def integers(self) -> Tensor:
+        """The same in the shape that was given."""
         array = self.given
         if not arrays.is_tensor(array):
-            array = arrays.convert(array.astype("int32"), "int32")
+            whole = np.rint(array) if array.dtype.kind == "f" else array
+            array = arrays.convert(np.asarray(whole, "int32"), "int32")
         array, dtype = arrays.convert(array), arrays.dtype(array)
         if "float" in dtype:
+            array = array + arrays.clip(array * rules.FLOAT_SLACK, 0, 0.25)
             # Casting NaN or a huge float to an integer differs between devices.
             array = arrays.select(array > 0, arrays.clip(array, 0, 2.0**31 - 128))
         elif dtype in ("uint32", "uint64"):
             array = arrays.cast(array, dtype[1:])
             array = arrays.select(array >= 0, array, INT32_MAX)
-        if arrays.dtype(array) != "int64":
-            array = arrays.as_index(array)
-        return arrays.squeeze(array, 1) if len(array.shape) == 2 else array
+        return array if arrays.dtype(array) == "int64" else arrays.as_index(array)
 
 
 def read_counts(
@@ -168,13 +204,25 @@ def read_int(name: str, value: Any) -> int:
     return value if isinstance(value, int) else int(value)
 
 
-def read_size(size: Any) -> int | None:
+def read_size(size: Any, name: str = "size") -> int | None:
     if size is None:
         return None
-    size = read_int("size", size)
+    size = read_int(name, size)
     if not 0 <= size <= INT32_MAX:
-        raise ValueError(f"`size` must be from 0 to {INT32_MAX}; received {size}.")
+        raise ValueError(f"`{name}` must be from 0 to {INT32_MAX}; received {size}.")
     return size
+
+
+def read_shift(name: str, value: Any) -> int:
+    if abs(value := read_int(name, value)) > INT32_MAX:
+        raise ValueError(f"`{name}` must be from {-INT32_MAX} to {INT32_MAX}; received {value}.")
+    return value
+
+
+def read_flag(name: str, value: Any) -> bool:
+    if not isinstance(value, (bool, np.bool_)):
+        raise TypeError(f"`{name}` must be True or False; received {value!r}.")
+    return bool(value)
 
 
 def read_time_axis(axis: Any) -> int:

@@ -5,7 +5,7 @@ As in `sequences`, reading only checks, and `layout` computes.
 
 from typing import Any, NamedTuple
 
-from keras_seqops._backends import arrays
+from keras_seqops._backends import arrays, tracing
 from keras_seqops._core import arguments, rules
 from keras_seqops._core.arguments import Counts
 from keras_seqops._core.sequences import (
@@ -16,23 +16,43 @@ from keras_seqops._core.sequences import (
     read_offsets,
     require_indexable,
 )
-from keras_seqops._core.sizes import exact_size, longest
-from keras_seqops._layout import INT32_MAX, Kind, Layout, Tensor, packed, padded, padded_shape
+from keras_seqops._core.sizes import cut, exact_size, longest
+from keras_seqops._layout import INT32_MAX, Kind, Layout, Size, Tensor, packed, padded, padded_shape
+from keras_seqops._overflow import Overflow
 from keras_seqops._primitives.rows import PaddedRows, clamp, offsets_of
+
+
+class Extent(NamedTuple):
+    """The `size` argument: a number, nothing, or `{"like": values}`, which a pair turns into."""
+
+    static: int | None
+    like: Tensor = None
+    axis: int = 0
+
+    @classmethod
+    def read(cls, size: Any, axis: int) -> "Extent":
+        if not (isinstance(size, dict) and list(size) == ["like"]):
+            return Extent(arguments.read_size(size))
+        like = arguments.as_array("values", size["like"])
+        return Extent(arrays.static_shape(like)[axis], like, axis)
+
+    def size(self) -> Size | None:
+        return self.static if self.like is None else arrays.shape(self.like)[self.axis]
 
 
 class FromLengths(NamedTuple):
     """Padded, `size` wide or as wide as the longest."""
 
     lengths: Counts
-    size: int | None
+    extent: Extent
     axis: int
 
     @classmethod
-    def read(cls, lengths: Any, size: int | None, axis: int = 1) -> "FromLengths":
-        lengths = arguments.read_vector("lengths", lengths)
+    def read(cls, lengths: Any, size: Any, axis: int = 1) -> "FromLengths":
+        lengths, extent = arguments.read_vector("lengths", lengths), Extent.read(size, axis)
         rule = rules.counts if size is None else rules.lengths_in_size
-        return FromLengths(arguments.read_counts("lengths", lengths, rule, size), size, axis)
+        counts = arguments.read_counts("lengths", lengths, rule, extent.size())
+        return FromLengths(counts, extent, axis)
 
     @property
     def batch(self) -> int | None:
@@ -40,12 +60,15 @@ class FromLengths(NamedTuple):
 
     @property
     def shape(self) -> tuple[int | None, ...]:
-        return padded_shape(self.batch, self.size, self.axis)
+        return padded_shape(self.batch, self.extent.static, self.axis)
 
     def layout(self, op: str) -> Layout:
-        limit = INT32_MAX if self.size is None else self.size
-        lengths = clamp(self.lengths.tensor(), limit, self.lengths.in_range)
-        width = longest(op, lengths) if self.size is None else self.size
+        width, lengths = self.extent.size(), self.lengths.tensor()
+        if width is None or self.lengths.in_range:
+            lengths = clamp(lengths, INT32_MAX, self.lengths.in_range)
+        else:
+            lengths = cut(lengths, width, Overflow.STEPS)
+        width = longest(op, lengths) if width is None else width
         layout = padded(arrays.shape(lengths)[0], width, self.axis, lengths)
         require_indexable(layout.shape)
         return layout
@@ -55,12 +78,13 @@ class FromOffsets(NamedTuple):
     """Packed, with `size` rows or as many as the sequences have."""
 
     offsets: Counts
-    size: int | None
+    extent: Extent
 
     @classmethod
-    def read(cls, offsets: Any, size: int | None) -> "FromOffsets":
+    def read(cls, offsets: Any, size: Any) -> "FromOffsets":
+        extent = Extent.read(size, 0)
         rule = rules.offsets_in_rows if size is None else rules.offsets_in_size
-        return FromOffsets(read_offsets(offsets, size, rule), size)
+        return FromOffsets(read_offsets(offsets, extent.size(), rule), extent)
 
     @property
     def batch(self) -> int | None:
@@ -68,11 +92,14 @@ class FromOffsets(NamedTuple):
 
     @property
     def shape(self) -> tuple[int | None, ...]:
-        return (self.size,)
+        return (self.extent.static,)
 
     def layout(self, op: str) -> Layout:
-        if self.size is not None:
-            return offsets_layout(self.offsets, self.size)
+        if (rows := self.extent.size()) is not None:
+            layout = offsets_layout(self.offsets, rows)
+            if layout.in_range or self.extent.like is not None:
+                return layout
+            return layout._replace(tensor=tracing.watch(layout.tensor, rows, Overflow.ROWS))
         layout = offsets_layout(self.offsets, INT32_MAX)
         offsets = offsets_of(layout)
         return packed(layout.batch, exact_size(op, offsets[-1]), offsets)
@@ -86,8 +113,8 @@ class FromMask(NamedTuple):
     axis: int
 
     @classmethod
-    def read(cls, mask: Any, size: int | None = None, axis: int = 1) -> "FromMask":
-        return FromMask(read_mask(mask), size, axis)
+    def read(cls, mask: Any, size: Any = None, axis: int = 1) -> "FromMask":
+        return FromMask(read_mask(mask), arguments.read_size(size), axis)
 
     @property
     def batch(self) -> int | None:
@@ -109,7 +136,8 @@ class FromMask(NamedTuple):
         require_indexable(shape)
         rows = PaddedRows(layout)
         ends = arrays.select(rows.lengths > 0, rows.end(last=True) + 1)
-        arguments.verify(rules.mask_in_size, "mask", ends, size)
+        if not arguments.verify(rules.mask_in_size, "mask", ends, size):
+            mask = mask & (rows.position < rows.spread(cut(ends, size, Overflow.STEPS)))
         mask = arrays.concatenate([mask, arrays.full(shape, False, "bool")], axis)
         mask = mask[:, :size] if axis == 1 else mask[:size]
         return layout._replace(shape=shape, tensor=arrays.reshape(mask, shape))

@@ -1,26 +1,12 @@
-"""The pairs that ops return, and the shapes of results for a symbolic call."""
-
-from typing import NamedTuple
+"""The results of ops, and their shapes for a symbolic call."""
 
 import keras
 
 from keras_seqops._backends import arrays
+from keras_seqops._core.arguments import SymbolicOffsets
+from keras_seqops._core.pairs import Packed, Padded
 from keras_seqops._core.sequences import Sequences
 from keras_seqops._layout import Kind, Layout, Tensor, padded_shape
-
-
-class Padded(NamedTuple):
-    """`values` (batch, time, ...), padded at the end, and their int32 `lengths` (batch,)."""
-
-    values: Tensor
-    lengths: Tensor
-
-
-class Packed(NamedTuple):
-    """`values` (rows, ...) and int32 `offsets` (batch + 1,): where the sequences start and end."""
-
-    values: Tensor
-    offsets: Tensor
 
 
 def as_int32(indices: Tensor) -> Tensor:
@@ -40,11 +26,11 @@ def same_spec(given: Sequences) -> Tensor:
 
 
 def row_each_spec(given: Sequences) -> Tensor:
-    return spec((given.batch, *given.features), given.dtype)
+    return spec((*given.batch_axes, *given.features), given.dtype)
 
 
 def offsets_spec(batch: int | None) -> Tensor:
-    return spec((None if batch is None else batch + 1,), "int32")
+    return SymbolicOffsets((None if batch is None else batch + 1,), "int32")
 
 
 def packed_spec(given: Sequences, rows: int | None) -> Packed:

@@ -2,6 +2,9 @@
 
 import numpy as np
 
+# A float count may be off by this share of itself, as (1 / 41) * 41 is in float32.
+FLOAT_SLACK = 2.0**-21
+
 
 def _refuse(name: str, values: np.ndarray, bad: np.ndarray, expected: str) -> None:
     if bad.any():
@@ -12,7 +15,14 @@ def _refuse(name: str, values: np.ndarray, bad: np.ndarray, expected: str) -> No
 
 
 def _vector(values: np.ndarray) -> np.ndarray:
-    return values[:, 0] if values.ndim == 2 else values
+    """Counts as they will be used: a column is a vector, and a rounding error is forgiven."""
+    values = values[:, 0] if values.shape[1:] == (1,) else values
+    if values.dtype.kind != "f":
+        return values
+    nearest = np.rint(values)
+    with np.errstate(invalid="ignore"):
+        close = np.abs(values - nearest) <= np.minimum(np.abs(values) * FLOAT_SLACK, 0.25)
+    return np.where(close, nearest, values)
 
 
 def whole(name: str, values: np.ndarray) -> None:
@@ -57,7 +67,7 @@ def total_in_size(name: str, lengths: np.ndarray, size: int, size_name: str = "`
 
 def total_in_int32(name: str, lengths: np.ndarray, limit: int) -> None:
     counts(name, lengths, limit)
-    total_in_size(name, lengths, limit, "int32 offsets")
+    total_in_size(name, _vector(lengths), limit, "int32 offsets")
 
 
 def offsets_in_rows(
@@ -77,6 +87,20 @@ def offsets_in_rows(
 
 def offsets_in_size(name: str, offsets: np.ndarray, size: int) -> None:
     offsets_in_rows(name, offsets, size, "`size`")
+
+
+def same_counts(name: str, counts: np.ndarray, lengths: np.ndarray) -> None:
+    if np.count_nonzero(counts != lengths):
+        row = int(np.argmax(counts != lengths))
+        raise ValueError(
+            f"`{name}` must have as many valid steps as each sequence has; received "
+            f"{counts[row]} in row {row}, whose length is {lengths[row]}."
+        )
+
+
+def runs_in_count(name: str, runs: np.ndarray, count: int) -> None:
+    if runs[0] > count:
+        raise ValueError(f"`{name}` must fit `count`, {count} sequences; received {runs[0]}.")
 
 
 def zero_or_one(name: str, mask: np.ndarray) -> None:

@@ -5,10 +5,11 @@ from keras_seqops._core import rules
 from keras_seqops._core.arguments import verify
 from keras_seqops._core.sequences import require_indexable
 from keras_seqops._layout import Layout, Size, Tensor, packed, padded
+from keras_seqops._overflow import Overflow
 from keras_seqops._primitives.rows import clamp
 
 
-def exact_size(op: str, size: Tensor) -> Size:
+def exact_size(op: str, size: Tensor, name: str = "size") -> Size:
     """`size`, computed from data, as a dimension."""
     exact = tracing.exact_size(size)
     if exact is not None:
@@ -16,7 +17,7 @@ def exact_size(op: str, size: Tensor) -> Size:
     if tracing.infers_shapes_only(size):
         return 1  # broadcasts against whatever the model combines it with
     raise ValueError(
-        f"`{op}` needs `size` here: its output shape depends on the lengths, and this compiler "
+        f"`{op}` needs `{name}` here: its output shape depends on the lengths, and this compiler "
         "(XLA, jax.jit or torch.compile) needs static shapes."
     )
 
@@ -26,11 +27,16 @@ def longest(op: str, lengths: Tensor) -> Size:
     return exact_size(op, arrays.extreme(arrays.at_least_one(lengths, 0), 0, "max"))
 
 
+def cut(counts: Tensor, size: Size, kind: Overflow) -> Tensor:
+    """Lengths or offsets that could not be checked, clamped to the `size` that was asked for."""
+    return clamp(tracing.watch(counts, size, kind) if isinstance(size, int) else counts, size)
+
+
 def padded_output(name: str, lengths: Tensor, batch: Size, size: Size, axis: int) -> Layout:
     """A padded layout of width `size`. `lengths` are indices, not negative."""
     require_indexable((batch, size))
     if not verify(rules.lengths_in_size, name, lengths, size):
-        lengths = clamp(lengths, size)
+        lengths = cut(lengths, size, Overflow.STEPS)
     return padded(batch, size, axis, lengths)
 
 
@@ -43,5 +49,5 @@ def packed_output(
         exact = tracing.exact_size(offsets[-1])
         return packed(batch, capacity if exact is None else exact, offsets)
     if not verify(rules.total_in_size, name, lengths, size):
-        offsets = clamp(offsets, size)
+        offsets = cut(offsets, size, Overflow.ROWS)
     return packed(batch, size, offsets)

@@ -4,9 +4,10 @@ An op reads its arguments, which only checks them. If its first is symbolic it t
 and dtypes, and that is its one shape rule. Otherwise it computes.
 """
 
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, cast
 
 import keras
@@ -14,10 +15,10 @@ import keras
 from keras_seqops._backends import arrays, tracing
 from keras_seqops._backends.base.tracing import Function
 from keras_seqops._core.arguments import as_array, is_symbolic
+from keras_seqops._core.pairs import PAIRS, split_pairs
 from keras_seqops._core.results import spec
 from keras_seqops._layout import Tensor
 
-_MAY_BE_SYMBOLIC = (keras.KerasTensor, list, tuple)
 _FUNCTIONS: dict[str, Callable[..., Any]] = {}
 
 
@@ -36,36 +37,56 @@ class Op(keras.Operation):
 
     def compute_output_spec(self, data: Any, **options: Any) -> Any:
         is_list = self.function == "sequence_concat" and isinstance(data, (list, tuple))
-        return self.call([_spec_of(x) for x in data] if is_list else _spec_of(data), **options)
+        with errors_named(self.function):
+            return self.call([_spec_of(x) for x in data] if is_list else _spec_of(data), **options)
 
     def get_config(self) -> dict[str, Any]:
         return {"name": self.name, "function": self.function}
 
 
+@contextlib.contextmanager
+def errors_named(name: str) -> Iterator[None]:
+    """A model is made of many calls, so an error says which one was given a bad argument."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        if name not in str(error):
+            error.args = (f"{name}: {error}",)
+        raise
+
+
 def op(function: Function) -> Function:
-    """Records a call as a node of the model if any argument is symbolic."""
-    name, signature = function.__name__, inspect.signature(function)
+    """Takes pairs apart, and records a call as a node of the model if any argument is symbolic."""
+    name, parameters = function.__name__, list(inspect.signature(function).parameters)
+    signature = inspect.signature(function)
     _FUNCTIONS[name] = function
 
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if not _any_symbolic((*args, *kwargs.values())):
+        if not _holds((*args, *kwargs.values()), (keras.KerasTensor, *PAIRS)):
             return function(*args, **kwargs)
-        options = signature.bind(*args, **kwargs).arguments
-        data = options.pop(next(iter(signature.parameters)))
-        return Op(name)(data, **options)
+        options = split_pairs(name, parameters, signature.bind(*args, **kwargs).arguments)
+        data = options.pop(parameters[0], None)
+        if not _holds((data, *options.values()), keras.KerasTensor):
+            return function(data, **options)
+        return Op(name).symbolic_call(data, **options)
 
     return cast(Function, tracing.as_written(wrapper))
 
 
 def _spec_of(x: Any) -> Tensor:
-    if not is_symbolic(x):
-        x = arrays.convert(as_array("x", x))
+    if x is None or is_symbolic(x):
+        return x
+    x = arrays.convert(as_array("x", x))
     return spec(tuple(x.shape), arrays.dtype(x))
 
 
-def _any_symbolic(values: Any) -> bool:
+def _holds(values: Any, kinds: Any) -> bool:
     for value in values:
-        if isinstance(value, _MAY_BE_SYMBOLIC) and (is_symbolic(value) or _any_symbolic(value)):
+        if isinstance(value, kinds):
+            return True
+        if isinstance(value, (list, tuple)) and _holds(value, kinds):
+            return True
+        if isinstance(value, dict) and _holds(value.values(), kinds):
             return True
     return False

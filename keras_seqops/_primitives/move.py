@@ -12,7 +12,7 @@ from keras_seqops._backends.base.autodiff import Gradient
 from keras_seqops._dtypes import REAL_DTYPES
 from keras_seqops._layout import Kind, Layout, Tensor
 from keras_seqops._primitives.dispatch import Primitive, apply
-from keras_seqops._primitives.gather import gather, mirror
+from keras_seqops._primitives.gather import gather, mirror, slide
 from keras_seqops._primitives.rows import row_shape, rows_of
 from keras_seqops.kernels._call import Call, fill_pattern
 
@@ -30,6 +30,12 @@ class InPlace(NamedTuple):
     fill: Any = 0
 
 
+class Shift(NamedTuple):
+    layout: Layout
+    steps: int
+    fill: Any = 0
+
+
 def move(x: Tensor, source: Layout, target: Layout, fill: Any = 0) -> Tensor:
     """Moves the steps of `x` to `target`, with `fill` wherever none arrives."""
     return apply(MOVE, Move(source, target, fill), x)
@@ -42,6 +48,21 @@ def fill_padding(x: Tensor, layout: Layout, fill: Any = 0) -> Tensor:
 def reverse(x: Tensor, layout: Layout) -> Tensor:
     """Padding rows stay."""
     return apply(REVERSE, InPlace(layout), x)
+
+
+def shift(x: Tensor, layout: Layout, steps: int, fill: Any = 0) -> Tensor:
+    return apply(SHIFT, Shift(layout, steps, fill), x)
+
+
+def _shift_sides(plan: Shift) -> tuple[Layout, Layout]:
+    skipping = plan.layout._replace(skip=arrays.indices((plan.layout.batch,), abs(plan.steps)))
+    return (plan.layout, skipping) if plan.steps > 0 else (skipping, plan.layout)
+
+
+def _shift(plan: Shift, x: Tensor) -> list[Tensor]:
+    if plan.layout.kind is Kind.MASK:
+        return [gather(x, *_shift_sides(plan), plan.fill)]
+    return [slide(x, plan.layout, plan.steps, plan.fill)]
 
 
 def _call(x: Tensor, source: Layout, target: Layout, fill: Any, keep: bool = False) -> Call:
@@ -66,5 +87,11 @@ REVERSE = Primitive(
     portable=lambda plan, x: [mirror(x, plan.layout)],
     gradient=Gradient(lambda plan, dy: [reverse(dy, plan.layout)]),
     kernel=lambda plan, x: _call(x, plan.layout.from_end(), plan.layout, 0, keep=True),
+    kernel_dtypes=REAL_DTYPES,
+)
+SHIFT = Primitive(
+    portable=_shift,
+    gradient=Gradient(lambda plan, dy: [shift(dy, plan.layout, -plan.steps)]),
+    kernel=lambda plan, x: _call(x, *_shift_sides(plan), plan.fill),
     kernel_dtypes=REAL_DTYPES,
 )

@@ -13,7 +13,7 @@ from keras_seqops.layers._diagonal import Diag
 from keras_seqops.layers._indices import Ravel, Unravel
 from keras_seqops.layers._packing import Pack, Unpack
 from keras_seqops.layers._reductions import SequenceExpand, SequencePool, SequenceSoftmax
-from keras_seqops.layers._resizing import SequenceConcat, SequenceSlice
+from keras_seqops.layers._resizing import SequenceConcat, SequenceSlice, SequenceTruncate
 from keras_seqops.layers._steps import (
     SequenceAlign,
     SequenceFirst,
@@ -21,6 +21,7 @@ from keras_seqops.layers._steps import (
     SequenceLengths,
     SequenceMask,
     SequenceReverse,
+    SequenceShift,
 )
 
 __all__ = [
@@ -36,8 +37,10 @@ __all__ = [
     "SequenceMask",
     "SequencePool",
     "SequenceReverse",
+    "SequenceShift",
     "SequenceSlice",
     "SequenceSoftmax",
+    "SequenceTruncate",
     "Unpack",
     "Unravel",
 ]

@@ -36,7 +36,7 @@ class Diag(OpLayer):
 
     def __init__(self, k: int = 0, mode: DiagMode = "auto", **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.k = arguments.read_int("k", k)
+        self.k = arguments.read_shift("k", k)
         self.mode = arguments.read_choice("mode", mode, DiagMode)
 
     def _axes_read(self, x: Tensor) -> int:

@@ -4,8 +4,11 @@ from typing import Any
 
 from keras_seqops import ops
 from keras_seqops._core import arguments
-from keras_seqops.layers._base import SequenceLayer, register
-from keras_seqops.ops._lengths import all_steps
+from keras_seqops._core.pairs import PAIRS
+from keras_seqops.layers._base import read_inputs, register
+from keras_seqops.layers._sequences import (
+    SequenceLayer,
+)
 
 
 @register
@@ -28,13 +31,14 @@ class Pack(SequenceLayer):
     """
 
     _options = ("size", "axis")
+    _takes_offsets = False
 
     def __init__(self, size: int | None = None, axis: int = 1, **kwargs: Any) -> None:
         super().__init__(axis, packed=False, **kwargs)
         self.size = arguments.read_size(size)
 
     def call(self, inputs: Any, mask: Any = None) -> ops.Packed:
-        x, where = self._sequences(inputs, mask)
+        x, where, _ = self._given(inputs, mask)
         return ops.pack(x, size=self.size, **where)
 
 
@@ -67,12 +71,32 @@ class Unpack(SequenceLayer):
         self.size = arguments.read_size(size)
         self.value = arguments.read_number(value)
 
-    def call(self, inputs: Any, mask: Any = None) -> ops.Padded:
-        values, where = self._sequences(inputs, None)
-        return ops.unpack(values, size=self.size, value=self.value, axis=self.axis, **where)
+    def _read_call(self, inputs: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        # A mask says where the steps go, and is no Keras mask of the input.
+        places = kwargs.pop("mask", None)
+        if isinstance(places, (list, tuple, dict)):  # Keras's own, from an older file
+            places = None
+        if type(inputs) in (list, tuple) and len(inputs) == 2 and isinstance(inputs[0], PAIRS):
+            inputs, places = inputs
+        inputs = self._recorded(inputs)
+        if places is not None and isinstance(inputs, list):
+            inputs = [*inputs, read_inputs(places)]
+        return inputs, kwargs
+
+    def _unpack(self, inputs: Any, to_mask: bool) -> Any:
+        has_places = isinstance(inputs, list) and len(inputs) == 3
+        given = self._given(inputs[:2] if has_places else inputs, None)
+        return ops.unpack(
+            given.mask_as_data() if to_mask else given.x,
+            size=self.size,
+            value=0 if to_mask else self.value,
+            axis=self.axis,
+            mask=inputs[2] if has_places else None,
+            **given.where,
+        )
+
+    def call(self, inputs: Any, mask: Any = None) -> Any:
+        return self._unpack(inputs, to_mask=False)
 
     def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
-        if self.axis == 0:
-            return None
-        values, where = self._sequences(inputs, None)
-        return [ops.unpack(all_steps(values, 1), size=self.size, **where).values, None]
+        return None if self.axis == 0 else [self._unpack(inputs, to_mask=True)[0], None]

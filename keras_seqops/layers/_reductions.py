@@ -5,14 +5,20 @@ from typing import Any
 from keras_seqops import ops
 from keras_seqops._backends import arrays
 from keras_seqops._core import arguments
+from keras_seqops._core.pairs import PAIRS
 from keras_seqops._layout import Tensor
-from keras_seqops.layers._base import SameStepsLayer, SequenceLayer, SizedLayer, register
+from keras_seqops.layers._base import read_inputs, register
+from keras_seqops.layers._sequences import (
+    RowEachLayer,
+    SameStepsLayer,
+    SizedLayer,
+)
 from keras_seqops.ops._lengths import all_steps
 from keras_seqops.ops._reductions import PoolMode
 
 
 @register
-class SequencePool(SequenceLayer):
+class SequencePool(RowEachLayer):
     """Reduces the valid steps of each sequence, or gives 0 for an empty one: (batch, ...).
 
     Args:
@@ -37,9 +43,24 @@ class SequencePool(SequenceLayer):
         super().__init__(axis, packed, **kwargs)
         self.mode = arguments.read_choice("mode", mode, PoolMode)
 
+    def _read_call(self, inputs: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        weights = kwargs.pop("weights", None)
+        inputs, kwargs = super()._read_call(inputs, kwargs)
+        if weights is None:
+            return inputs, kwargs
+        # Keras finds the mask of a call only if all its tensors are in one argument.
+        if not isinstance(inputs, dict):
+            x, where, _ = self._given(inputs, None)
+            inputs = {
+                "values": x,
+                **{n: v for n, v in where.items() if n != "axis" and v is not None},
+            }
+        return {**inputs, "weights": arguments.read_data("weights", weights)}, kwargs
+
     def call(self, inputs: Any, mask: Any = None) -> Tensor:
-        x, where = self._sequences(inputs, mask)
-        return ops.sequence_pool(x, mode=self.mode, **where)
+        x, where, _ = self._given(inputs, mask)
+        weights = inputs.get("weights") if isinstance(inputs, dict) else None
+        return ops.sequence_pool(x, mode=self.mode, weights=weights, **where)
 
 
 @register
@@ -59,9 +80,17 @@ class SequenceSoftmax(SameStepsLayer):
     [[0.5, 0.5, 0.0]]
     """
 
+    _options = ("axis", "packed", "log")
+
+    def __init__(
+        self, axis: int = 1, packed: bool = False, log: bool = False, **kwargs: Any
+    ) -> None:
+        super().__init__(axis, packed, **kwargs)
+        self.log = arguments.read_flag("log", log)
+
     def call(self, inputs: Any, mask: Any = None) -> Tensor:
-        x, where = self._sequences(inputs, mask)
-        return ops.sequence_softmax(x, **where)
+        x, where, _ = self._given(inputs, mask)
+        return ops.sequence_softmax(x, log=self.log, **where)
 
 
 @register
@@ -91,14 +120,28 @@ class SequenceExpand(SizedLayer):
         batch, width = (*arrays.static_shape(x), None)[0], arrays.static_shape(given)[self.axis]
         return (batch, width) if self.axis == 1 else (width, batch)
 
-    def call(self, inputs: Any, mask: Any = None) -> Tensor:
-        if not isinstance(inputs, list) or len(inputs) != 2:
+    def _recorded(self, inputs: Any) -> Any:
+        if type(inputs) in (list, tuple) and len(inputs) == 2 and isinstance(inputs[1], PAIRS):
+            x, (like, index) = inputs
+            return read_inputs({"values": x, inputs[1]._fields[1]: index, "like": like})
+        if isinstance(inputs, ops.Packed) and not self.packed:
+            raise self._usage_error(None)
+        return super()._recorded(inputs)
+
+    def _expand(self, inputs: Any, to_mask: bool) -> Tensor:
+        given = self._given(inputs, None)
+        if given.is_whole:
             raise self._usage_error(inputs)
-        x, where = self._sequences(inputs, None)
-        return ops.sequence_expand(x, size=self.size, **where)
+        if to_mask and not given.carries_mask:
+            return None
+        size: Any = self.size
+        if size is None and isinstance(inputs, dict) and "like" in inputs:
+            size = {"like": inputs["like"]}
+        x = all_steps(given.x, 1) if to_mask else given.x
+        return ops.sequence_expand(x, size=size, **given.where)
+
+    def call(self, inputs: Any, mask: Any = None) -> Tensor:
+        return self._expand(inputs, to_mask=False)
 
     def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
-        if not self._carries_mask:
-            return None
-        x, where = self._sequences(inputs, None)
-        return ops.sequence_expand(all_steps(x, 1), size=self.size, **where)
+        return self._expand(inputs, to_mask=True)

@@ -3,23 +3,36 @@
 from typing import Any
 
 from keras_seqops import ops
-from keras_seqops.layers._base import SizedLayer, register
-from keras_seqops.ops._lengths import all_steps
+from keras_seqops._core import arguments
+from keras_seqops._core.pairs import PAIRS
+from keras_seqops.layers._base import holds_arrays, read_inputs, register
+from keras_seqops.layers._sequences import (
+    Given,
+    SizedLayer,
+)
+from keras_seqops.ops._resizing import Keep, read_limit
 
 
 class ResizingLayer(SizedLayer):
-    """A subclass writes `_apply`, which also moves the mask, as data that is true everywhere."""
+    """A subclass finds its sequences, and writes `_apply`, which also moves their masks."""
 
-    def _apply(self, inputs: Any, mask: Any, to_mask: bool) -> ops.Padded | ops.Packed:
+    def _parts(self, inputs: Any, mask: Any) -> list[Given]:
+        return [self._given(inputs, mask)]
+
+    def _apply(self, parts: list[Given], inputs: Any) -> Any:
         raise NotImplementedError
 
-    def call(self, inputs: Any, mask: Any = None) -> ops.Padded | ops.Packed:
-        return self._apply(inputs, mask, to_mask=False)
+    def call(self, inputs: Any, mask: Any = None) -> Any:
+        return self._apply(self._parts(inputs, mask), inputs)
 
     def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
-        if not self._carries_mask:
+        parts = self._parts(inputs, previous_mask)
+        if not parts[0].carries_mask:
             return None
-        return [self._apply(inputs, previous_mask, to_mask=True).values, None]
+        if any(part.fine_mask is None for part in parts):
+            parts = [part._replace(fine_mask=None) for part in parts]
+        moved = self._apply([part._replace(x=part.mask_as_data()) for part in parts], inputs)
+        return [moved.values, None] if isinstance(moved, PAIRS) else moved
 
 
 @register
@@ -51,12 +64,54 @@ class SequenceSlice(ResizingLayer):
             return ("[values, offsets, start, count]",)
         return ("[x, start, count]", "[x, lengths, start, count]")
 
-    def _apply(self, inputs: Any, mask: Any, to_mask: bool) -> ops.Padded | ops.Packed:
-        if not isinstance(inputs, list) or len(inputs) not in ((4,) if self.packed else (3, 4)):
+    def _recorded(self, inputs: Any) -> Any:
+        if not isinstance(inputs, (list, tuple)) or len(inputs) not in (3, 4):
+            return read_inputs(inputs)
+        given = super()._recorded(inputs[0] if len(inputs) == 3 else list(inputs[:2]))
+        return [*(given if isinstance(given, list) else [given]), *map(read_inputs, inputs[-2:])]
+
+    def _parts(self, inputs: Any, mask: Any) -> list[Given]:
+        if not isinstance(inputs, list) or len(inputs) not in (3, 4):
             raise self._usage_error(inputs)
-        x, where = self._sequences(inputs[:-2], mask)
-        x = all_steps(x, 2) if to_mask else x
+        return [self._given(inputs[0] if isinstance(inputs[0], dict) else inputs[:-2], mask)]
+
+    def _apply(self, parts: list[Given], inputs: Any) -> ops.Padded | ops.Packed:
+        x, where, _ = parts[0]
         return ops.sequence_slice(x, start=inputs[-2], count=inputs[-1], size=self.size, **where)
+
+
+@register
+class SequenceTruncate(ResizingLayer):
+    """Keeps the first or last `limit` steps of each sequence. A shorter one stays whole.
+
+    Call arguments:
+        inputs: Sequences.
+
+    Example:
+
+    >>> show(SequenceTruncate(2, "last")(np.array([[1, 2, 3]])))
+    [[2, 3]]
+    """
+
+    _options = ("limit", "keep", "size", "axis", "packed")
+
+    def __init__(
+        self,
+        limit: int,
+        keep: Keep = "first",
+        size: int | None = None,
+        axis: int = 1,
+        packed: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(size, axis, packed, **kwargs)
+        self.limit = read_limit(limit)
+        self.keep = arguments.read_choice("keep", keep, Keep)
+
+    def _apply(self, parts: list[Given], inputs: Any) -> Any:
+        x, where, _ = parts[0]
+        result = ops.sequence_truncate(x, limit=self.limit, keep=self.keep, size=self.size, **where)
+        return result if isinstance(inputs, (list, dict)) else result.values
 
 
 @register
@@ -88,14 +143,26 @@ class SequenceConcat(ResizingLayer):
             return ("[[values_a, offsets_a], [values_b, offsets_b]]",)
         return ("[a, b]", "[[a, lengths_a], [b, lengths_b]]")
 
-    def _apply(self, inputs: Any, mask: Any, to_mask: bool) -> ops.Padded | ops.Packed:
+    def _recorded(self, inputs: Any) -> Any:
+        if isinstance(inputs, PAIRS):
+            raise self._usage_error(None)
+        if not holds_arrays(inputs):
+            return read_inputs(inputs)
+        return [SizedLayer._recorded(self, part) for part in inputs]
+
+    def _parts(self, inputs: Any, mask: Any) -> list[Given]:
         if not isinstance(inputs, list):
             raise self._usage_error(inputs)
         masks = [None] * len(inputs) if mask is None else mask
-        parts = [self._sequences(part, m) for part, m in zip(inputs, masks, strict=True)]
-        xs = [all_steps(x, 2) if to_mask else x for x, _ in parts]
-        if self.packed:
-            offsets = [where["offsets"] for _, where in parts]
+        parts = [self._given(part, m) for part, m in zip(inputs, masks, strict=True)]
+        if len({part.is_packed for part in parts}) > 1:
+            raise ValueError("SequenceConcat joins packed data or padded data; received both.")
+        return parts
+
+    def _apply(self, parts: list[Given], inputs: Any) -> ops.Padded | ops.Packed:
+        xs = [part.x for part in parts]
+        if parts[0].is_packed:
+            offsets = [part.where["offsets"] for part in parts]
             return ops.sequence_concat(xs, offsets=offsets, size=self.size)
-        valid = [self._valid_steps(x, where) for x, where in parts]
+        valid = [part.valid_steps() for part in parts]
         return ops.sequence_concat(xs, mask=valid, size=self.size, axis=self.axis)

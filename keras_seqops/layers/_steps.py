@@ -5,7 +5,14 @@ from typing import Any
 from keras_seqops import ops
 from keras_seqops._core import arguments
 from keras_seqops._layout import Tensor
-from keras_seqops.layers._base import OpLayer, SameStepsLayer, SequenceLayer, register
+from keras_seqops.layers._base import OpLayer, read_inputs, register
+from keras_seqops.layers._sequences import (
+    Given,
+    RowEachLayer,
+    SameStepsLayer,
+    SequenceLayer,
+    under_keras_mask,
+)
 from keras_seqops.ops._lengths import all_steps
 from keras_seqops.ops._steps import Padding
 
@@ -28,18 +35,19 @@ class SequenceMask(SameStepsLayer):
     """
 
     _options = ("value", "axis")
+    _takes_offsets = False
 
     def __init__(self, value: Any = 0, axis: int = 1, **kwargs: Any) -> None:
         super().__init__(axis, packed=False, **kwargs)
         self.value = arguments.read_number(value)
 
     def call(self, inputs: Any, mask: Any = None) -> Tensor:
-        x, where = self._sequences(inputs, mask)
+        x, where, _ = self._given(inputs, mask)
         return ops.sequence_mask(x, value=self.value, **where)
 
 
 @register
-class SequenceFirst(SequenceLayer):
+class SequenceFirst(RowEachLayer):
     """Takes the first valid step of each sequence, or 0 for an empty one: (batch, ...).
 
     Args:
@@ -56,12 +64,15 @@ class SequenceFirst(SequenceLayer):
     """
 
     def call(self, inputs: Any, mask: Any = None) -> Tensor:
-        x, where = self._sequences(inputs, mask)
+        x, where, _ = self._given(inputs, mask)
         return ops.sequence_first(x, **where)
+
+    def _mask(self, given: Given) -> Tensor:
+        return ops.sequence_first(given.mask_as_data(), **given.where)
 
 
 @register
-class SequenceLast(SequenceLayer):
+class SequenceLast(RowEachLayer):
     """Takes the last valid step of each sequence, or 0 for an empty one: (batch, ...).
 
     Args:
@@ -78,8 +89,11 @@ class SequenceLast(SequenceLayer):
     """
 
     def call(self, inputs: Any, mask: Any = None) -> Tensor:
-        x, where = self._sequences(inputs, mask)
+        x, where, _ = self._given(inputs, mask)
         return ops.sequence_last(x, **where)
+
+    def _mask(self, given: Given) -> Tensor:
+        return ops.sequence_last(given.mask_as_data(), **given.where)
 
 
 @register
@@ -100,8 +114,42 @@ class SequenceReverse(SameStepsLayer):
     """
 
     def call(self, inputs: Any, mask: Any = None) -> Tensor:
-        x, where = self._sequences(inputs, mask)
+        x, where, _ = self._given(inputs, mask)
         return ops.sequence_reverse(x, **where)
+
+    def _fine_mask(self, given: Given) -> Tensor:
+        return ops.sequence_reverse(given.fine_mask, **given.where)
+
+
+@register
+class SequenceShift(SameStepsLayer):
+    """Moves each sequence `steps` later, within its own places.
+
+    Call arguments:
+        inputs: Sequences.
+
+    Example:
+
+    >>> show(SequenceShift()([np.array([[1, 2, 9]]), [2]]))
+    [[0, 1, 0]]
+    """
+
+    _options = ("steps", "value", "axis", "packed")
+
+    def __init__(
+        self, steps: int = 1, value: Any = 0, axis: int = 1, packed: bool = False, **kwargs: Any
+    ) -> None:
+        super().__init__(axis, packed, **kwargs)
+        self.steps = arguments.read_shift("steps", steps)
+        self.value = arguments.read_number(value)
+
+    def call(self, inputs: Any, mask: Any = None) -> Tensor:
+        x, where, _ = self._given(inputs, mask)
+        return ops.sequence_shift(x, steps=self.steps, value=self.value, **where)
+
+    def _fine_mask(self, given: Given) -> Tensor:
+        moved = ops.sequence_shift(given.fine_mask, steps=self.steps, value=True, **given.where)
+        return ops.sequence_mask(moved, **given.where)
 
 
 @register
@@ -121,21 +169,26 @@ class SequenceAlign(SequenceLayer):
     [[0, 1, 2]]
     """
 
-    _options = ("padding", "axis")
+    _options = ("padding", "axis", "value")
+    _takes_offsets = False
 
-    def __init__(self, padding: Padding = "post", axis: int = 1, **kwargs: Any) -> None:
+    def __init__(
+        self, padding: Padding = "post", axis: int = 1, value: Any = 0, **kwargs: Any
+    ) -> None:
         super().__init__(axis, packed=False, **kwargs)
         self.padding = arguments.read_choice("padding", padding, Padding)
+        self.value = arguments.read_number(value)
 
     def call(self, inputs: Any, mask: Any = None) -> Tensor:
-        x, where = self._sequences(inputs, mask)
-        return ops.sequence_align(x, padding=self.padding, **where)[0]
+        x, where, _ = self._given(inputs, mask)
+        return ops.sequence_align(x, padding=self.padding, value=self.value, **where)[0]
 
     def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
-        if not self._carries_mask:
+        given = self._given(inputs, previous_mask)
+        if not given.carries_mask:
             return None
-        x, where = self._sequences(inputs, previous_mask)
-        return ops.sequence_align(all_steps(x, 2), padding=self.padding, **where)[1]
+        values, mask = ops.sequence_align(given.mask_as_data(), padding=self.padding, **given.where)
+        return mask if given.fine_mask is None else values
 
 
 @register
@@ -154,8 +207,17 @@ class SequenceLengths(OpLayer):
     [2]
     """
 
+    def _read_call(self, inputs: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        is_pair = isinstance(inputs, (ops.Packed, ops.Padded))
+        return read_inputs(inputs._asdict() if is_pair else inputs), kwargs
+
     def call(self, inputs: Any, mask: Any = None) -> Tensor:
+        if isinstance(inputs, dict) and "offsets" in inputs:
+            return ops.offsets_to_lengths(inputs["offsets"])
+        if isinstance(inputs, dict) and "lengths" in inputs:
+            return ops.mask_to_lengths(ops.lengths_to_mask(ops.Padded(**inputs)))
         x = self._only(inputs)
         if len(x.shape) < 2:
             raise ValueError(f"`x` must have shape (batch, time, ...); received {tuple(x.shape)}.")
+        mask = under_keras_mask(x, mask).where["mask"]
         return ops.mask_to_lengths(all_steps(x, 2) if mask is None else mask)

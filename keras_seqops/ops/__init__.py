@@ -10,7 +10,7 @@ with at most one of:
 With none of them every step is valid. `axis=0` means that padded data is (time, batch, ...).
 """
 
-from keras_seqops._core.results import Packed, Padded
+from keras_seqops._core.pairs import Packed, Padded
 from keras_seqops.ops._diagonal import diag, diag_embed
 from keras_seqops.ops._indices import ravel_multi_index, unravel_index
 from keras_seqops.ops._lengths import (
@@ -21,15 +21,16 @@ from keras_seqops.ops._lengths import (
     position_ids,
     segment_ids,
 )
-from keras_seqops.ops._packing import pack, unpack
+from keras_seqops.ops._packing import pack, pack_runs, unpack
 from keras_seqops.ops._reductions import sequence_expand, sequence_pool, sequence_softmax
-from keras_seqops.ops._resizing import sequence_concat, sequence_slice
+from keras_seqops.ops._resizing import sequence_concat, sequence_slice, sequence_truncate
 from keras_seqops.ops._steps import (
     sequence_align,
     sequence_first,
     sequence_last,
     sequence_mask,
     sequence_reverse,
+    sequence_shift,
 )
 
 __all__ = [
@@ -42,6 +43,7 @@ __all__ = [
     "mask_to_lengths",
     "offsets_to_lengths",
     "pack",
+    "pack_runs",
     "position_ids",
     "ravel_multi_index",
     "segment_ids",
@@ -53,8 +55,10 @@ __all__ = [
     "sequence_mask",
     "sequence_pool",
     "sequence_reverse",
+    "sequence_shift",
     "sequence_slice",
     "sequence_softmax",
+    "sequence_truncate",
     "unpack",
     "unravel_index",
 ]

@@ -21,7 +21,7 @@ def diag(x: Any, k: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
     >>> show(diag([[1, 2, 3], [4, 5, 6]], k=1))
     [2, 6]
     """
-    x, k = arguments.read_data("x", x), arguments.read_int("k", k)
+    x, k = arguments.read_data("x", x), arguments.read_shift("k", k)
     shape = arrays.static_shape(x)
     if len(shape) < 2:
         return _embed(x, k)
@@ -51,7 +51,7 @@ def diag_embed(x: Any, k: int = 0) -> Tensor:
     >>> show(diag_embed([[1, 2], [3, 4]]))
     [[[1, 0], [0, 2]], [[3, 0], [0, 4]]]
     """
-    return _embed(arguments.read_data("x", x), arguments.read_int("k", k))
+    return _embed(arguments.read_data("x", x), arguments.read_shift("k", k))
 
 
 def _embed(x: Tensor, k: int) -> Tensor:

@@ -89,6 +89,9 @@ def ravel(
         raise ValueError(f"`shape` must not be empty for `mode` {mode!r}; received {sizes}.")
     else:
         arguments.verify(rules.whole, "indices", indices)
+    if static[axis] is None:
+        traced = arrays.shape(indices)
+        indices = arrays.with_shape(indices, (*traced[:axis], len(sizes), *traced[axis + 1 :]))
     indices, whole = _integers(indices, dtype)
     return tracing.fused(_ravel, indices, whole, axis, sizes, tuple(largest), strides, mode, dtype)
 
@@ -100,10 +103,14 @@ def unravel(indices: Any, shape: Any, axis: int, order: Order, mask: Tensor = No
     axis = arguments.read_axis("axis", axis, len(static) + 1)
     is_open = -1 in sizes
     needed = _reach(indices) if is_open else math.prod(sizes) - 1
-    dtype = _result_dtype(needed, sizes)
+    # Without 64 bits, a huge shape still serves the indices that int32 holds.
+    narrow = not is_open and not arrays.has_64_bits() and _reach(indices) <= INT32_MAX
+    dtype = _result_dtype(0 if narrow else needed, sizes)
     if is_symbolic(indices):
         return spec((*static[:axis], len(sizes), *static[axis:]), dtype)
-    largest = INTEGER_RANGE[dtype][1] if is_open else needed
+    is_wide = arrays.is_tensor(indices) and "int64" in arrays.dtype(indices)
+    largest = min(needed, INTEGER_RANGE["int64" if is_wide else dtype][1])
+    largest = INTEGER_RANGE[dtype][1] if is_open else largest
     limit = None if _verify(indices, mask, largest, is_open and dtype == "int32") else largest
     indices, whole = _integers(indices, dtype)
     return tracing.fused(_unravel, indices, whole, axis, sizes, limit, order, dtype)
@@ -227,11 +234,15 @@ def _unravel(
     if largest is not None:
         inside = (indices >= 0) & (indices <= arrays.constant(largest, arrays.dtype(indices)))
         inside = inside if whole is None else inside & whole
-    rest, coordinates = arrays.cast(indices, dtype), []
+    # Narrowing first would wrap an index that needs 64 bits, though its coordinates do not.
+    wide = abs(math.prod(sizes)) > INT32_MAX and arrays.dtype(indices) == "int64"
+    rest, coordinates = indices if wide else arrays.cast(indices, dtype), []
     for size in sizes[:0:-1] if order == "C" else sizes[:-1]:
-        divisor = arrays.constant(max(size, 1), dtype)
+        divisor = arrays.constant(max(size, 1), arrays.dtype(rest))
         quotient = arrays.quotient(rest, divisor)
         coordinates.append(rest - quotient * divisor)
         rest = quotient
     coordinates = [arrays.select(inside, coordinate, -1) for coordinate in [*coordinates, rest]]
-    return arrays.stack(coordinates[::-1] if order == "C" else coordinates, axis)
+    return arrays.cast(
+        arrays.stack(coordinates[::-1] if order == "C" else coordinates, axis), dtype
+    )

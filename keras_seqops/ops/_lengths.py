@@ -7,10 +7,10 @@ from keras_seqops._core import arguments, rules
 from keras_seqops._core.arguments import is_symbolic
 from keras_seqops._core.outline import FromLengths, FromMask, FromOffsets
 from keras_seqops._core.results import as_int32, offsets_spec, spec
-from keras_seqops._core.sequences import offsets_layout
+from keras_seqops._core.sequences import as_mask, offsets_layout
 from keras_seqops._core.symbolic import op
 from keras_seqops._layout import INT32_MAX, Tensor
-from keras_seqops._primitives.rows import PackedRows, PaddedRows, clamp, lengths_of
+from keras_seqops._primitives.rows import PackedRows, PaddedRows, clamp, lengths_of, rows_of
 
 
 @op
@@ -20,7 +20,7 @@ def lengths_to_mask(lengths: Any, size: int | None = None) -> Tensor:
     >>> show(lengths_to_mask([2, 0], 3))
     [[True, True, False], [False, False, False]]
     """
-    outline = FromLengths.read(lengths, arguments.read_size(size))
+    outline = FromLengths.read(lengths, size)
     if is_symbolic(lengths):
         return spec(outline.shape, "bool")
     return PaddedRows(outline.layout("lengths_to_mask")).valid
@@ -50,7 +50,12 @@ def lengths_to_offsets(lengths: Any) -> Tensor:
     counts = arguments.read_counts("lengths", lengths, rules.total_in_int32)
     if is_symbolic(lengths):
         return offsets_spec(counts.size)
-    return as_int32(arrays.offsets_from(clamp(counts.tensor(), INT32_MAX, counts.in_range)))
+    offsets = arrays.offsets_from(clamp(counts.tensor(), INT32_MAX, counts.in_range))
+    if not counts.in_range:
+        # In int32, the first sum that is too large comes out negative.
+        passed = arrays.cumsum(arrays.as_index((offsets < 0) | (offsets > INT32_MAX))) > 0
+        offsets = arrays.select(~passed, offsets, INT32_MAX)
+    return as_int32(offsets)
 
 
 @op
@@ -73,7 +78,7 @@ def segment_ids(offsets: Any, size: int | None = None) -> Tensor:
     >>> show(segment_ids([0, 2, 2, 3], 4))
     [0, 0, 2, -1]
     """
-    outline = FromOffsets.read(offsets, arguments.read_size(size))
+    outline = FromOffsets.read(offsets, size)
     if is_symbolic(offsets):
         return spec(outline.shape, "int32")
     rows = PackedRows(outline.layout("segment_ids"))
@@ -81,16 +86,18 @@ def segment_ids(offsets: Any, size: int | None = None) -> Tensor:
 
 
 @op
-def position_ids(offsets: Any, size: int | None = None) -> Tensor:
+def position_ids(offsets: Any = None, size: int | None = None, *, mask: Any = None) -> Tensor:
     """The step that each of `size` packed rows is in its sequence; 0 for padding rows.
 
     >>> show(position_ids([0, 2, 3, 5]))
     [0, 1, 0, 0, 1]
     """
-    outline = FromOffsets.read(offsets, arguments.read_size(size))
-    if is_symbolic(offsets):
+    if (offsets is None) == (mask is None):
+        raise ValueError("`position_ids` needs either `offsets` or `mask`.")
+    outline = FromOffsets.read(offsets, size) if mask is None else FromMask.read(mask, size)
+    if is_symbolic(offsets) or is_symbolic(mask):
         return spec(outline.shape, "int32")
-    rows = PackedRows(outline.layout("position_ids"))
+    rows = rows_of(outline.layout("position_ids"))
     return as_int32(arrays.select(rows.valid, rows.step()))
 
 
@@ -100,3 +107,16 @@ def all_steps(x: Any, rank: int) -> Tensor:
     if is_symbolic(x):
         return spec(x.shape[:rank], "bool")
     return arrays.full(arrays.shape(x)[:rank], True, "bool")
+
+
+@op
+def fitted_mask(mask: Any, x: Any, rank: int) -> Tensor:
+    """A Keras mask over just the first `rank` axes of `x`: true where any part of it is."""
+    if is_symbolic(mask):
+        return spec(x.shape[:rank], "bool")
+    mask = as_mask(mask)
+    for axis in range(len(mask.shape) - 1, rank - 1, -1):
+        mask = arrays.sum(arrays.as_index(mask), axis) > 0
+    shape = arrays.shape(x)[:rank]
+    mask = arrays.reshape(mask, (*arrays.shape(mask), *[1] * (rank - len(mask.shape))))
+    return arrays.broadcast_to(mask, shape)

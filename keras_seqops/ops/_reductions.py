@@ -7,14 +7,21 @@ from keras_seqops._core import arguments
 from keras_seqops._core.arguments import differ, is_symbolic
 from keras_seqops._core.outline import FromLengths, FromMask, FromOffsets, Outline
 from keras_seqops._core.results import row_each_spec, same_spec, spec
-from keras_seqops._core.sequences import read_sequences, require_at_most_one, require_indexable
+from keras_seqops._core.sequences import (
+    Sequences,
+    read_sequences,
+    require_at_most_one,
+    require_indexable,
+    require_steps,
+)
 from keras_seqops._core.symbolic import op
 from keras_seqops._dtypes import FLOAT_MAX, INTEGER_RANGE
 from keras_seqops._layout import Tensor, padded, padded_shape
 from keras_seqops._primitives import reduce
-from keras_seqops._primitives.softmax import softmax
+from keras_seqops._primitives.moments import moment
+from keras_seqops._primitives.softmax import logsumexp, softmax
 
-PoolMode = Literal["sum", "mean", "sqrt", "max", "min"]
+PoolMode = Literal["sum", "mean", "sqrt", "max", "min", "var", "std", "logsumexp"]
 
 
 @op
@@ -26,6 +33,7 @@ def sequence_pool(
     offsets: Any = None,
     mode: PoolMode = "mean",
     axis: int = 1,
+    weights: Any = None,
 ) -> Tensor:
     """Reduces the valid steps of each sequence to shape (batch, ...); 0 for an empty one.
 
@@ -36,21 +44,33 @@ def sequence_pool(
     [-1.0, 0.0]
     """
     arguments.read_choice("mode", mode, PoolMode)
-    given = read_sequences(x, lengths, mask, offsets, axis)
+    given = read_sequences(x, lengths, mask, offsets, axis, any_axis=True)
     dtype = given.dtype
     exact = mode in ("max", "min") or (mode == "sum" and dtype != "bool")
-    if not (exact and dtype in INTEGER_RANGE):
-        _require_float(f"{mode} pooling", dtype)
+    if not (exact and dtype in INTEGER_RANGE and weights is None):
+        _require_float(f"{'weighted ' * (weights is not None)}{mode} pooling", dtype)
+    if weights is not None:
+        weights = _read_weights(weights, given, mode)
     if is_symbolic(x):
         return row_each_spec(given)
-    if mode == "max" or mode == "min":
-        return reduce.extreme(given.x, given.layout(), mode)
-    return reduce.total(given.x, given.layout(), mode)
+    if weights is not None:
+        return given.apply(moment, mode, given.for_each_step(weights))
+    if mode in ("var", "std"):
+        return given.apply(moment, mode)
+    if mode == "logsumexp":
+        return given.apply(logsumexp)
+    return given.apply(reduce.extreme if mode in ("max", "min") else reduce.total, mode)
 
 
 @op
 def sequence_softmax(
-    x: Any, lengths: Any = None, *, mask: Any = None, offsets: Any = None, axis: int = 1
+    x: Any,
+    lengths: Any = None,
+    *,
+    mask: Any = None,
+    offsets: Any = None,
+    axis: int = 1,
+    log: bool = False,
 ) -> Tensor:
     """Softmax over the valid steps of each sequence, for each feature. Padding gives 0.
 
@@ -59,9 +79,10 @@ def sequence_softmax(
     >>> show(sequence_softmax([[1000.0, 1000.0, 9.0]], [2]))
     [[0.5, 0.5, 0.0]]
     """
-    given = read_sequences(x, lengths, mask, offsets, axis)
+    log = arguments.read_flag("log", log)
+    given = read_sequences(x, lengths, mask, offsets, axis, any_axis=True)
     _require_float("softmax", given.dtype)
-    return same_spec(given) if is_symbolic(x) else softmax(given.x, given.layout())
+    return same_spec(given) if is_symbolic(x) else given.apply(softmax, log)
 
 
 @op
@@ -85,12 +106,13 @@ def sequence_expand(
     [7, 8, 8, 8]
     """
     require_at_most_one(lengths, mask, offsets)
-    size, axis = arguments.read_size(size), arguments.read_time_axis(axis)
+    axis = arguments.read_time_axis(axis)
     x = arguments.read_data("x", x)
     shape = arrays.static_shape(x)
     if not shape:
         raise ValueError("`x` must have shape (batch, ...); received ().")
     outline = _read_outline(lengths, mask, offsets, size, axis)
+    size = arguments.read_size(size) if outline is None else None
     if outline is not None and differ(shape[0], outline.batch):
         raise ValueError(
             f"`x` must have one row for each of the {outline.batch} sequences; received {shape}."
@@ -116,6 +138,20 @@ def _read_outline(
     if size is None:
         raise ValueError("`sequence_expand` needs one of `lengths`, `mask`, `offsets` or `size`.")
     return None
+
+
+def _read_weights(weights: Any, given: Sequences, mode: str) -> Tensor:
+    if mode not in ("sum", "mean", "var", "std"):
+        raise ValueError(f"`weights` serve the modes sum, mean, var and std; received {mode!r}.")
+    weights = arguments.read_data("weights", weights)
+    shape = arrays.static_shape(weights)
+    if len(shape) == given.rank + 1 and shape[-1] == 1:  # as a `Dense(1)` gives them
+        is_spec = is_symbolic(weights)
+        weights = (
+            spec(shape[:-1], weights.dtype) if is_spec else arrays.squeeze(weights, given.rank)
+        )
+    require_steps("weights", weights, arrays.static_shape(given.x)[: given.rank])
+    return weights
 
 
 def _require_float(purpose: str, dtype: str) -> None:

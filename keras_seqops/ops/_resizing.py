@@ -1,25 +1,31 @@
 """Ops that give each sequence a new length."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 from keras_seqops._backends import arrays
 from keras_seqops._core import arguments, rules
 from keras_seqops._core.arguments import Counts, differ, is_symbolic
+from keras_seqops._core.pairs import Packed, Padded
 from keras_seqops._core.results import (
-    Packed,
-    Padded,
     as_int32,
     packed_spec,
     padded_spec,
     paired,
 )
-from keras_seqops._core.sequences import Sequences, read_sequences, require_at_most_one
+from keras_seqops._core.sequences import (
+    Sequences,
+    read_sequences,
+    require_at_most_one,
+    require_indexable,
+)
 from keras_seqops._core.sizes import packed_output, padded_output
 from keras_seqops._core.symbolic import op
 from keras_seqops._layout import Kind, Layout, Size, Tensor, packed, padded
 from keras_seqops._primitives.move import move
 from keras_seqops._primitives.rows import PackedRows, PaddedRows, clamp, lengths_of
+
+Keep = Literal["first", "last"]
 
 
 @op
@@ -60,6 +66,44 @@ def sequence_slice(
 
 
 @op
+def sequence_truncate(
+    x: Any,
+    lengths: Any = None,
+    *,
+    limit: int,
+    keep: Keep = "first",
+    mask: Any = None,
+    offsets: Any = None,
+    size: int | None = None,
+    axis: int = 1,
+) -> Padded | Packed:
+    """Keeps the first or last `limit` steps of each sequence. A shorter one stays whole.
+
+    >>> values, lengths = sequence_truncate([[1, 2, 3], [4, 9, 9]], [3, 1], limit=2, keep="last")
+    >>> show(values), show(lengths)
+    ([[2, 3], [4, 0]], [2, 1])
+    """
+    size, limit = arguments.read_size(size), read_limit(limit)
+    arguments.read_choice("keep", keep, Keep)
+    given = read_sequences(x, lengths, mask, offsets, axis)
+    if is_symbolic(x):
+        return _spec(given, size, limit)
+    source = given.layout()
+    lengths = lengths_of(source)
+    count = clamp(lengths, limit)
+    capacity = limit
+    if given.is_packed:
+        known = isinstance(source.batch, int) and isinstance(source.capacity, int)
+        capacity = min(source.capacity, source.batch * limit) if known else source.capacity
+    else:
+        require_indexable((source.batch, limit if size is None else size))
+    target = _output("limit", count, source, size, capacity)
+    if keep == "last":
+        source = source._replace(skip=lengths - count)
+    return paired(move(given.x, source, target), target)
+
+
+@op
 def sequence_concat(
     xs: Sequence[Any],
     lengths: Sequence[Any] | None = None,
@@ -94,6 +138,10 @@ def sequence_concat(
     return paired(move(arrays.concatenate(tensors, first.axis), source, target), target)
 
 
+def read_limit(limit: Any) -> int:
+    return arguments.read_size(arguments.read_int("limit", limit), "limit") or 0
+
+
 def _read_per_sequence(name: str, value: Any, batch: int | None) -> Counts:
     array = arguments.read_integers(name, value)
     if len(array.shape) > 0:
@@ -107,7 +155,7 @@ def _per_sequence(numbers: Counts, batch: Size) -> Tensor:
 
 
 def _read_parts(xs: Any, lengths: Any, mask: Any, offsets: Any, axis: int) -> list[Sequences]:
-    if not isinstance(xs, (list, tuple)) or not xs:
+    if not isinstance(xs, (list, tuple)) or isinstance(xs, (Packed, Padded)) or not xs:
         raise TypeError(f"`xs` must be a list of one or more tensors; received {xs!r:.80}.")
     require_at_most_one(lengths, mask, offsets)
     columns = []

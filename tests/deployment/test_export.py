@@ -77,6 +77,21 @@ def test_packed_inputs(kind, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("kind", sorted({kind for kind, _ in EXPORTS.get(BACKEND, [])}))
+def test_ops_without_a_layer(kind, tmp_path):
+    x, cells = keras.Input((None, 3), name="x"), keras.Input((None, 2), dtype="int32", name="cells")
+    runs = ops.pack_runs(x, cells[..., 0] // 2, size=30, count=25)
+    model = keras.Model([x, cells], [*runs, ops.position_ids(mask=cells[..., 0] > 1)])
+    model([every_layer.make_inputs(3, 3)[name] for name in ("x", "cells")])
+    model.export(str(artifact := tmp_path / SUFFIXES[kind]), format=kind, verbose=False)
+    ids = INPUTS["cells"][..., 0] // 2
+    positions = (((ids > 0).cumsum(1) - 1) * (ids > 0)).astype("int32")
+    assert_same(
+        serve(tmp_path, artifact)[0], (*reference.pack_runs(INPUTS["x"], ids, 30, 25), positions)
+    )
+
+
+@pytest.mark.slow
 @only("tensorflow", "jax")
 def test_every_way_to_a_saved_model_after_training(tmp_path):
     tf = pytest.importorskip("tensorflow")

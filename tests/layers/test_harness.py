@@ -104,7 +104,8 @@ def sequence_use(name, form):
         inputs, input_mask = [case.x], where
     if op == "sequence_slice":
         inputs += [case.tensors["start"], case.tensors["count"]]
-    expected = case.expected()[0] if op == "sequence_align" else case.expected()
+    gives_values = op == "sequence_align" or (op, form) == ("sequence_truncate", "keras mask")
+    expected = case.expected()[0] if gives_values else case.expected()
 
     expected_mask = None
     if op not in WITHOUT_MASK and axis == 1 and "packed" not in options:
@@ -112,7 +113,8 @@ def sequence_use(name, form):
         ones.options.pop("value", None)
         if op == "sequence_concat":
             ones.tensors["middle"] = np.ones_like(ones.tensors["middle"])
-        if op == "sequence_reverse":
+        if op in ("sequence_reverse", "sequence_shift", "sequence_softmax"):
+            ones.options = {"axis": axis}
             ones.op = "sequence_mask"
         expected_mask = ones.values(np.ones_like(case.x))[..., 0] > 0
     inputs = inputs[0] if len(inputs) == 1 else inputs
@@ -251,7 +253,7 @@ def test_config_and_registration(name):
 
 @pytest.mark.parametrize("name", SEQUENCE_LAYERS)
 def test_a_second_argument_shows_the_list_form(name):
-    layer, x = getattr(layers, name)(), np.ones((2, 3), "float32")
+    layer, x = make(name, forms_of(name)[0]).layer(), np.ones((2, 3), "float32")
     for call in lambda: layer(x, np.array([1, 2])), lambda: layer(x, lengths=[1, 2]):
         with pytest.raises(TypeError, match=r"`layer\(\["):
             call()

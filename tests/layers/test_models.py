@@ -82,8 +82,9 @@ def test_results_feed_the_next_layer():
     expected = reference.sequence_pool(X, lengths=LENGTHS)
     assert_same(layers.SequencePool(packed=True)(packed), expected, 1e-6)
     assert_same(layers.SequencePool()(layers.Unpack()(packed)), expected, 1e-6)
-    with pytest.raises(ValueError, match="packed=False"):
-        layers.SequencePool()(packed)
+    assert_same(layers.SequencePool()(packed), expected, 1e-6)
+    with pytest.raises(ValueError, match="packed=True"):
+        layers.SequencePool(packed=True)(ops.Padded(X, LENGTHS))
     with pytest.raises(ValueError, match=r"\[values, offsets\]"):
         layers.SequencePool(packed=True)(packed.values)
 

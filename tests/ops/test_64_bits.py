@@ -17,7 +17,7 @@ assert not any(name in sys.modules for name in others if name not in imported_by
 assert "int32" in str(ops.sequence_last(np.array([[1, 2]]), np.array([2])).dtype)
 assert "int32" in str(ops.ravel_multi_index(np.array([[1], [2]]), (-1, 4)).dtype)
 for call in [
-    lambda: ops.unravel_index([1], (2**20, 2**20)),
+    lambda: ops.unravel_index([2**33], (2**20, 2**20)),
     lambda: ops.unravel_index([2**33], (-1, 2)),
     lambda: ops.ravel_multi_index([2**30, 0], (-1, 8)),
     lambda: ops.sequence_last(np.array([[2**33]])),

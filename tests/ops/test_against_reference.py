@@ -80,7 +80,7 @@ def test_reductions_keep_the_dtype(dtype, layout):
 @needs_autodiff
 @pytest.mark.parametrize(("op", "layout"), EVERY)
 def test_gradients(op, layout):
-    for seed in range(5 if op == "sequence_pool" else 2):
+    for seed in range(8 if op == "sequence_pool" else 2):
         case = draw(op, layout, seed, axis=1 - seed % 2, sized=seed % 2)
         cotangent, tensors = case.cotangent(), tensor(case.tensors)
         _, gradient = vjp(
@@ -104,7 +104,7 @@ def test_gradients_of_wide_rows(op):
 @needs_autodiff
 @pytest.mark.parametrize(("op", "layout"), DISTINCT)
 def test_second_gradients(op, layout):
-    for seed in (1, 3) if op == "sequence_pool" else (1,):
+    for seed in {"sequence_pool": (1, 3, 5, 6), "sequence_softmax": (0, 1)}.get(op, (1,)):
         case = draw(op, layout, seed, shape=(3, 4))
         weights = case.cotangent()
         direction = cases.numbers(np.random.default_rng(1), case.x.shape, "float32")
@@ -129,7 +129,7 @@ def test_second_gradients(op, layout):
 @pytest.mark.parametrize("compiler", COMPILERS)
 @pytest.mark.parametrize(("op", "layout"), DISTINCT)
 def test_compiled_values_and_gradients(op, layout, compiler):
-    for seed in (1, 3) if op == "sequence_pool" else (0,):
+    for seed in {"sequence_pool": (1, 3, 5, 7), "sequence_softmax": (0, 1)}.get(op, (0,)):
         case = draw(op, layout, seed, sized=True, axis=int(layout != "holes"))
         cotangent = case.cotangent()
         result, gradient = compiled_vjp(

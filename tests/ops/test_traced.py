@@ -46,6 +46,7 @@ def agree(compiler, calls, bad, clamped):
     [
         (ints(-1, 4, 2**31 - 1, -(2**31)), [0, 3, 3, 0]),
         (np.array([1.9, np.nan, np.inf, -1e20], "float32"), [1, 0, 3, 0]),
+        (np.array([0.99999994, 1.9999999, 2.0000002, 0.999], "float32"), [1, 2, 2, 0]),
         (np.array([2**32 + 1, -(2**32) + 1, 1, 2], "int64"), [3, 0, 1, 2]),
         (np.array([2**32 - 1, 0, 1, 2], "uint32"), [3, 0, 1, 2]),
     ],
@@ -85,6 +86,12 @@ def test_bad_offsets_are_clamped(compiler, bad, clamped):
         lambda m, x, o: m.unpack(x, o, size=3),
     ]
     agree(compiler, calls, [ROWS, bad], [ROWS, clamped])
+
+
+@compilers
+def test_offsets_stop_at_the_largest_int32(compiler):
+    result = compiled(ops.lengths_to_offsets, compiler)(tensor(ints(1, *[2**31 - 1] * 3, 5)))
+    assert show(result) == [0, 1, *[2**31 - 1] * 4]
 
 
 @compilers
@@ -165,6 +172,16 @@ def test_a_mismatch_that_was_unknown_while_tracing_does_not_broadcast(where):
     function = compiled(lambda x, where: ops.sequence_mask(x, **where), "graph")
     with pytest.raises(tf.errors.InvalidArgumentError):
         function(tensor(X), tensor(where))
+
+
+@only("tensorflow")
+def test_equal_totals_do_not_hide_a_mismatch():
+    import tensorflow as tf
+
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        compiled(lambda x, m: ops.sequence_mask(x, mask=m), "graph")(*tensor([X, X.T > 0]))
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        compiled(lambda c: ops.ravel_multi_index(c, (3, 4)), "graph")(tensor(ints([1], [1], [1])))
 
 
 @static_compilers

@@ -32,6 +32,9 @@ class Arrays:
         """The shape to compute with."""
         return ops.shape(x) if any(size is None for size in x.shape) else tuple(x.shape)
 
+    def require_dense(self, name: str, x: Tensor) -> None:
+        """Raises, with the cure, for a kind of tensor that the ops cannot take."""
+
     def has_64_bits(self) -> bool:
         return not hasattr(keras.config, "x64_mode") or keras.config.x64_mode() != "off"
 
@@ -80,6 +83,7 @@ class Arrays:
     concatenate = staticmethod(ops.concatenate)
     exp = staticmethod(ops.exp)
     log = staticmethod(ops.log)
+    sqrt = staticmethod(ops.sqrt)
     expand_dims = staticmethod(ops.expand_dims)
     reshape = staticmethod(ops.reshape)
     squeeze = staticmethod(ops.squeeze)
@@ -166,6 +170,10 @@ class Arrays:
         weights = self.exp(x - peak)
         return weights / self.expand_dims(self.sum(weights, axis), axis)
 
+    def log_softmax(self, x: Tensor, axis: int) -> Tensor:
+        shifted = x - self.expand_dims(self.extreme(self.stop_gradient(x), axis, "max"), axis)
+        return shifted - self.expand_dims(self.log(self.sum(self.exp(shifted), axis)), axis)
+
     def segment_reduce(self, x: Tensor, ids: Tensor, count: Size, mode: Combination) -> Tensor:
         """Combines rows by sorted `ids`, each below `count`."""
         return getattr(ops, f"segment_{mode}")(x, ids, count)
@@ -215,7 +223,8 @@ class Arrays:
         if k:
             zeros = self.full((*leading, abs(k)), 0, dtype)
             x = self.concatenate([zeros, x] if k > 0 else [x, zeros], len(leading))
-        on_diagonal = self.equal(self.expand_dims(step, 1) + k, step)
+        on_diagonal = self.equal(self.expand_dims(step, 1) + k, self.expand_dims(step, 0))
+        on_diagonal = self.reshape(on_diagonal, (*[1] * len(leading), *self.shape(on_diagonal)))
         return self.where(on_diagonal, self.expand_dims(x, len(leading)), self.constant(0, dtype))
 
     def smallest(self, a: Size, b: Size) -> Size:

@@ -7,6 +7,7 @@ import numpy as np
 from keras import ops
 
 from keras_seqops._layout import Size, Tensor
+from keras_seqops._overflow import Overflow
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -18,6 +19,10 @@ class Tracing:
 
     def check_when_run(self, rule: Callable[..., None], name: str, values: Sequence[Any]) -> None:
         """Has a traced program call `rule(name, *arrays)` each time it runs, if it can."""
+
+    def watch(self, counts: Tensor, limit: int, kind: Overflow) -> Tensor:
+        """`counts`. A program that uses them reports one above `limit`, if no device must wait."""
+        return counts
 
     def exact_size(self, size: Tensor) -> Size | None:
         """A computed size as a dimension, or None under a compiler that needs static shapes."""

@@ -8,7 +8,9 @@ import jax
 import numpy as np
 
 from keras_seqops._backends import base
+from keras_seqops._backends.jax.watch import watched
 from keras_seqops._layout import Size, Tensor
+from keras_seqops._overflow import Overflow
 
 
 def split(arguments: Any) -> tuple[tuple, list]:
@@ -40,6 +42,9 @@ class Tracing(base.Tracing):
 
     def check_when_run(self, rule: Callable[..., None], name: str, values: Sequence[Any]) -> None:
         jax.debug.callback(lambda *arrays: rule(name, *map(np.asarray, arrays)), *values)
+
+    def watch(self, counts: Tensor, limit: int, kind: Overflow) -> Tensor:
+        return watched(counts, limit, kind.name) if isinstance(counts, jax.core.Tracer) else counts
 
     def exact_size(self, size: Tensor) -> Size | None:
         return None if isinstance(size, jax.core.Tracer) else int(size)

@@ -37,12 +37,19 @@ class Arrays(base.Arrays):
         # Outside XLA, a GPU hands int32 arithmetic to the host. On a CPU, int32 is the faster.
         return "int64" if tracing.sees_gpu() and not private.under_xla() else "int32"
 
-    def convert(self, x: Any, dtype: str | None = None) -> Tensor:
+    def require_dense(self, name: str, x: Tensor) -> None:
         if isinstance(x, (tf.RaggedTensor, tf.SparseTensor)):
             raise TypeError(
-                f"Expected a dense tensor, received a {type(x).__name__}. Pass a RaggedTensor "
-                "as `x.values` with `offsets=x.row_splits`."
+                f"`{name}` must be a dense tensor; received a {type(x).__name__}. Pass a "
+                "RaggedTensor as `x.values` with `offsets=x.row_splits`."
             )
+        if isinstance(x, tf.Tensor) and x.shape.rank is None:
+            raise ValueError(
+                f"`{name}` must have a known rank. State it with `tf.ensure_shape`, "
+                f"as in `tf.ensure_shape({name}, [None])` for a vector."
+            )
+
+    def convert(self, x: Any, dtype: str | None = None) -> Tensor:
         if not isinstance(x, tf.Tensor) or dtype is not None:
             # Keras leaves a tf.Variable as it is, which custom gradients cannot take.
             x = tf.convert_to_tensor(super().convert(x, dtype))
@@ -54,6 +61,9 @@ class Arrays(base.Arrays):
 
     def where(self, condition: Tensor, a: Tensor, b: Any) -> Tensor:
         # keras.ops.where promotes, which narrows 64-bit types.
+        if "float8" in a.dtype.name:  # which TensorFlow cannot select
+            wide = self.where(condition, tf.cast(a, tf.float32), tf.cast(b, tf.float32))
+            return tf.cast(wide, a.dtype)
         if not (a.dtype.is_floating and tracing.may_be_exported()):
             return tf.where(condition, a, b)
         # tf2onnx multiplies by the condition, which lets NaN and inf through, unless that is a

@@ -10,7 +10,9 @@ import tensorflow as tf
 from keras_seqops._backends import base
 from keras_seqops._backends.base.tracing import Function
 from keras_seqops._backends.tensorflow import private
+from keras_seqops._backends.tensorflow.watch import watched
 from keras_seqops._layout import Size, Tensor
+from keras_seqops._overflow import Overflow
 
 
 @functools.cache
@@ -39,6 +41,8 @@ def takes_foreign_ops() -> bool:
 
 class Tracing(base.Tracing):
     def host_values(self, x: Tensor, wait: bool) -> np.ndarray | None:
+        if tf.executing_eagerly():
+            x = tf.convert_to_tensor(x)  # reads a variable
         if not isinstance(x, tf.Tensor) or tf.is_symbolic_tensor(x):
             return None
         return x.numpy() if wait or "CPU" in private.memory_device(x) else None
@@ -46,6 +50,11 @@ class Tracing(base.Tracing):
     def check_when_run(self, rule: Callable[..., None], name: str, values: Sequence[Any]) -> None:
         if takes_foreign_ops():
             tf.numpy_function(functools.partial(rule, name), list(values), [], stateful=True)
+
+    def watch(self, counts: Tensor, limit: int, kind: Overflow) -> Tensor:
+        if tf.executing_eagerly() or not takes_foreign_ops() or on_gpu():
+            return counts
+        return watched(counts, limit, kind.name)
 
     def exact_size(self, size: Tensor) -> Size | None:
         if tf.executing_eagerly():

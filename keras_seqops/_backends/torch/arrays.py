@@ -29,6 +29,13 @@ class Arrays(base.Arrays):
             return tuple(map(int, x.shape))  # the tracer makes tensors of them
         return tuple(x.shape)
 
+    def require_dense(self, name: str, x: Tensor) -> None:
+        if isinstance(x, torch.Tensor) and (x.is_nested or x.layout is not torch.strided):
+            raise TypeError(
+                f"`{name}` must be a dense tensor; received a nested or sparse one. "
+                "`keras_seqops.data.pack` and `pad` convert a nested tensor."
+            )
+
     def host_array(self, value: Any) -> Tensor:
         # torch.compile cannot follow NumPy's dtypes.
         return torch.as_tensor(value) if torch.compiler.is_compiling() else np.asarray(value)
@@ -59,6 +66,8 @@ class Arrays(base.Arrays):
     equal = staticmethod(torch.eq)
     exp = staticmethod(torch.exp)
     log = staticmethod(torch.log)
+    log_softmax = staticmethod(torch.log_softmax)
+    sqrt = staticmethod(torch.sqrt)
     expand_dims = staticmethod(torch.unsqueeze)
     reshape = staticmethod(torch.reshape)
     softmax = staticmethod(torch.softmax)

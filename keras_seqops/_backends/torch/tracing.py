@@ -8,9 +8,11 @@ import numpy as np
 import torch
 from torch.autograd import forward_ad
 
+from keras_seqops import _overflow
 from keras_seqops._backends import base
 from keras_seqops._backends.torch import private
 from keras_seqops._layout import Size, Tensor
+from keras_seqops._overflow import Overflow
 
 _checks_run = torch.zeros((), device="cpu")
 # Asking for an address to write to would carry out a lazy copy. Older versions know no other.
@@ -48,6 +50,16 @@ def _check(rule: str, name: str, values: list[torch.Tensor], count: torch.Tensor
     count += 1  # a compiler drops a call that changes nothing
 
 
+@torch.library.custom_op("keras_seqops::watch", mutates_args=[])
+def _watch(counts: torch.Tensor, limit: int, kind: str) -> torch.Tensor:
+    if counts.numel() and counts.max() > limit:
+        _overflow.report(kind, limit, int(counts.max()))
+    return counts.clone()
+
+
+_watch.register_fake(lambda counts, limit, kind: torch.empty_like(counts))
+
+
 class Tracing(base.Tracing):
     def host_values(self, x: Tensor, wait: bool) -> np.ndarray | None:
         if not ((wait or x.is_cpu) and _has_memory(x)) or private.is_intercepted():
@@ -62,6 +74,11 @@ class Tracing(base.Tracing):
         if torch.compiler.is_dynamo_compiling():
             tensors = [torch.as_tensor(value).detach() for value in values]
             _check(f"{rule.__module__}:{rule.__name__}", name, tensors, _checks_run)
+
+    def watch(self, counts: Tensor, limit: int, kind: Overflow) -> Tensor:
+        if not torch.compiler.is_dynamo_compiling() or is_exporting() or not counts.is_cpu:
+            return counts
+        return _watch(counts, limit, kind.name)
 
     def exact_size(self, size: Tensor) -> Size | None:
         if torch.compiler.is_compiling() or size.is_meta:

@@ -116,7 +116,9 @@ struct LogWeights : Exponentials<T>, Results<T> {
     this->first[at] = peak;
     this->second[at] = std::log(sum);
   }
-  static SEQOPS_INLINE A apply(A x, A, A peak, A log_sum) { return finite(x) - peak - log_sum; }
+  static SEQOPS_INLINE A apply(A x, A, A peak, A log_sum) {
+    return unbounded(finite(x) - peak - log_sum);
+  }
 };
 
 // A sum over the outputs `y` of a softmax and their cotangents `g`.

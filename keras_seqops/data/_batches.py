@@ -1,0 +1,194 @@
+"""Padded batches for `fit`, `evaluate` and `predict`."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
+
+import keras
+import numpy as np
+
+from keras_seqops._core import arguments
+from keras_seqops._core.pairs import PAIRS
+from keras_seqops.data import _arrange
+from keras_seqops.data._read import is_arrow, is_arrow_list, is_ragged_tensor, read_ragged, to_array
+
+Arrange = Literal["given", "balanced", "similar"]
+_ARRANGEMENTS: dict[str, Callable[..., _arrange.Arrangement]] = {
+    "given": _arrange.Given,
+    "balanced": _arrange.Balanced,
+    "similar": _arrange.Similar,
+}
+
+
+class Batches(keras.utils.PyDataset):
+    """Pads sequences a batch at a time, and knows how many rows a packed batch needs.
+
+    Each epoch holds every sample once, in batches of `batch_size`; the last may be smaller.
+
+    Args:
+        x: Sequences as `pad` takes them, an ordinary array, or a dict or tuple of those, such as
+            a tokenizer's output.
+        y: Targets, in the same forms. Those with a target for each step are padded like `x`.
+        sample_weight: Weights, in the same forms. Their padding is 0.
+        batch_size: Samples in a batch.
+        shuffle: Whether each epoch has new batches.
+        arrange: `"given"` keeps the order, or shuffles plainly; it is the default without
+            `shuffle`. `"balanced"` mixes lengths so that all batches have nearly as many real
+            steps; it is the default with `shuffle`, and suits packed models. Both give one width.
+            `"similar"` groups by length, in at most 12 widths, and suits padded models and RNNs.
+        value: What the padding holds. Masks (boolean, or under a key that ends in "mask") get 0,
+            and so do targets if `value` is NaN.
+        seed: Repeats the shuffling. By default it follows `keras.utils.set_random_seed`.
+        **pydataset_options: `workers`, `use_multiprocessing` and `max_queue_size`.
+
+    Attributes:
+        size: Rows that no batch of any epoch exceeds, to pass to `unpad` or `Pack`. If `x` has
+            sequences of different lengths, it is a dict or tuple like `x`.
+        order: The sample behind each row of the current epoch.
+
+    Returns:
+        A `keras.utils.PyDataset` of `x`, `(x, y)` or `(x, y, sample_weight)`, as NumPy arrays.
+
+    Example:
+
+    >>> from keras_seqops import data
+    >>> batches = data.Batches([[1], [2, 3, 4], [5, 6]], [0, 1, 0], batch_size=2)
+    >>> x, y = batches[0]
+    >>> x.tolist(), y.tolist(), batches.size
+    ([[1, 0, 0], [2, 3, 4]], [0, 1], 4)
+    """
+
+    def __init__(
+        self,
+        x: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        *,
+        batch_size: int = 32,
+        shuffle: bool = False,
+        arrange: Arrange | None = None,
+        value: Any = 0,
+        seed: int | None = None,
+        **pydataset_options: Any,
+    ) -> None:
+        super().__init__(**pydataset_options)
+        self._batch_size = arguments.read_int("batch_size", batch_size)
+        if self._batch_size < 1:
+            raise ValueError(f"`batch_size` must be at least 1; received {batch_size}.")
+        self._shuffle = arguments.read_flag("shuffle", shuffle)
+        arrange = ("balanced" if shuffle else "given") if arrange is None else arrange
+        arguments.read_choice("arrange", arrange, Arrange)
+        self._seed = np.random.randint(2**31) if seed is None else arguments.read_int("seed", seed)
+        value = arguments.read_number(value)
+        self._parts = (
+            _read("x", x, value),
+            _read("y", y, 0 if np.isnan(value) else value),
+            _read("sample_weight", sample_weight, 0),
+        )
+        lengths = _lengths_by_group(self._parts)
+        self._arrangement = _ARRANGEMENTS[arrange](lengths, self._batch_size, self._shuffle)
+        self._epoch = -1
+        self.on_epoch_end()
+
+    @property
+    def size(self) -> Any:
+        x, sizes = self._parts[0], self._arrangement.sizes.tolist()
+        groups = {leaf.group for leaf in keras.tree.flatten(x) if isinstance(leaf, _Sequences)}
+        if len(groups) < 2:
+            return sizes[groups.pop()] if groups else None
+        each = _map(lambda leaf: sizes[leaf.group] if isinstance(leaf, _Sequences) else None, x)
+        return {n: s for n, s in each.items() if s is not None} if isinstance(x, dict) else each
+
+    @property
+    def order(self) -> np.ndarray:
+        return self._order
+
+    def __len__(self) -> int:
+        return len(self._widths)
+
+    def __getitem__(self, index: int) -> Any:
+        index = range(len(self))[index]
+        samples = self._order[index * self._batch_size :][: self._batch_size]
+
+        def take(leaf: Any) -> np.ndarray:
+            if isinstance(leaf, _Sequences):
+                return leaf.padded(samples, max(self._widths[index, leaf.group], 1))
+            return leaf[samples]
+
+        x, y, weights = (_map(take, part) for part in self._parts)
+        if weights is not None:
+            return x, y, weights
+        if y is not None:
+            return x, y
+        return (x,) if isinstance(x, tuple) else x  # Keras would read a tuple as (x, y)
+
+    def on_epoch_end(self) -> None:
+        self._epoch += 1
+        rng = np.random.default_rng([self._seed % 2**63, self._epoch]) if self._shuffle else None
+        self._order, self._widths = self._arrangement.epoch(rng)
+        self._order.flags.writeable = False
+
+
+class _Sequences:
+    def __init__(self, name: str, sequences: Any, value: Any) -> None:
+        ragged = read_ragged(name, sequences)
+        self.rows, self.lengths, self.starts = *ragged, ragged.offsets[:-1]
+        is_mask = self.rows.dtype == bool or name.endswith("mask']")
+        self.value = 0 if is_mask else arguments.read_fill(value, self.rows.dtype.name)
+        self.group = 0
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def padded(self, samples: np.ndarray, width: int) -> np.ndarray:
+        batch = np.full((len(samples), width, *self.rows.shape[1:]), self.value, self.rows.dtype)
+        sample, step = np.nonzero(np.arange(width) < self.lengths[samples, None])
+        batch[sample, step] = self.rows[self.starts[samples][sample] + step]
+        return batch
+
+
+def _read(name: str, given: Any, value: Any) -> Any:
+    """The same structure, with `_Sequences` and ordinary arrays as its leaves."""
+    if given is None:
+        return None
+    if isinstance(given, Mapping):
+        return {key: _read(f"{name}[{key!r}]", part, value) for key, part in given.items()}
+    if isinstance(given, tuple) and not isinstance(given, PAIRS):
+        return tuple(_read(f"{name}[{i}]", part, value) for i, part in enumerate(given))
+    return _Sequences(name, given, value) if _holds_sequences(given) else to_array(name, given)
+
+
+def _holds_sequences(given: Any) -> bool:
+    if isinstance(given, PAIRS) or is_ragged_tensor(given):
+        return True
+    if is_arrow(given):
+        return is_arrow_list(given)
+    if len(getattr(given, "shape", ())) > 1:
+        return False
+    first = next(iter(given), None)
+    return hasattr(first, "__len__") and getattr(first, "shape", None) != ()
+
+
+def _map(function: Callable[[Any], Any], part: Any) -> Any:
+    if isinstance(part, dict):
+        return {key: _map(function, child) for key, child in part.items()}
+    if isinstance(part, tuple):
+        return tuple(_map(function, child) for child in part)
+    return None if part is None else function(part)
+
+
+def _lengths_by_group(parts: tuple[Any, ...]) -> np.ndarray:
+    """Gives sequences with the same lengths one group, which then share their widths."""
+    leaves = [leaf for leaf in keras.tree.flatten(parts) if leaf is not None]
+    counts = sorted({len(leaf) for leaf in leaves})
+    if len(counts) != 1 or counts == [0]:
+        raise ValueError(
+            f"All of `x`, `y` and `sample_weight` must have as many samples, and at least one; "
+            f"received {counts}. Several inputs go in a tuple or a dict, not in a list."
+        )
+    columns: list[np.ndarray] = []
+    for leaf in leaves:
+        if isinstance(leaf, _Sequences):
+            same = [np.array_equal(column, leaf.lengths) for column in columns]
+            leaf.group = [*same, True].index(True)
+            columns[leaf.group : leaf.group + 1] = [leaf.lengths]
+    return np.stack(columns or [np.zeros(counts, "int64")], 1)
