@@ -102,7 +102,8 @@ def vjp(function, x, cotangent):
     return result, torch.autograd.grad(first(result), x, cotangent, create_graph=nested)[0]
 
 
-def compiled(function, compiler, torch_backend="aot_eager"):
+def compiled(function, compiler, torch_backend="aot_eager", unknown=2):
+    """On TensorFlow, the first `unknown` axes of each argument have no size while tracing."""
     if compiler == "eager":
         return function
     if compiler == "jit":
@@ -114,14 +115,15 @@ def compiled(function, compiler, torch_backend="aot_eager"):
 
     def with_unknown_sizes(*arguments):
         specs = tf.nest.map_structure(
-            lambda x: tf.TensorSpec([None] * min(x.ndim, 2) + x.shape[2:], x.dtype), arguments
+            lambda x: tf.TensorSpec([None] * min(x.ndim, unknown) + x.shape[unknown:], x.dtype),
+            arguments,
         )
         return traced.get_concrete_function(*specs)(*arguments)
 
     return with_unknown_sizes
 
 
-def compiled_vjp(function, compiler, x, cotangent, *arguments):
+def compiled_vjp(function, compiler, x, cotangent, *arguments, unknown=2):
     """`vjp` of `function(x, *arguments)`, with the arguments traced too."""
     if compiler == "compile":
         function = compiled(function, compiler)
@@ -130,7 +132,7 @@ def compiled_vjp(function, compiler, x, cotangent, *arguments):
     def both(x, cotangent, *arguments):
         return vjp(lambda x: function(x, *arguments), x, cotangent)
 
-    return compiled(both, compiler)(x, cotangent, *arguments)
+    return compiled(both, compiler, unknown=unknown)(x, cotangent, *arguments)
 
 
 def has_64_bits():

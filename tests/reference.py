@@ -197,6 +197,26 @@ def pack_runs(x, ids, size=None, count=None):
     return packed(runs, x.shape[2:], x.dtype, size)
 
 
+def sequence_attention(query, key, value, ours, theirs, causal=False, window=None, scale=None):
+    """`ours` and `theirs` say where the queries and the keys are."""
+    result = np.zeros((*query.shape[:-1], value.shape[-1]), query.dtype)
+    heads, scale = query.shape[-2], scale or query.shape[-1] ** -0.5
+    for queries, keys in zip(places(query, **ours), places(key, **theirs), strict=True):
+        k, v = (np.array([x[place] for place in keys], "float64") for x in (key, value))
+        for t, place in enumerate(queries):
+            seen = [
+                s
+                for s in range(len(keys))
+                if (s <= t or not causal) and abs(s - t) < (window or np.inf)
+            ]
+            for head in range(heads if seen else 0):
+                shared = head * key.shape[-2] // heads
+                scores = k[seen, shared] @ query[place][head].astype("float64") * scale
+                weights = np.exp(scores - scores.max())
+                result[place][head] = weights @ v[seen, shared] / weights.sum()
+    return result
+
+
 def gradient(function, x, step=1e-4):
     """Central differences of a scalar function, in float64."""
     x, result = x.astype("float64"), np.zeros(x.shape)

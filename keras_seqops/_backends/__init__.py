@@ -4,7 +4,7 @@ import importlib
 
 import keras
 
-from keras_seqops._backends.base import Arrays, Autodiff, Tracing
+from keras_seqops._backends.base import Arrays, Autodiff, Loops, Tracing
 
 NAME: str = keras.config.backend()
 _module = importlib.import_module(
@@ -13,4 +13,5 @@ _module = importlib.import_module(
 
 arrays: Arrays = _module.Arrays()
 autodiff: Autodiff = _module.Autodiff()
+loops: Loops = _module.Loops()
 tracing: Tracing = _module.Tracing()

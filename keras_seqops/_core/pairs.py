@@ -47,6 +47,9 @@ def split_pairs(op: str, parameters: Collection[str], given: dict[str, Any]) -> 
             describe(type(pair), pair[1])
             if makes_steps and result.get("size") is None:
                 result["size"] = {"like": pair.values}
+    for name in ("key", "value") if first == "query" else ():
+        if isinstance(pair := result.get(name), PAIRS):
+            result[name] = pair._asdict()  # which a saved model keeps apart from a list
     data: Any = result.get(first)
     if isinstance(data, PAIRS) and first == "mask":
         raise TypeError(f"`{op}` takes a mask; received {type(data).__name__} data.")

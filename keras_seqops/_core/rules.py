@@ -51,6 +51,10 @@ def lengths_in_size(name: str, lengths: np.ndarray, size: int) -> None:
     counts(name, lengths, size, "`size`")
 
 
+def lengths_in_longest(name: str, lengths: np.ndarray, longest: int) -> None:
+    counts(name, lengths, longest, "`longest`")
+
+
 def mask_in_size(name: str, ends: np.ndarray, size: int) -> None:
     _refuse(name, ends, ends > size, f"have its last valid step within `size`, {size}")
 

@@ -11,6 +11,7 @@ With none of them every step is valid. `axis=0` means that padded data is (time,
 """
 
 from keras_seqops._core.pairs import Packed, Padded
+from keras_seqops.ops._attention import sequence_attention
 from keras_seqops.ops._diagonal import diag, diag_embed
 from keras_seqops.ops._indices import ravel_multi_index, unravel_index
 from keras_seqops.ops._lengths import (
@@ -48,6 +49,7 @@ __all__ = [
     "ravel_multi_index",
     "segment_ids",
     "sequence_align",
+    "sequence_attention",
     "sequence_concat",
     "sequence_expand",
     "sequence_first",

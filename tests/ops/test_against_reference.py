@@ -146,7 +146,7 @@ def test_compiled_values_and_gradients(op, layout, compiler):
 def test_jvp_and_vmap(op, layout):
     import jax
 
-    pair = [draw(op, layout, seed, sized=True, shape=(3, 2, 2)) for seed in (3, 13)]
+    pair = [draw(op, layout, seed, sized=True, shape=(3, 2, 2)) for seed in (3, 43)]
     case = pair[0]
     if layout == "offsets":  # the two must have one shape
         pair[1] = case

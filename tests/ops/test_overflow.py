@@ -66,9 +66,9 @@ def test_an_export_of_a_used_trace_holds_no_callback():
     import jax
 
     function, lengths = jax.jit(CALLS["pack"][0]), tensor(np.ones(3, "int32"))
-    assert "callback" in function.lower(lengths).as_text()
+    assert "cpu_callback" in function.lower(lengths).as_text()
     assert (
-        "callback"
+        "cpu_callback"
         not in jax.export.export(jax.jit(lambda n: function(n)[0]))(lengths).mlir_module()
     )
 

@@ -121,6 +121,22 @@ class Arrays:
             return (valid & x) | (~valid & other)
         return self.where(valid, x, other)
 
+    def alias(self, x: Tensor) -> Tensor:
+        """Another object with the same values, and so without the Keras mask of `x`."""
+        return ops.copy(x)
+
+    def matmul(self, a: Tensor, b: Tensor, turn_a: bool = False, turn_b: bool = False) -> Tensor:
+        """Of stacks of matrices, either of which may be transposed first."""
+        return (a.swapaxes(-1, -2) if turn_a else a) @ (b.swapaxes(-1, -2) if turn_b else b)
+
+    def pad_rows(self, x: Tensor, before: Size, after: Size) -> Tensor:
+        """With rows of zeros around it."""
+        if isinstance(before, int) and isinstance(after, int) and before == after == 0:
+            return x
+        row, dtype = self.shape(x)[1:], self.dtype(x)
+        first, last = (self.full((count, *row), 0, dtype) for count in (before, after))
+        return self.concatenate([first, x, last], 0)
+
     # Gathers. Every index is in range.
 
     def take(self, x: Tensor, index: Tensor, axis: int = 0) -> Tensor:
@@ -169,6 +185,10 @@ class Arrays:
         peak = self.expand_dims(self.extreme(self.stop_gradient(x), axis, "max"), axis)
         weights = self.exp(x - peak)
         return weights / self.expand_dims(self.sum(weights, axis), axis)
+
+    def softmax_last(self, x: Tensor) -> Tensor:
+        """The same over the last axis, for which frameworks have fused kernels."""
+        return self.softmax(x, len(x.shape) - 1)
 
     def log_softmax(self, x: Tensor, axis: int) -> Tensor:
         shifted = x - self.expand_dims(self.extreme(self.stop_gradient(x), axis, "max"), axis)

@@ -19,6 +19,7 @@ class Keeps(enum.Enum):
     OPERANDS = enum.auto()
     RESULT = enum.auto()
     BYPRODUCTS = enum.auto()
+    EVERYTHING = enum.auto()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,12 +27,15 @@ class Gradient:
     # (plan, cotangent, *kept) gives a cotangent for each operand.
     rule: Callable[..., Sequence[Tensor]]
     keeps: Keeps = Keeps.NOTHING
+    loops: bool = False  # such a rule cannot be transposed, which rules out forward mode
 
     def kept(self, operands: Sequence[Tensor], outputs: Sequence[Tensor]) -> Sequence[Tensor]:
         if self.keeps is Keeps.NOTHING:
             return ()
         if self.keeps is Keeps.OPERANDS:
             return operands
+        if self.keeps is Keeps.EVERYTHING:
+            return [*operands, *outputs]
         return outputs[:1] if self.keeps is Keeps.RESULT else outputs[1:]
 
 

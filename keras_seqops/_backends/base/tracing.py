@@ -1,5 +1,6 @@
 """What is known of a tensor that may be traced, and of who traces it."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -30,6 +31,14 @@ class Tracing:
 
     def under_xla(self) -> bool:
         return False
+
+    def fuses_attention(self, x: Tensor) -> bool:
+        """Whether `keras.ops.dot_product_attention` may have a kernel of its own for `x`."""
+        return False
+
+    def outside_traces(self) -> contextlib.AbstractContextManager[Any]:
+        """A block whose constants have values, even while a program is being traced."""
+        return contextlib.nullcontext()
 
     def infers_shapes_only(self, x: Tensor) -> bool:
         """Whether `x` is a stand-in that Keras passes through a model to build it."""

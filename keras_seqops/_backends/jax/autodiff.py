@@ -30,10 +30,31 @@ def _jvp(forward: Forward, gradient: Gradient, static: tuple, primals: Any, tang
     return outputs, [*transposed(tangents[1]), *constant]
 
 
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+def _run_loops(
+    forward: Forward, gradient: Gradient, static: tuple, arrays: list, operands: list
+) -> Tensor:
+    return forward(join(static, arrays), *operands)[0]
+
+
+def _keep(forward: Forward, gradient: Gradient, static: tuple, arrays: list, operands: list) -> Any:
+    outputs = forward(join(static, arrays), *operands)
+    return outputs[0], (arrays, gradient.kept(operands, outputs))
+
+
+def _pull_back(_: Forward, gradient: Gradient, static: tuple, kept: Any, dy: Tensor) -> Any:
+    return None, list(gradient.rule(join(static, kept[0]), dy, *kept[1]))
+
+
+_run_loops.defvjp(_keep, _pull_back)
+
+
 class Autodiff(base.Autodiff):
     def portable(
         self, forward: Forward, gradient: Gradient, plan: Any, operands: Sequence[Tensor]
     ) -> Tensor:
         if not jnp.issubdtype(operands[0].dtype, jnp.inexact):
             return forward(plan, *operands)[0]
+        if gradient.loops:
+            return _run_loops(forward, gradient, *split(plan), list(operands))
         return _run(forward, gradient, *split(plan), list(operands))[0]

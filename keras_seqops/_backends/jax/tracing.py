@@ -52,5 +52,10 @@ class Tracing(base.Tracing):
     def under_xla(self) -> bool:
         return True
 
+    def fuses_attention(self, x: Tensor) -> bool:
+        return jax.default_backend() != "cpu"
+
+    outside_traces = staticmethod(jax.ensure_compile_time_eval)
+
     def fused(self, function: Callable[..., Tensor], *arguments: Any) -> Tensor:
         return _call(function, *split(arguments))

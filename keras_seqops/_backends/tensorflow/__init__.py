@@ -2,6 +2,7 @@
 
 from keras_seqops._backends.tensorflow.arrays import Arrays
 from keras_seqops._backends.tensorflow.autodiff import Autodiff
+from keras_seqops._backends.tensorflow.loops import Loops
 from keras_seqops._backends.tensorflow.tracing import Tracing
 
-__all__ = ["Arrays", "Autodiff", "Tracing"]
+__all__ = ["Arrays", "Autodiff", "Loops", "Tracing"]

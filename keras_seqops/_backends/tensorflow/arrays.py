@@ -102,6 +102,12 @@ class Arrays(base.Arrays):
         result.set_shape(x.shape)
         return result
 
+    alias = staticmethod(tf.identity)  # keras.ops copies
+    softmax_last = staticmethod(tf.nn.softmax)
+
+    def matmul(self, a: Tensor, b: Tensor, turn_a: bool = False, turn_b: bool = False) -> Tensor:
+        return tf.matmul(a, b, transpose_a=turn_a, transpose_b=turn_b)
+
     def take(self, x: Tensor, index: Tensor, axis: int = 0) -> Tensor:
         return tf.gather(x, index, axis=axis)  # keras.ops first wraps negative indices
 

@@ -64,5 +64,7 @@ class Tracing(base.Tracing):
     def under_xla(self) -> bool:
         return bool(private.under_xla())
 
+    outside_traces = staticmethod(tf.init_scope)
+
     def as_written(self, function: Function) -> Function:
         return tf.autograph.experimental.do_not_convert(function)  # converting takes seconds

@@ -82,6 +82,9 @@ class Arrays(base.Arrays):
         missing = (1 - x.shape[axis]).clamp(min=0)
         return torch.cat([x, x.new_zeros((*x.shape[:axis], missing, *x.shape[axis + 1 :]))], axis)
 
+    def alias(self, x: Tensor) -> Tensor:
+        return x.view_as(x)
+
     def quotient(self, x: Tensor, divisor: Any) -> Tensor:
         # Inductor on a CPU leaves the tail of `arange(n) // divisor` unwritten (seen on 2.13).
         return torch.div(x, divisor, rounding_mode="trunc")

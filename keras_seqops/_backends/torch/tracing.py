@@ -1,9 +1,11 @@
 """Compilers, tracers and transforms."""
 
+import contextlib
 import pkgutil
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import keras
 import numpy as np
 import torch
 from torch.autograd import forward_ad
@@ -84,6 +86,12 @@ class Tracing(base.Tracing):
         if torch.compiler.is_compiling() or size.is_meta:
             return None
         return size.long() if torch.jit.is_tracing() else int(size)
+
+    def fuses_attention(self, x: Tensor) -> bool:
+        return x.is_cuda and x.dtype is not torch.float64 and not is_exporting()
+
+    def outside_traces(self) -> contextlib.AbstractContextManager[Any]:
+        return keras.device("cpu") if keras.ops.zeros(()).is_meta else contextlib.nullcontext()
 
     def infers_shapes_only(self, x: Tensor) -> bool:
         return x.is_meta

@@ -1,0 +1,162 @@
+"""Attention one sequence at a time, where shapes may depend on data.
+
+A long sequence goes a block of queries at a time, and the gradient computes the weights again, so
+memory follows the rows and not their square.
+"""
+
+from typing import Any, NamedTuple
+
+from keras_seqops._backends import arrays, loops
+from keras_seqops._backends.base.autodiff import Gradient, Keeps
+from keras_seqops._backends.base.loops import Tensors
+from keras_seqops._dtypes import FLOAT_MAX
+from keras_seqops._layout import Size, Tensor
+from keras_seqops._primitives.attention.plan import Plan
+from keras_seqops._primitives.dispatch import Primitive, apply
+
+BLOCK = 256
+
+
+class _Span(NamedTuple):
+    """Some steps of one sequence."""
+
+    origin: Size  # the row of its step 0
+    start: Size
+    stop: Size
+
+    def of(self, x: Tensor) -> Tensor:
+        """These rows, with the heads first."""
+        return _swapped(x[self.origin + self.start : self.origin + self.stop])
+
+    def steps(self) -> Tensor:
+        return arrays.arange(self.stop - self.start, "int32") + self.start
+
+
+def attend(plan: Plan, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    result = apply(BY_SEQUENCE, plan, query * plan.options.scale, key, value)
+    return result * plan.options.gain if plan.options.dropout else result
+
+
+def forward(plan: Plan, query: Tensor, key: Tensor, value: Tensor) -> Tensors:
+    ours, theirs, count = _offsets(plan)
+
+    def block(queries: _Span, keys: _Span) -> Tensors:
+        weights, kept = _weights(plan, queries.of(query), keys.of(key), queries, keys)
+        return [_swapped(arrays.matmul(plan.options.dropped(weights, kept), keys.of(value)))]
+
+    def sequence(b: Any) -> Tensors:
+        queries, keys = _whole(ours, b), _whole(theirs, b)
+        return loops.either(
+            queries.stop <= BLOCK,
+            lambda: block(queries, keys),
+            lambda: loops.join(
+                lambda i: block(*_part(plan, queries, keys, i)), _blocks(queries), [value]
+            ),
+        )
+
+    (rows,) = loops.join(sequence, count, [value])
+    return [_in_place(rows, ours, query)]
+
+
+def backward(plan: Plan, dy: Tensor, query: Tensor, key: Tensor, value: Tensor) -> Tensors:
+    ours, theirs, count = _offsets(plan)
+
+    def block(queries: _Span, keys: _Span) -> Tensors:
+        q, k, g = queries.of(query), keys.of(key), queries.of(dy)
+        weights, kept = _weights(plan, q, k, queries, keys)
+        used = plan.options.dropped(weights, kept)
+        products = used * arrays.matmul(g, keys.of(value), turn_b=True)
+        scores = products - weights * arrays.expand_dims(arrays.sum(products, 2), 2)
+        parts = (
+            arrays.matmul(scores, k),
+            arrays.matmul(scores, q, True),
+            arrays.matmul(used, g, True),
+        )
+        return [_swapped(part) for part in parts]
+
+    def in_blocks(queries: _Span, keys: _Span) -> Tensors:
+        lengths = queries.stop, keys.stop, keys.stop
+
+        def add(i: Any, totals: Tensors) -> Tensors:
+            rows, seen = _part(plan, queries, keys, i)
+            parts = zip(totals, block(rows, seen), (rows, seen, seen), lengths, strict=True)
+            return [total + arrays.pad_rows(x, s.start, n - s.stop) for total, x, s, n in parts]
+
+        zeros = [
+            arrays.pad_rows(x[:0], 0, n) for x, n in zip((query, key, value), lengths, strict=True)
+        ]
+        return loops.fold(add, 0, _blocks(queries), zeros)
+
+    def sequence(b: Any) -> Tensors:
+        spans = _whole(ours, b), _whole(theirs, b)
+        return loops.either(
+            spans[0].stop <= BLOCK, lambda: block(*spans), lambda: in_blocks(*spans)
+        )
+
+    dq, dk, dv = loops.join(sequence, count, [query, key, value])
+    return [_in_place(dq, ours, query), _in_place(dk, theirs, key), _in_place(dv, theirs, value)]
+
+
+def _offsets(plan: Plan) -> tuple[Any, Any, Size]:
+    """With an empty sequence for an empty batch, so that there is something to join."""
+    ours, theirs = (
+        loops.counters(arrays.concatenate([side.tensor, side.tensor[-1:]], 0))
+        for side in (plan.queries, plan.keys)
+    )
+    return ours, theirs, _larger(plan.queries.batch, 1)
+
+
+def _larger(a: Size, b: Size) -> Size:
+    return a + b - arrays.smallest(a, b)
+
+
+def _whole(offsets: Any, b: Any) -> _Span:
+    return _Span(offsets[b], 0, offsets[b + 1] - offsets[b])
+
+
+def _blocks(queries: _Span) -> Size:
+    return (queries.stop + BLOCK - 1) // BLOCK
+
+
+def _part(plan: Plan, queries: _Span, keys: _Span, i: Any) -> tuple[_Span, _Span]:
+    """Block `i` of the queries, and the keys that it sees."""
+    causal, window = plan.options.causal, plan.options.window
+    queries = queries._replace(start=i * BLOCK, stop=arrays.smallest((i + 1) * BLOCK, queries.stop))
+    if causal or window is not None:
+        ahead = 0 if causal or window is None else arrays.smallest(window - 1, keys.stop)
+        keys = keys._replace(stop=arrays.smallest(queries.stop + ahead, keys.stop))
+    if window is not None:
+        keys = keys._replace(start=arrays.smallest(queries.start - (window - 1), keys.stop))
+    return queries, keys
+
+
+def _weights(plan: Plan, q: Tensor, k: Tensor, queries: _Span, keys: _Span) -> Tensors:
+    """The softmax (heads, queries, keys), and what dropout keeps of it."""
+    options, scores, kept = plan.options, arrays.matmul(q, k, turn_b=True), None
+    if options.sees_all:
+        weights = arrays.softmax_last(scores)
+    else:
+        dtype = arrays.dtype(scores)
+        seen = options.sees(queries.steps()[None, :, None], keys.steps()[None, None])
+        lowest = arrays.constant(-FLOAT_MAX[dtype], dtype)
+        weights = arrays.softmax_last(arrays.where(seen, scores, lowest))
+        if options.window is not None:  # a query may see nothing
+            weights = weights * arrays.cast(seen, dtype)
+    if options.dropout:
+        ours, theirs = queries.of(plan.query_noise), keys.of(plan.key_noise)
+        kept = options.kept(ours[:, :, None], theirs[:, None])
+    return weights, kept
+
+
+def _swapped(x: Tensor) -> Tensor:
+    return arrays.transpose(x, (1, 0, *range(2, len(x.shape))))
+
+
+def _in_place(rows: Tensor, offsets: Any, like: Tensor) -> Tensor:
+    """With zeros for the rows of `like` that belong to no sequence."""
+    size = arrays.shape(like)[0]
+    result = arrays.pad_rows(rows, offsets[0], size - offsets[-1])
+    return arrays.reshape(result, (size, *arrays.shape(rows)[1:]))
+
+
+BY_SEQUENCE = Primitive(forward, Gradient(backward, Keeps.OPERANDS, loops=True), kernel=None)
