@@ -67,13 +67,12 @@ class Arrays(base.Arrays):
         if not (a.dtype.is_floating and tracing.may_be_exported()):
             return tf.where(condition, a, b)
         # tf2onnx multiplies by the condition, which lets NaN and inf through, unless that is a
-        # test for one of them and the data has at least 32 bits. A test of constants would be
-        # folded, and LiteRT's division does not give NaN.
+        # test for NaN and the data has at least 32 bits. A test of constants would be folded.
         wide = tf.float64 if a.dtype == tf.float64 else tf.float32
         sample = tf.math.is_nan(tf.cast(tf.reshape(a, [-1])[:1], tf.float32))
-        positive = 1 + tf.reduce_sum(tf.cast(sample, tf.float32))
-        fails = tf.math.is_inf(positive / tf.cast(condition, tf.float32))
-        return tf.cast(tf.where(fails, tf.cast(b, wide), tf.cast(a, wide)), a.dtype)
+        number = tf.reduce_sum(tf.cast(sample, tf.float32))
+        condition = tf.math.is_nan(tf.where(condition, np.nan, number))
+        return tf.cast(tf.where(condition, tf.cast(a, wide), tf.cast(b, wide)), a.dtype)
 
     def select(self, valid: Tensor, x: Tensor, other: Any = 0) -> Tensor:
         is_half = x.dtype in (tf.float16, tf.bfloat16)
