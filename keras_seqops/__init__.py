@@ -5,6 +5,8 @@ import sys as _sys
 # `python -m keras_seqops` has to work before a Keras backend is chosen, so it skips the import.
 if _sys.argv[:1] != ["-m"] or _sys.orig_argv[-len(_sys.argv)] != __name__:
     from keras_seqops import data, kernels, layers, ops
+    from keras_seqops._audit.audit import audit
+    from keras_seqops._models.unpad import unpad
 
 __version__ = "0.1.0"
-__all__ = ["data", "kernels", "layers", "ops"]
+__all__ = ["audit", "data", "kernels", "layers", "ops", "unpad"]

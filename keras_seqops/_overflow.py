@@ -1,4 +1,4 @@
-"""What a compiled program says when a batch does not fit a static size."""
+"""What a compiled program says when a batch does not fit a static size, or the model."""
 
 import enum
 import logging
@@ -12,13 +12,23 @@ class Overflow(enum.Enum):
     STEPS = "`size` is {limit}, but a sequence needs {needed} steps. Its last ones are dropped."
     COUNT = "`count` is {limit}, but a batch holds {needed} sequences. Its last ones are dropped."
     MODEL = "`size` is {limit}, but a batch needs {needed} rows. Raise it, or leave it out."
+    MERGE = "Sequences whose lengths differ, by {needed}, cannot be merged step by step."
+    MASKED = (
+        "The model's own mask leaves out {needed} steps of a sequence that are not its padding. "
+        "Say where the padding is in one way only."
+    )
+    POSITIONS = "A sequence has {needed} steps, but the table of positions has {limit}."
 
 
-def report(kind: str, limit: int, needed: int) -> None:
-    """Warns once. A whole model has no released values to keep, and raises."""
+# A whole model has no released values to keep.
+_ERRORS = (Overflow.MODEL, Overflow.MERGE, Overflow.MASKED, Overflow.POSITIONS)
+
+
+def report(kind: str, limit: int, needed: int, where: str = "") -> None:
+    """Raises, or warns once."""
     message = Overflow[kind].value.format(limit=limit, needed=int(needed))
-    if Overflow[kind] is Overflow.MODEL:
-        raise ValueError(message)
+    if Overflow[kind] in _ERRORS:
+        raise ValueError(f"{where}: {message}" if where else message)
     if (kind, limit) not in _told:
         _told.add((kind, limit))
         _logger.warning("keras_seqops: %s", message)

@@ -1,9 +1,10 @@
-"""Serializable layers, one for each op.
+"""Serializable layers, one for each op, and `PerSequence` for stock layers.
 
 A layer that takes *sequences* is called on one of:
 
 - `x` alone: its Keras mask is used, and without one every step is valid;
 - `[x, lengths]` or `[x, mask]`, which win over a Keras mask;
+- a `Padded` or `Packed`;
 - `[values, offsets]`, if the layer was made with `packed=True`.
 
 Packed and time-major outputs carry no Keras mask.
@@ -12,6 +13,7 @@ Packed and time-major outputs carry no Keras mask.
 from keras_seqops.layers._diagonal import Diag
 from keras_seqops.layers._indices import Ravel, Unravel
 from keras_seqops.layers._packing import Pack, Unpack
+from keras_seqops.layers._per_sequence import PerSequence
 from keras_seqops.layers._reductions import SequenceExpand, SequencePool, SequenceSoftmax
 from keras_seqops.layers._resizing import SequenceConcat, SequenceSlice, SequenceTruncate
 from keras_seqops.layers._steps import (
@@ -27,6 +29,7 @@ from keras_seqops.layers._steps import (
 __all__ = [
     "Diag",
     "Pack",
+    "PerSequence",
     "Ravel",
     "SequenceAlign",
     "SequenceConcat",

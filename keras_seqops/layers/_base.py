@@ -83,7 +83,7 @@ class OpLayer(keras.layers.Layer):
             return detached(self.call(detached(inputs), mask=detached(mask)))
 
     def compute_output_shape(self, input_shape: Any) -> Any:
-        outputs = self.compute_output_spec(_stand_ins(input_shape))
+        outputs = self.compute_output_spec(stand_ins(input_shape))
         return outputs.shape if is_symbolic(outputs) else tuple(x.shape for x in outputs)
 
     def get_config(self) -> dict[str, Any]:
@@ -131,9 +131,9 @@ def _holds_numbers(mask: Any) -> bool:
     return any(isinstance(entry, (bool, int, float)) for entry in keras.tree.flatten(mask))
 
 
-def _stand_ins(shapes: Any) -> Any:
+def stand_ins(shapes: Any) -> Any:
     if isinstance(shapes, dict):
-        return {name: _stand_ins(shape) for name, shape in shapes.items()}
+        return {name: stand_ins(shape) for name, shape in shapes.items()}
     if any(isinstance(shape, (list, tuple, dict)) for shape in shapes):
-        return [None if shape is None else _stand_ins(shape) for shape in shapes]
+        return [None if shape is None else stand_ins(shape) for shape in shapes]
     return keras.KerasTensor(tuple(shapes), "float32")

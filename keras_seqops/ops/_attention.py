@@ -11,7 +11,7 @@ from keras_seqops._core.sequences import Sequences, read_sequences
 from keras_seqops._core.symbolic import op
 from keras_seqops._dtypes import FLOAT_MAX
 from keras_seqops._layout import Kind, Layout, Tensor
-from keras_seqops._primitives.attention import attend
+from keras_seqops._primitives.attention import attend, with_heads
 from keras_seqops._primitives.attention.plan import Options
 from keras_seqops._primitives.rows import lengths_of
 
@@ -82,7 +82,7 @@ def sequence_attention(
     if is_cross and not (isinstance(ours.batch, int) and isinstance(theirs.batch, int)):
         theirs = _with_batch(theirs, ours)
     heads = queries.features[0] or 0
-    key, value = (_with_heads(x, theirs, heads) for x in (keys.x, value))
+    key, value = (with_heads(x, theirs, heads) for x in (keys.x, value))
     return attend(queries.x, key, value, ours, theirs, options, longest, seed)
 
 
@@ -133,13 +133,3 @@ def _with_batch(keys: Layout, queries: Layout) -> Layout:
     """Fails when it runs, if sizes that were unknown while tracing differ."""
     entries = queries.batch + (keys.kind is Kind.OFFSETS)
     return keys._replace(tensor=arrays.with_shape(keys.tensor, (entries,)))
-
-
-def _with_heads(x: Tensor, side: Layout, heads: int) -> Tensor:
-    own, features = map(int, x.shape[-2:])
-    x = arrays.with_shape(x, (*side.shape, own, features))
-    if own == heads:
-        return x
-    grouped = arrays.reshape(x, (*side.shape, own, 1, features))
-    grouped = arrays.broadcast_to(grouped, (*side.shape, own, heads // own, features))
-    return arrays.reshape(grouped, (*side.shape, heads, features))

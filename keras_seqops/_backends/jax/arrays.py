@@ -42,6 +42,11 @@ class Arrays(base.Arrays):
         # Older Keras has no segment_min.
         return getattr(jax.ops, f"segment_{mode}")(x, ids, count, indices_are_sorted=True)
 
+    def smallest(self, a: Size, b: Size) -> Size:
+        if isinstance(a, jax.Array) or isinstance(b, jax.Array):
+            return super().smallest(a, b)
+        return jax.core.max_dim(jax.core.min_dim(a, b), 0)  # a symbolic dimension stays one
+
     running_max = staticmethod(jax.lax.cummax)  # keras.ops has none
 
     def diagonal(self, x: Tensor, k: int, axis1: int, axis2: int) -> Tensor:

@@ -53,6 +53,17 @@ def attend(
     return _moved(arrays.cast(result, dtype), ours, queries)
 
 
+def with_heads(x: Tensor, side: Layout, heads: int) -> Tensor:
+    """Grouped keys or values, repeated for each head of the queries."""
+    own, features = map(int, x.shape[-2:])
+    x = arrays.with_shape(x, (*side.shape, own, features))
+    if own == heads:
+        return x
+    grouped = arrays.reshape(x, (*side.shape, own, 1, features))
+    grouped = arrays.broadcast_to(grouped, (*side.shape, own, heads // own, features))
+    return arrays.reshape(grouped, (*side.shape, heads, features))
+
+
 def _moved(x: Tensor, source: Layout, target: Layout) -> Tensor:
     stays = x is None or source.kind is target.kind is Kind.OFFSETS
     return x if stays else move(x, source, target)

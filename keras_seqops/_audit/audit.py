@@ -1,0 +1,93 @@
+"""The entry point."""
+
+from typing import Any
+
+import keras
+
+from keras_seqops._audit import batches
+from keras_seqops._audit.reading import read_model, read_padding
+from keras_seqops._audit.replay import Replay, flattened
+from keras_seqops._audit.report import Report
+from keras_seqops._core.pairs import Padded
+from keras_seqops._models.graph import is_graph_model, quietly
+from keras_seqops._models.unpad import Unpadded
+
+
+def audit(
+    model: keras.Model, x: Any, *, mask: Any = None, lengths: Any = None, value: Any = None
+) -> Report:
+    """Says whether padding changes a model's results, and in which layers.
+
+    It runs the batch as given, padded wider, padded on the other side, and each sequence alone,
+    all for inference. It changes no weight or state.
+
+    Args:
+        model: A built Keras model. A subclassed one gets the verdict, without the layers.
+        x: One batch, as the model takes it. A few sequences of different lengths are enough.
+        mask: As for `unpad`, or the mask itself.
+        lengths: As for `unpad`, or the lengths themselves.
+        value: As for `unpad`.
+
+    Returns:
+        A report with `ok`, `fill` (the share of real steps) and `findings`: in graph order, one
+        for each layer where a difference arises, with its `layer`, `difference` and `reason`.
+        Printed, it is a short table with the cure.
+
+    Example:
+
+    >>> import keras, keras_seqops, numpy as np
+    >>> model = keras.Sequential([
+    ...     keras.Input((None, 1)),
+    ...     keras.layers.GlobalMaxPooling1D(name="largest"),
+    ... ])
+    >>> keras_seqops.audit(model, np.array([[[-3.0], [0.0]]]), value=0)
+    Padding changes the results, by up to 3. 50% of the steps are real.
+      layer    difference  reason
+      largest  3           reads the padding
+    Cure: model = keras_seqops.unpad(model, value=0)
+    """
+    if not isinstance(model, keras.Model):
+        raise TypeError(f"`audit` takes a Keras model; received {type(model).__name__}.")
+    if not model.built:
+        raise ValueError(f"`audit` needs a built model, and {model.name!r} is not. Call it once.")
+    if isinstance(x, Padded) and len(getattr(model, "inputs", [x])) == 1:
+        x, lengths = x
+    options = {"mask": mask, "lengths": lengths, "value": value}
+    with quietly():
+        graph, inputs, data = read_model(model, x)
+        groups = read_padding(graph, inputs, data, options)
+        graph = flattened(graph)
+        size = len(groups[0].real)
+        rows = [row for row in range(size) if all(group.real[row].any() for group in groups)]
+        if not rows:
+            raise ValueError("`x` holds no real step, so there is nothing to compare.")
+        copies = (
+            size if any(getattr(call.operation, "stateful", False) for call in graph.calls) else 1
+        )
+        alone = {row: batches.alone(data, groups, row, copies) for row in rows}
+        is_fixed = any(x.shape[1] is not None for group in groups for x in group.fills)
+        replay = Replay(
+            batches.variants(data, groups), alone, is_fixed or not is_graph_model(model)
+        )
+        for call in graph.calls:
+            replay.run(call)
+    difference = max(replay.difference(y, replay.stock, replay.tolerance) for y in graph.outputs)
+    fill = float(sum(g.real.sum() for g in groups) / sum(g.real.size for g in groups))
+    if not (difference and replay.findings):
+        return Report(True, fill, [])
+    findings = list(replay.findings.values()) if is_graph_model(model) else []
+    return Report(False, fill, findings, difference, _cure(model, options))
+
+
+def _cure(model: keras.Model, options: dict[str, Any]) -> str:
+    for layer in model.layers:
+        if isinstance(layer, Unpadded):
+            names = ", ".join(layer._conversion.unknown) or "the layers around it"
+            return f"`unpad` could not mend {names}. Have each use its mask, or replace it."
+    shown = "".join(
+        f", {option}={setting!r}" if isinstance(setting, (str, dict, int, float)) else ", value=..."
+        for option, setting in options.items()
+        if setting is not None
+    )
+    stock = "model" if is_graph_model(model) else "keras.Model(inputs, model(inputs))"
+    return f"model = keras_seqops.unpad({stock}{shown})"

@@ -1,0 +1,136 @@
+"""Reads the arguments of `audit`: the model's calls, the batch, and where its padding is."""
+
+import contextlib
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_seqops._audit.batches import Sequences
+from keras_seqops._backends import arrays
+from keras_seqops._core import arguments
+from keras_seqops._models.conversion import Conversion
+from keras_seqops._models.graph import Call, Graph, Value, is_graph_model, map_values, record
+from keras_seqops._models.padding import NO_PADDING, Padding, declared_padding
+from keras_seqops._primitives.rows import PaddedRows
+
+
+def read_model(
+    model: keras.Model, x: Any
+) -> tuple[Graph, dict[str, Value], dict[Value, np.ndarray]]:
+    """The graph, its inputs by name, and their arrays. A subclassed model is one call."""
+    if is_graph_model(model):
+        graph, names = record(model.inputs, model.outputs), [x.name for x in model.inputs]
+        parts = (
+            [x[name] for name in names]
+            if isinstance(x, dict) and set(names) <= set(x)
+            else _parts(x, len(names))
+        )
+        if len(parts) != len(names):
+            raise ValueError(f"`x` must hold the model's inputs, {names}; received {len(parts)}.")
+        data = {v: _fitted(_array(part), v) for v, part in zip(graph.inputs, parts, strict=True)}
+        return graph, dict(zip(names, graph.inputs, strict=True)), data
+    is_one = not isinstance(x, dict) and not (
+        isinstance(x, (list, tuple)) and hasattr(x[0], "shape")
+    )
+    parts = [_array(part) for part in ([x] if is_one else keras.tree.flatten(x))]
+    values = [
+        Value((None, None, *a.shape[2:])[: a.ndim], arrays.dtype(arguments.read_data("x", a)))
+        for a in parts
+    ]
+    given = values[0] if is_one else keras.tree.pack_sequence_as(x, values)
+    outputs = keras.tree.map_structure(
+        lambda _: Value((), ""), _outputs(model, given, dict(zip(values, parts, strict=True)))
+    )
+    names = (
+        sorted(x)
+        if isinstance(x, dict) and len(x) == len(parts)
+        else list(map(str, range(len(parts))))
+    )
+    graph = Graph(values, [Call(model, (given,), {}, outputs)], keras.tree.flatten(outputs))
+    return graph, dict(zip(names, values, strict=True)), dict(zip(values, parts, strict=True))
+
+
+def _outputs(model: keras.Model, given: Any, data: dict[Value, np.ndarray]) -> Any:
+    with keras.StatelessScope():
+        return model(map_values(lambda x: arrays.convert(data[x], x.dtype), given), training=False)
+
+
+def _parts(x: Any, count: int) -> list[Any]:
+    is_wrapped = isinstance(x, dict) or (
+        isinstance(x, (list, tuple)) and hasattr(x[0], "shape") and len(x) == 1
+    )
+    if count == 1 and not is_wrapped:
+        return [x]
+    return list(x) if isinstance(x, (list, tuple)) and len(x) == count else keras.tree.flatten(x)
+
+
+def _array(x: Any) -> np.ndarray:
+    array = arguments.as_array("x", x)
+    return array if isinstance(array, np.ndarray) else keras.ops.convert_to_numpy(array)
+
+
+def _fitted(array: np.ndarray, value: Value) -> np.ndarray:
+    """Keras adds or drops a last axis of 1."""
+    if array.ndim == value.rank - 1 and value.shape[-1] == 1:
+        return array[..., None]
+    if array.ndim == value.rank + 1 and array.shape[-1] == 1:
+        return array[..., 0]
+    if array.ndim != value.rank:
+        raise ValueError(f"`x` must be a batch of shape {value.shape}; received {array.shape}.")
+    return array
+
+
+def read_padding(
+    graph: Graph, inputs: dict[str, Value], data: dict[Value, np.ndarray], options: dict[str, Any]
+) -> list[Sequences]:
+    inputs, data, options = dict(inputs), dict(data), dict(options)
+    for option in "mask", "lengths":  # as an array, it is one more input
+        if not isinstance(options[option], (str, dict, type(None))):
+            array = _array(options[option])
+            width = next((x.shape[1] for x in data if data[x].shape[:2] == array.shape), None)
+            carrier = Value(
+                (None, width, *array.shape[2:])[: array.ndim]
+                if option == "mask"
+                else (None, *array.shape[1:]),
+                array.dtype.name,
+            )
+            inputs[f"`{option}`"], data[carrier], options[option] = carrier, array, f"`{option}`"
+    own = _with_found(graph, {})
+    padding = _with_found(graph, declared_padding(inputs, set(own), **options))
+    groups: dict[Padding, list[Value]] = {}
+    for x in graph.inputs:
+        if x in padding and padding[x].carrier in data:
+            groups.setdefault(padding[x], []).append(x)
+    if not groups:
+        raise ValueError(NO_PADDING.format(op="`audit`", names=list(inputs)))
+    return [_sequences(padding, members, data) for padding, members in groups.items()]
+
+
+def _with_found(graph: Graph, declared: dict[Value, Padding]) -> dict[Value, Padding]:
+    """With what the model's own layers mark, and the inputs that they merge."""
+    conversion = Conversion(
+        graph._replace(
+            inputs=list(dict.fromkeys([*graph.inputs, *(p.carrier for p in declared.values())]))
+        )
+    )
+    with contextlib.suppress(ValueError):  # what `unpad` refuses can still be audited
+        conversion.plan(declared, {}, modes=(False,))
+    return conversion.padding
+
+
+def _sequences(padding: Padding, members: list[Value], data: dict[Value, np.ndarray]) -> Sequences:
+    carrier, x = (arguments.read_data("x", data[x]) for x in (padding.carrier, members[0]))
+    real = keras.ops.convert_to_numpy(PaddedRows(padding.places(carrier, x)).valid)
+    fills = {}
+    for member in members:
+        if data[member].shape[:2] != real.shape:
+            raise ValueError(
+                f"Inputs that share their padding must have one batch and width, {real.shape}; "
+                f"received {data[member].shape}."
+            )
+        if member is padding.carrier:
+            fills[member] = padding.value or 0
+        else:
+            fills[member] = 0 if real.all() else data[member][~real][0]
+    return Sequences(real, fills, padding.kind == "lengths")

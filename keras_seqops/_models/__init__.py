@@ -1,0 +1,1 @@
+"""Whole models: reading a Keras graph, and running it on packed rows."""

@@ -1,0 +1,197 @@
+"""The moves that rules are made of. Each adds steps to a program and gives their slots."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+
+from keras_seqops._backends import arrays
+from keras_seqops._layout import Tensor, padded
+from keras_seqops._models.frames import Run, from_rows, to_rows
+from keras_seqops._models.graph import Call, Value
+from keras_seqops._models.masks import mask_of, with_mask
+from keras_seqops._models.program import Reach, Slot, Step, Times, Unknown
+from keras_seqops._models.timelines import Timeline
+from keras_seqops._overflow import Overflow
+from keras_seqops._primitives.move import move
+
+
+class Builder:
+    def __init__(self) -> None:
+        self.steps: list[Step] = []
+        self.unknown: list[str] = []  # the names for the warning
+
+    @contextlib.contextmanager
+    def attempt(self) -> Iterator[None]:
+        """If the block raises, it leaves nothing behind."""
+        steps, unknown = len(self.steps), len(self.unknown)
+        try:
+            yield
+        except BaseException:
+            del self.steps[steps:], self.unknown[unknown:]
+            raise
+
+    def emit(
+        self,
+        function: Callable[..., Any],
+        *arguments: Any,
+        like: Any = None,
+        reach: Reach = Reach.SEQUENCE,
+        **facts: Any,
+    ) -> Any:
+        """`function(run, *arguments)` gives tensors `like` these values, with these facts."""
+
+        def slot(x: Any) -> Any:
+            is_value = isinstance(x, Value)
+            return Slot(x.shape, x.dtype, x.mask_rank, **facts) if is_value else Slot((), "")
+
+        results = None if like is None else keras.tree.map_structure(slot, like)
+        flat = [] if like is None else keras.tree.flatten(results)
+        self.steps.append(Step(function, arguments, flat, reach))
+        return results
+
+    def run(self, call: Call, reach: Reach = Reach.STEP, **facts: Any) -> Any:
+        """The call as it stands, on whatever form its slots have."""
+        operation = call.operation
+        return self.emit(
+            lambda _, args, kwargs: operation(*args, **kwargs),
+            call.args,
+            call.kwargs,
+            like=call.outputs,
+            reach=reach,
+            **facts,
+        )
+
+    def changed(self, slot: Slot, function: Callable[[Run, Tensor], Tensor], **facts: Any) -> Slot:
+        """The same data in another form. A fine Keras mask takes the same way."""
+
+        def both(run: Run, x: Tensor) -> Tensor:
+            mask = mask_of(x)
+            is_fine = mask is not None and len(mask.shape) > 2
+            return with_mask(function(run, x), function(run, mask) if is_fine else None)
+
+        result = dataclasses.replace(slot, **facts)
+        self.steps.append(
+            Step(both if slot.has_fine_mask else function, (slot,), [result], Reach.STEP)
+        )
+        return result
+
+    def without_mask(self, slot: Slot) -> Slot:
+        """On packed rows, a Keras mask over batch and time would only mislead."""
+        return self.changed(slot, lambda _, x: arrays.alias(x))
+
+    def made_safe(self, slot: Slot) -> Slot:
+        if not slot.is_packed:
+            return slot
+        timeline, axis = slot.timeline, slot.axis
+        return self.changed(slot, lambda run, x: run[timeline].made_safe(x, axis))
+
+    def padded(self, slot: Slot) -> Slot:
+        """As a plain tensor, with zeros after each sequence."""
+        times = slot.times
+
+        def pad(run: Run, x: Tensor) -> Tensor:
+            for axis, timeline in times.items():
+                frame = run[timeline]
+                x = frame.unpack(x, axis) if len(times) == 1 else frame.cleared(x, axis)
+            return x
+
+        return self.changed(slot, pad, times={}) if times else slot
+
+    def padded_with_mask(self, slot: Slot) -> Slot:
+        result = self.padded(slot)
+        if list(slot.times) != [1] or slot.has_fine_mask:
+            return result
+        timeline = slot.timeline
+        return self.changed(result, lambda run, x: with_mask(x, run[timeline].mask()))
+
+    def packed(self, slot: Slot, times: Times) -> Slot:
+        """From a plain tensor that is padded at the end on these axes."""
+        if len(times) != 1:
+            return self.changed(slot, lambda _, x: x, times=times) if times else slot
+        ((axis, timeline),) = times.items()
+        return self.changed(slot, lambda run, x: run[timeline].pack(x, axis), times=times)
+
+    def packed_by_its_mask(self, slot: Slot) -> Slot:
+        """On a new timeline, from the Keras mask of a plain tensor padded at the end."""
+        timeline = Timeline()
+
+        def start(run: Run, x: Tensor) -> None:
+            batch, width = arrays.shape(x)[:2]
+            lengths = arrays.sum(arrays.as_index(mask_of(x)), 1)
+            run.start(timeline, padded(batch, width, 1, lengths))
+
+        self.emit(start, slot)
+        return self.packed(slot, {1: timeline})
+
+    def require_same(self, ours: Timeline, theirs: Timeline, name: str) -> None:
+        if ours.never_matches(theirs):
+            n = 100
+            raise ValueError(
+                f"{name} merges sequences whose lengths differ: {n} steps have become "
+                f"{ours.table[n]} on one side and {theirs.table[n]} on the other."
+            )
+
+        def check(run: Run) -> None:
+            difference = abs(run[ours].lengths - run[theirs].lengths)
+            run.limit(difference, 0, Overflow.MERGE, where=name)
+
+        self.emit(check)
+
+    def aligned(self, slot: Slot, timeline: Timeline, name: str) -> Slot:
+        """On `timeline`, whose lengths it must have."""
+        own, axis = slot.timeline, slot.axis
+        if own is timeline:
+            return slot
+        self.require_same(timeline, own, name)
+
+        def align(run: Run, x: Tensor) -> Tensor:
+            return from_rows(move(to_rows(x, axis), run[own].layout, run[timeline].layout), axis)
+
+        return self.changed(slot, align, times={axis: timeline})
+
+    def ones(self, timeline: Timeline, shape: Any) -> Slot:
+        """The mask of a timeline."""
+        return self.emit(
+            lambda run: arrays.full((1, run[timeline].rows), True, "bool"),
+            like=Value(tuple(shape[:2]), "bool"),
+            reach=Reach.STEP,
+            times={1: timeline},
+            ones=True,
+        )
+
+    def require_unmasked(self, mask: Slot, name: str) -> None:
+        """A layer's own mask must agree with the padding, since no other layer will see it."""
+        if mask.ones:
+            return
+        if mask.rank != 2:
+            raise Unknown
+        timeline = mask.timeline
+
+        def check(run: Run, mask: Tensor) -> None:
+            left_out = run[timeline].count(~arrays.cast(to_rows(mask), "bool"))
+            run.limit(left_out, 0, Overflow.MASKED, where=name)
+
+        self.emit(check, mask, reach=Reach.STEP)
+
+    def require_positions(self, timeline: Timeline, count: int, name: str) -> None:
+        self.emit(
+            lambda run: run.limit(run[timeline].lengths, count, Overflow.POSITIONS, where=name),
+            reach=Reach.POSITION,
+        )
+
+    def by_position(self, table: Any, axis: int, timeline: Timeline, name: str) -> Slot:
+        """Packed, from a tensor with a batch axis of 1 or none, whose `axis` counts positions."""
+        count = table.shape[axis]
+        if count is not None:
+            self.require_positions(timeline, int(count), name)
+
+        def gather(run: Run, table: Tensor) -> Tensor:
+            table, positions = arrays.convert(table), run[timeline].positions()
+            positions = positions if count is None else arrays.clip(positions, 0, int(count) - 1)
+            return arrays.take(table, positions, axis)
+
+        like = Value(tuple(table.shape), keras.backend.standardize_dtype(table.dtype))
+        return self.emit(gather, table, like=like, reach=Reach.POSITION)

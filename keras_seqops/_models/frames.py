@@ -1,0 +1,178 @@
+"""Where the sequences of each timeline lie, while one batch runs.
+
+Packed data has a batch axis of 1 and its rows on the time axis, since stock layers fix their axes
+when they are built. Spare rows hold anything finite, and get a gradient of 0.
+"""
+
+import keras
+
+from keras_seqops import _overflow
+from keras_seqops._backends import arrays, tracing
+from keras_seqops._dtypes import FLOAT_MAX
+from keras_seqops._layout import Layout, Size, Tensor, packed, padded
+from keras_seqops._models.timelines import Resize, Timeline
+from keras_seqops._overflow import Overflow
+from keras_seqops._primitives import reduce
+from keras_seqops._primitives.move import fill_padding, move
+from keras_seqops._primitives.rows import PackedRows, clamp, lengths_of, rows_of
+
+
+def at_least(size: Size, low: int) -> Size:
+    return arrays.smallest(size - low, size - low) + low
+
+
+def moved_axis(x: Tensor, source: int, target: int) -> Tensor:
+    order = [axis for axis in range(len(x.shape)) if axis != source]
+    order.insert(target, source)
+    return x if source == target else arrays.transpose(x, order)
+
+
+def to_rows(x: Tensor, axis: int = 1) -> Tensor:
+    """Packed data as the primitives take it: (rows, ...)."""
+    return arrays.flatten_steps(moved_axis(x, axis, 1))
+
+
+def from_rows(rows: Tensor, axis: int = 1) -> Tensor:
+    return moved_axis(arrays.expand_dims(rows, 0), 1, axis)
+
+
+class Frame:
+    """The sequences of one timeline, end to end from row 0."""
+
+    def __init__(
+        self, lengths: Tensor, batch: Size, width: Size | None, bound: Size, may_be_exact: bool
+    ) -> None:
+        """No length exceeds `width`, and their total does not exceed `bound`."""
+        offsets = arrays.offsets_from(lengths)
+        exact = tracing.exact_size(offsets[-1]) if may_be_exact else None
+        self.lengths, self.batch, self.known_width = lengths, batch, width
+        self.is_exact = exact is not None  # then only a batch without steps has a spare row
+        self.rows = at_least(bound if exact is None else exact, 1)
+        self.layout = packed(batch, self.rows, offsets)
+        self.places: Layout | None = None  # where the steps came from
+
+    @property
+    def width(self) -> Size:
+        """Of the padded form."""
+        return self.longest() if self.known_width is None else self.known_width
+
+    def longest(self) -> Size:
+        """The least width that can be had here, and at least 1."""
+        if self.is_exact or not tracing.under_xla():
+            exact = tracing.exact_size(
+                arrays.extreme(arrays.at_least_one(self.lengths, 0), 0, "max")
+            )
+            if exact is not None:
+                return at_least(exact, 1)
+        return self.rows if self.known_width is None else at_least(self.known_width, 1)
+
+    def resized(self, resize: Resize) -> "Frame":
+        grown = clamp(self.lengths * resize.times + resize.plus)
+        lengths = arrays.select(self.lengths > 0, arrays.quotient(grown, resize.over))
+        bound = (self.rows * resize.times + self.batch * max(resize.plus, 0)) // resize.over
+        width = None if self.known_width is None else at_least(resize(self.known_width), 1)
+        if width is not None:
+            bound = arrays.smallest(bound, self.batch * width)
+        return Frame(lengths, self.batch, width, bound, self.is_exact)
+
+    def valid(self) -> Tensor:
+        return PackedRows(self.layout).valid
+
+    def positions(self) -> Tensor:
+        rows = PackedRows(self.layout)
+        return arrays.cast(arrays.select(rows.valid, rows.step()), "int32")
+
+    def at_the_end(self, width: Size | None = None) -> Layout:
+        return padded(self.batch, self.width if width is None else width, 1, self.lengths)
+
+    def mask(self, layout: Layout | None = None) -> Tensor:
+        return rows_of(layout or self.at_the_end()).valid
+
+    def pack(self, x: Tensor, axis: int = 1, source: Layout | None = None) -> Tensor:
+        """From `source`, by default padded at the end."""
+        x = moved_axis(x, axis, 1)
+        source = source or padded(self.batch, arrays.shape(x)[1], 1)
+        return from_rows(move(x, source, self.layout), axis)
+
+    def unpack(self, x: Tensor, axis: int = 1, target: Layout | None = None) -> Tensor:
+        result = move(to_rows(x, axis), self.layout, target or self.at_the_end())
+        return moved_axis(result, 1, axis)
+
+    def spread(self, x: Tensor, axis: int = 1) -> Tensor:
+        """From a time axis of 1."""
+        return from_rows(reduce.spread(arrays.squeeze(x, axis), self.layout), axis)
+
+    def cleared(self, x: Tensor, axis: int) -> Tensor:
+        """Padded `x` with zeros beyond the lengths on `axis`."""
+        return moved_axis(fill_padding(moved_axis(x, axis, 1), self.at_the_end()), 1, axis)
+
+    def made_safe(self, x: Tensor, axis: int) -> Tensor:
+        """Spare rows repeat a real one, so that a logarithm or root is finite there too."""
+        rows, valid = to_rows(x, axis), self.valid()
+        harmless = 0.5 if arrays.dtype(x) in FLOAT_MAX else 1
+        filler = arrays.select(valid[:1], arrays.stop_gradient(rows[:1]), harmless)
+        return from_rows(arrays.select(valid, rows, filler), axis)
+
+    def count(self, flags: Tensor) -> Tensor:
+        """For each sequence, how many of its rows (rows,) are flagged."""
+        return PackedRows(self.layout).reduce(arrays.cast(flags, "int32"), "sum")
+
+
+class Run:
+    """The frames of one batch, and the sequences whose results cannot be trusted."""
+
+    def __init__(self) -> None:
+        self.frames: dict[Timeline, Frame] = {}
+        self.spoilt: Tensor = None
+
+    def __getitem__(self, timeline: Timeline) -> Frame:
+        if timeline not in self.frames:
+            assert timeline.parent is not None
+            self.frames[timeline] = self[timeline.parent].resized(timeline.resize)
+        return self.frames[timeline]
+
+    def start(self, root: Timeline, places: Layout, size: int | None = None) -> None:
+        lengths, is_padded = lengths_of(places), len(places.shape) == 2
+        bound = places.batch * places.capacity if is_padded else places.capacity
+        if size is not None:
+            needed = self.limit(arrays.offsets_from(lengths)[1:], size, Overflow.MODEL, lengths > 0)
+            lengths = clamp(needed, size) - clamp(needed - lengths, size)
+            bound = arrays.smallest(bound, size)
+        width = places.capacity if is_padded else None
+        frame = self.frames[root] = Frame(lengths, places.batch, width, bound, size is None)
+        frame.places = places
+
+    def fitted(self, x: Tensor, root: Timeline) -> Tensor:
+        """An input, which must have the batch and width that the padding of `root` describes."""
+        frame, shape = self[root], arrays.shape(x)
+        expected = frame.batch, frame.width
+        if any(
+            isinstance(a, int) and isinstance(b, int) and a != b
+            for a, b in zip(shape, expected, strict=False)
+        ):
+            raise ValueError(
+                f"Inputs that share their padding must have one batch and width, {expected}; "
+                f"received {shape}. If each has its own, say so with a dict by input."
+            )
+        return arrays.with_shape(x, (*expected, *shape[2:]))
+
+    def limit(
+        self, counts: Tensor, limit: int, kind: Overflow, matters: Tensor = None, where: str = ""
+    ) -> Tensor:
+        """`counts`, one for each sequence. Beyond `limit`, raises if it can, or else gives NaN."""
+        counts = arrays.as_index(counts)
+        known = tracing.host_values(counts, wait=False)
+        if known is not None:
+            if known.max(initial=0) > limit:
+                _overflow.report(kind.name, limit, known.max(), where)
+            return counts
+        counts = tracing.watch(counts, limit, kind)
+        beyond = counts > limit if matters is None else (counts > limit) & matters
+        self.spoilt = beyond if self.spoilt is None else self.spoilt | beyond
+        return counts
+
+    def marked(self, x: Tensor) -> Tensor:
+        """A result with the batch first, and NaN for the spoilt sequences."""
+        if self.spoilt is None or not x.shape or not keras.backend.is_float_dtype(x.dtype):
+            return x
+        return arrays.select(~self.spoilt, x, float("nan"))

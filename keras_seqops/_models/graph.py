@@ -1,0 +1,161 @@
+"""A Keras graph as a plain list of calls."""
+
+import contextlib
+import dataclasses
+import functools
+import inspect
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import keras
+
+from keras_seqops._layout import Tensor
+from keras_seqops._models.masks import MaskOf, WithMask
+
+Shape = tuple[int | None, ...]
+
+
+@dataclasses.dataclass(eq=False)
+class Value:
+    """One tensor of a graph."""
+
+    shape: Shape
+    dtype: str
+    mask_rank: int = 0  # of the Keras mask that it has in the stock model
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+
+@dataclasses.dataclass(eq=False)
+class Call:
+    """One call of a layer or op. Its tensors are `Value`s."""
+
+    operation: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    outputs: Any = None
+
+    @property
+    def name(self) -> str:
+        return self.operation.name
+
+    @property
+    def inputs(self) -> list[Any]:
+        return values_in((self.args, self.kwargs))
+
+    @functools.cached_property
+    def named(self) -> dict[str, Any]:
+        """The arguments that were given, by the names in the signature."""
+        parameters = inspect.signature(self.operation.call).parameters
+        return {**dict(zip(parameters, self.args, strict=False)), **self.kwargs}
+
+    @property
+    def x(self) -> Any:
+        """The first argument."""
+        return self.named[next(iter(inspect.signature(self.operation.call).parameters))]
+
+    def mapped(self, function: Callable[[Any], Any]) -> "Call":
+        args, kwargs = map_values(function, (self.args, self.kwargs))
+        return Call(self.operation, args, kwargs, self.outputs)
+
+
+class Graph(NamedTuple):
+    inputs: list[Value]
+    calls: list[Call]
+    outputs: Any
+
+    def pruned(self, outputs: Any) -> "Graph":
+        """With only the calls and inputs that `outputs` depend on."""
+        needed, calls = set(values_in(outputs)), []
+        for call in reversed(self.calls):
+            if needed.intersection(values_in(call.outputs)):
+                needed.update(call.inputs)
+                calls.append(call)
+        return Graph([x for x in self.inputs if x in needed], calls[::-1], outputs)
+
+
+def values_in(tree: Any) -> list[Any]:
+    return list(dict.fromkeys(x for x in keras.tree.flatten(tree) if isinstance(x, Value)))
+
+
+def map_values(function: Callable[[Any], Any], tree: Any) -> Any:
+    return keras.tree.map_structure(lambda x: function(x) if isinstance(x, Value) else x, tree)
+
+
+def is_graph_model(model: Any) -> bool:
+    """Whether its graph is all that it does."""
+    stock = type(model).call.__module__.startswith("keras.")
+    return isinstance(model, keras.Model) and stock and bool(getattr(model, "outputs", None))
+
+
+class _End(keras.Operation):
+    """Ties all inputs and outputs of a graph together, so that Keras takes it for a model."""
+
+    def compute_output_spec(self, inputs: Any, outputs: Any) -> Tensor:
+        return keras.KerasTensor(())
+
+
+def record(inputs: list[Tensor], outputs: Any) -> Graph:
+    """The calls between symbolic tensors. Cloning is the public way to see them, ops included."""
+    calls: list[Call] = []
+    end, describe = _End(), describer()
+
+    def note(operation: Any, *args: Any, **kwargs: Any) -> Any:
+        given = describe(args), describe(kwargs)
+        results = operation(*args, **kwargs)
+        calls.append(Call(operation, *given, describe(results)))
+        return results
+
+    with quietly():
+        model = keras.Model(inputs, end.symbolic_call(inputs, outputs))
+        keras.models.clone_model(model, clone_function=lambda layer: layer, call_function=note)
+    starts, ends = calls.pop().args
+    return Graph(starts, calls, ends)
+
+
+def describer() -> Callable[[Any], Any]:
+    """A function that puts a `Value` for each symbolic tensor, the same one each time."""
+    seen: dict[int, tuple[Tensor, Value]] = {}
+    mask_of = MaskOf()
+
+    def describe(x: Any) -> Any:
+        if not isinstance(x, keras.KerasTensor):
+            return x
+        if id(x) not in seen:
+            seen[id(x)] = x, Value(tuple(x.shape), x.dtype, len(mask_of(x).shape))
+        return seen[id(x)][1]
+
+    return functools.partial(keras.tree.map_structure, describe)
+
+
+class StandIns(NamedTuple):
+    """A call with symbolic inputs, which have Keras masks where the stock model's have."""
+
+    call: Call
+    tensors: list[Tensor]  # one for each input of the call, then one for each mask
+
+    @classmethod
+    def of(cls, call: Call, shape_of: Callable[[Any], Shape] = lambda x: x.shape) -> "StandIns":
+        data = {x: keras.Input(batch_shape=shape_of(x), dtype=x.dtype) for x in call.inputs}
+        masks = {
+            x: keras.Input(batch_shape=shape_of(x)[: x.mask_rank], dtype="bool")
+            for x in data
+            if x.mask_rank
+        }
+        given = {x: WithMask()([data[x], masks[x]]) if x in masks else data[x] for x in data}
+        return cls(call.mapped(given.get), [*data.values(), *masks.values()])
+
+    def outputs(self) -> Any:
+        with quietly():
+            return describer()(self.call.operation(*self.call.args, **self.call.kwargs))
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Keras has given its warnings about these calls once already."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield

@@ -1,0 +1,135 @@
+"""Where the padding of an input is, and how the options of `unpad` and `audit` say it."""
+
+import dataclasses
+import math
+from typing import Any, Literal
+
+from keras_seqops._backends import arrays
+from keras_seqops._core import arguments
+from keras_seqops._core.sequences import read_sequences
+from keras_seqops._dtypes import INTEGER_RANGE
+from keras_seqops._layout import Kind, Layout, Tensor
+from keras_seqops._models.graph import Value
+from keras_seqops._primitives.rows import PaddedRows
+
+NO_PADDING = (
+    "{op} cannot find the padding: no input of this model goes into `Embedding(mask_zero=True)` "
+    "or `Masking`. Say where it is, in one of three ways:\n"
+    '  mask="name"      an input that is true on the real steps\n'
+    '  lengths="name"   an input that counts them\n'
+    "  value=0.0        steps at either end that hold only this value are padding\n"
+    "The inputs are {names}."
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Padding:
+    """`carrier` is the mask or the lengths; or the data, with `value` at the ends or anywhere."""
+
+    kind: Literal["mask", "lengths", "ends", "anywhere"]
+    carrier: Value
+    value: Any = None
+
+    def places(self, carrier: Tensor, x: Tensor) -> Layout:
+        if self.kind == "lengths":
+            return read_sequences(x, carrier, None, None, 1).layout()
+        if self.kind == "mask":
+            mask = arrays.squeeze(carrier, 2) if len(carrier.shape) == 3 else carrier
+            return read_sequences(x, None, mask, None, 1).layout()
+        layout = read_sequences(x, None, holds_other_than(carrier, self.value), None, 1).layout()
+        if self.kind == "anywhere":
+            return layout
+        rows = PaddedRows(layout)
+        begun, ended = rows.step() >= 0, rows.step() + 1 >= rows.spread(rows.lengths)
+        return layout._replace(kind=Kind.MASK, tensor=rows.valid | (begun & ~ended))
+
+
+def holds_other_than(x: Tensor, value: Any) -> Tensor:
+    """For each step of (batch, time, ...), whether any feature differs from `value`."""
+    x = arrays.stop_gradient(x)
+    if math.isnan(value):
+        differs = arrays.equal(x, x)
+    else:
+        differs = ~arrays.equal(x, arrays.constant(value, arrays.dtype(x)))
+    for axis in range(len(x.shape) - 1, 1, -1):
+        differs = arrays.sum(arrays.cast(differs, "float32"), axis) > 0
+    return differs
+
+
+def declared_padding(
+    inputs: dict[str, Value], own: set[Value], mask: Any, lengths: Any, value: Any
+) -> dict[Value, Padding]:
+    """By input. `own` are those whose padding the model's layers mark."""
+    options = {"mask": mask, "lengths": lengths, "value": value}
+    given = {option: setting for option, setting in options.items() if setting is not None}
+    if len(given) > 1 and not all(isinstance(setting, dict) for setting in given.values()):
+        raise ValueError(
+            "Give one of `mask`, `lengths` and `value`, or a dict by input for each; "
+            f"received {' and '.join(f'`{option}`' for option in given)}."
+        )
+    result: dict[Value, Padding] = {}
+    for option, setting in given.items():
+        if not isinstance(setting, dict):
+            carrier = None if option == "value" else named_input(inputs, option, setting)
+            setting = dict.fromkeys(_sequence_inputs(inputs, own, option, carrier), setting)
+        for name, entry in setting.items():
+            data = named_input(inputs, option, name)
+            if data.rank < 2 or data in result:
+                raise ValueError(
+                    f"`{option}` needs an input of shape (batch, time, ...) that no other option "
+                    f"describes; {name!r} has {data.shape}."
+                )
+            result[data] = padding = _padding(inputs, option, data, entry)
+            if option == "mask":
+                result[padding.carrier] = padding
+    return result
+
+
+def named_input(inputs: dict[str, Value], option: str, name: Any) -> Value:
+    if not isinstance(name, str):
+        raise TypeError(
+            f"`{option}` must be the name of an input, one of {list(inputs)}; "
+            f"received {type(name).__name__}."
+        )
+    if name not in inputs:
+        raise ValueError(f"`{option}` names {name!r}, but the inputs are {list(inputs)}.")
+    return inputs[name]
+
+
+def _padding(inputs: dict[str, Value], option: str, data: Value, entry: Any) -> Padding:
+    if option == "value":
+        number = arguments.read_number(entry)
+        if not (math.isnan(number) and data.dtype not in INTEGER_RANGE):
+            number = arguments.read_fill(number, data.dtype)
+        return Padding("ends", data, number)
+    carrier = named_input(inputs, option, entry)
+    rank, shape = (2, "(batch, time)") if option == "mask" else (1, "(batch,)")
+    fits = carrier.rank >= rank and carrier.shape[rank:] in ((), (1,))
+    if not fits or (option == "mask" and arguments.differ(carrier.shape[1], data.shape[1])):
+        raise ValueError(
+            f"`{option}` must name an input of shape {shape}, for data of shape {data.shape}; "
+            f"{entry!r} has {carrier.shape}."
+        )
+    return Padding("mask" if option == "mask" else "lengths", carrier)
+
+
+def _sequence_inputs(
+    inputs: dict[str, Value], own: set[Value], option: str, carrier: Value | None
+) -> list[str]:
+    """Those that an option without a dict is about."""
+    found = {name: x for name, x in inputs.items() if x is not carrier and x.rank > 1}
+    if option == "mask" and carrier is not None and carrier.rank > 1:
+        found = {n: x for n, x in found.items() if x.shape[1] == carrier.shape[1]} or found
+    for is_likelier in (
+        lambda x: x.shape[1] is None,
+        lambda x: x.rank > 2 or x in own or (x.dtype in INTEGER_RANGE and x.shape[1] != 1),
+        lambda x: x not in own,
+    ):
+        found = {name: x for name, x in found.items() if is_likelier(x)} or found
+    if len({x.shape[1] for x in found.values()}) != 1:
+        shapes = {name: x.shape for name, x in inputs.items()}
+        raise ValueError(
+            f"`{option}` must be a dict from data input to its setting, because the shapes do not "
+            f"show which inputs are sequences: {shapes}."
+        )
+    return list(found)

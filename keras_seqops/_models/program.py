@@ -1,0 +1,97 @@
+"""What planning gives: a list of steps over slots, and the loop that runs it."""
+
+import dataclasses
+import enum
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import keras
+
+from keras_seqops._backends import tracing
+from keras_seqops._layout import Tensor
+from keras_seqops._models.frames import Run
+from keras_seqops._models.graph import Value, map_values, values_in
+from keras_seqops._models.timelines import Timeline
+
+Times = dict[int, Timeline]
+
+
+class Unknown(Exception):
+    """No rule proves what this call does to a sequence."""
+
+
+@dataclasses.dataclass(eq=False)
+class Slot(Value):
+    """A tensor of the program. Its `shape` is that in the stock model.
+
+    Without a time axis it is plain. With one it is packed. With more it is padded at the end.
+    """
+
+    times: Times = dataclasses.field(default_factory=dict)
+    ones: bool = False  # true on every real step, so as a mask it only marks the padding
+    never: Any = None  # a value that no real step has in all its features
+    causal: bool = False  # an attention mask to which the causal one is to be added
+    # For a plain slot:
+    source: Value | None = None  # the tensor of the graph that it is, but for its dtype
+    origins: frozenset[Value] = frozenset()  # the inputs whose steps it may have
+    history: tuple[str, ...] = ()  # the calls since then that may have mixed those
+    lost: bool = False  # it has padding, but an unknown layer hid where
+    is_table: bool = False  # it has positions, and no batch axis
+    offsets_of: Timeline | None = None
+
+    @property
+    def is_packed(self) -> bool:
+        return len(self.times) == 1
+
+    @property
+    def axis(self) -> int:
+        if not self.is_packed:
+            raise Unknown
+        return next(iter(self.times))
+
+    @property
+    def timeline(self) -> Timeline:
+        return self.times[self.axis]
+
+    @property
+    def has_fine_mask(self) -> bool:
+        """A Keras mask with axes after time says more than the timeline, and stays attached."""
+        return self.mask_rank > 2
+
+
+class Reach(enum.IntEnum):
+    """What a result at one step depends on."""
+
+    STEP = 0
+    POSITION = 1
+    SEQUENCE = 2
+
+
+class Step(NamedTuple):
+    function: Callable[..., Any]  # (run, *arguments)
+    arguments: tuple[Any, ...]
+    results: list[Any]
+    reach: Reach
+
+
+class Program:
+    def __init__(self, inputs: list[Slot], steps: list[Step], outputs: Any) -> None:
+        self.inputs, self.steps, self.outputs = inputs, steps, outputs
+        # Each tensor goes after its last use, or a batch would hold all its activations.
+        kept = set(values_in(outputs))
+        self.last_uses: list[list[Slot]] = []
+        for step in reversed(steps):
+            self.last_uses.insert(0, [x for x in values_in(step.arguments) if x not in kept])
+            kept.update(self.last_uses[0])
+
+    @tracing.as_written
+    def __call__(self, run: Run, inputs: Sequence[Tensor]) -> Any:
+        """The tensors of the `outputs`, flattened."""
+        tensors = dict(zip(self.inputs, inputs, strict=True))
+        for step, done in zip(self.steps, self.last_uses, strict=True):
+            results = step.function(run, *map_values(tensors.__getitem__, step.arguments))
+            if step.results:
+                tensors.update(zip(step.results, keras.tree.flatten(results), strict=True))
+            for slot in done:
+                del tensors[slot]
+        return [tensors[slot] for slot in keras.tree.flatten(self.outputs)]

@@ -1,0 +1,184 @@
+"""Ops and layers that add, drop, move, index or join axes."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+
+from keras_seqops._backends import arrays
+from keras_seqops._layout import Tensor, padded, single
+from keras_seqops._models.frames import Frame, Run, from_rows, moved_axis, to_rows
+from keras_seqops._models.graph import Call
+from keras_seqops._models.planner import Planner
+from keras_seqops._models.program import Reach, Slot, Unknown
+from keras_seqops._models.rules.arithmetic import broadcast
+from keras_seqops._models.rules.stepwise import as_axes, stepwise
+from keras_seqops._models.table import rule
+from keras_seqops._models.timelines import Timeline
+from keras_seqops._primitives.move import move
+from keras_seqops._primitives.rows import lengths_of
+
+
+def _rearranged(plan: Planner, call: Call, order: Sequence[int | None]) -> Any:
+    """`order` has, for each axis of the result, the axis of the input that it is."""
+    x = call.x
+    if len(call.inputs) > 1 or order[0] != 0 or not set(x.times) <= set(order):
+        raise Unknown
+    times = {order.index(axis): timeline for axis, timeline in x.times.items()}
+    return plan.run(call, times=dict(sorted(times.items())), ones=x.ones)
+
+
+@rule("op", "ExpandDims")
+def _expand_dims(plan: Planner, call: Call) -> Any:
+    rank, old = call.outputs.rank, iter(range(call.x.rank))
+    new = {axis % rank for axis in as_axes(call.operation.axis)}
+    return _rearranged(plan, call, [None if axis in new else next(old) for axis in range(rank)])
+
+
+@rule("op", "Squeeze")
+def _squeeze(plan: Planner, call: Call) -> Any:
+    if call.operation.axis is None:
+        raise Unknown
+    gone = {axis % call.x.rank for axis in as_axes(call.operation.axis)}
+    return _rearranged(plan, call, [axis for axis in range(call.x.rank) if axis not in gone])
+
+
+@rule("op", "Transpose Swapaxes Moveaxis")
+@rule("keras", "Permute")
+def _transpose(plan: Planner, call: Call) -> Any:
+    rank = call.x.rank
+    sizes = call.operation.compute_output_spec(keras.KerasTensor(tuple(range(1, rank + 1)))).shape
+    return _rearranged(plan, call, [size - 1 for size in sizes])
+
+
+@rule("op", "Reshape")
+@rule("keras", "Reshape")
+def _reshape(plan: Planner, call: Call) -> Any:
+    x, new = call.x, call.outputs.shape
+    if x.axis != 1 or len(call.inputs) > 1 or len(new) < 2 or None in (*x.shape[2:], *new[2:]):
+        raise Unknown
+    if new[:2] != x.shape[:2] or math.prod(new[2:]) != math.prod(x.shape[2:]):
+        raise Unknown
+    dtype = call.outputs.dtype
+    return plan.emit(
+        lambda _, x: arrays.reshape(arrays.cast(x, dtype), (*arrays.shape(x)[:2], *new[2:])),
+        x,
+        like=call.outputs,
+        reach=Reach.STEP,
+        times=x.times,
+        ones=x.ones,
+    )
+
+
+@rule("op", "Split Flip Repeat Roll Cumsum Cumprod Sort Argsort Glu Sparsemax Normalize")
+def _along_another_axis(plan: Planner, call: Call) -> Any:
+    if call.operation.axis is None:
+        raise Unknown
+    return stepwise(plan, call.mapped(plan.made_safe), *as_axes(call.operation.axis))
+
+
+@rule("op", "OneHot")
+def _one_hot(plan: Planner, call: Call) -> Any:
+    if call.operation.axis not in (-1, call.x.rank):
+        raise Unknown
+    return stepwise(plan, call)
+
+
+@rule("op", "GetItem")
+def _index(plan: Planner, call: Call) -> Any:
+    x, key = call.args
+    key = list(key) if isinstance(key, tuple) else [key]
+    if call.inputs != [x] or not all(k is None or k is ... or type(k) in (int, slice) for k in key):
+        raise Unknown
+    rest = [slice(None)] * (x.rank - sum(type(k) in (int, slice) for k in key))
+    at = key.index(...) if ... in key else len(key)
+    key[at : at + 1] = rest
+    entries = [i for i, k in enumerate(key) if k is not None]  # by axis
+    if key[0] != slice(None):
+        raise Unknown
+    if all(key[entries[axis]] in (slice(None), slice(0, None)) for axis in x.times):
+        order = [
+            None if k is None else entries.index(i) for i, k in enumerate(key) if type(k) is not int
+        ]
+        return _rearranged(plan, call, order)
+    return _one_step(plan, call, key, entries[x.axis])
+
+
+def _one_step(plan: Planner, call: Call, key: list[Any], entry: int) -> Any:
+    """`x[:, i]`, `x[:, :1]` and `x[:, -1:]`. A sequence without that step gives 0."""
+    timeline, axis, step = call.x.timeline, call.x.axis, key[entry]
+    if step in (slice(None, 1), slice(0, 1), slice(-1, None)):
+        step, key[entry] = step.start or 0, slice(None)
+    elif type(step) is int:
+        key[entry] = 0
+    else:
+        raise Unknown
+
+    def pick(run: Run, x: Tensor) -> Tensor:
+        frame, skipped = run[timeline], step if step >= 0 else -step - 1
+        skip = arrays.indices((frame.batch,), skipped) if skipped else None
+        source = frame.layout._replace(backwards=step < 0, skip=skip)
+        rows = move(to_rows(x, axis), source, single(frame.batch))
+        return arrays.expand_dims(rows, axis)[tuple(key)]
+
+    return plan.emit(pick, call.x, like=call.outputs)
+
+
+@rule("op", "Stack")
+def _stack(plan: Planner, call: Call) -> Any:
+    parts, rank = list(call.x), call.outputs.rank
+    new = call.operation.axis % rank
+    if new == 0 or not all(isinstance(x, Slot) and x.times for x in parts):
+        raise Unknown
+    parts, times = broadcast(plan, parts, rank - 1, call.name)
+    times = {axis + (axis >= new): timeline for axis, timeline in times.items()}
+    return plan.run(Call(call.operation, (parts,), {}, call.outputs), times=times)
+
+
+@rule("op", "Concatenate")
+@rule("keras", "Concatenate")
+def _concatenate(plan: Planner, call: Call) -> Any:
+    parts, rank = list(call.x), call.outputs.rank
+    if call.operation.axis is None or not all(isinstance(x, Slot) for x in parts):
+        raise Unknown
+    axis = call.operation.axis % rank
+    if axis == 0:
+        raise Unknown
+    if any(axis in x.times for x in parts):
+        return _end_to_end(plan, call, axis)
+    parts, times = broadcast(plan, parts, rank, call.name)
+    return plan.run(Call(call.operation, (parts,), {}, call.outputs), times=times)
+
+
+def _end_to_end(plan: Planner, call: Call, axis: int) -> Any:
+    """Along time. A plain part, such as a class token, counts in full."""
+    parts, joined, dtype = list(call.x), Timeline(), call.outputs.dtype
+    if any(x.has_fine_mask or (not x.times and x.shape[axis] is None) for x in parts):
+        raise Unknown
+    if any(x.times and x.axis != axis for x in parts):
+        raise Unknown
+    timelines = [x.times.get(axis) for x in parts]
+    summable = "int32" if dtype == "bool" else dtype
+
+    def join(run: Run, parts: list[Tensor]) -> Tensor:
+        frames = [run[timeline] for timeline in timelines if timeline]
+        batch, sources, tensors = frames[0].batch, [], []
+        width = bound = 0
+        for x, timeline in zip(parts, timelines, strict=True):
+            own = run[timeline].width if timeline else arrays.shape(x)[axis]
+            sources.append(run[timeline].layout if timeline else padded(batch, own, 1))
+            tensors.append(to_rows(x, axis) if timeline else moved_axis(x, axis, 1))
+            width, bound = width + own, bound + (run[timeline].rows if timeline else batch * own)
+        ends = list(itertools.accumulate(map(lengths_of, sources)))
+        frame = Frame(ends[-1], batch, width, bound, all(frame.is_exact for frame in frames))
+        run.frames[joined] = frame
+        pieces = [
+            move(arrays.cast(x, summable), source, frame.layout._replace(skip=skip))
+            for x, source, skip in zip(tensors, sources, [None, *ends], strict=False)
+        ]
+        return from_rows(arrays.cast(sum(pieces[1:], pieces[0]), dtype), axis)
+
+    ones = all(x.ones for x in parts)
+    return plan.emit(join, parts, like=call.outputs, times={axis: joined}, ones=ones)

@@ -1,0 +1,95 @@
+"""Reductions and softmax, which may be over time."""
+
+from typing import Any
+
+import keras
+
+from keras_seqops import ops
+from keras_seqops._backends import arrays
+from keras_seqops._layout import Tensor
+from keras_seqops._models.frames import Run, from_rows, to_rows
+from keras_seqops._models.graph import Call
+from keras_seqops._models.planner import Planner
+from keras_seqops._models.program import Unknown
+from keras_seqops._models.rules.stepwise import as_axes, stepwise
+from keras_seqops._models.table import rule
+
+_MODES = {
+    "Sum": "sum", "Mean": "mean", "Max": "max", "Amax": "max", "Min": "min", "Amin": "min",
+    "Any": "max", "All": "min", "Logsumexp": "logsumexp", "Var": "var", "Std": "std",
+}  # fmt: skip
+
+
+@rule("op", " ".join(_MODES) + " Prod Argmax Argmin Norm")
+def _reduction(plan: Planner, call: Call) -> Any:
+    operation, x = call.operation, call.x
+    kind, keeps = type(operation).__name__, operation.keepdims
+    if operation.axis is None or len(call.inputs) > 1:
+        raise Unknown
+    axes = {axis % x.rank for axis in as_axes(operation.axis)}
+    if 0 in axes:
+        raise Unknown
+    if axes.isdisjoint(x.times):
+        times = {a - (0 if keeps else sum(b < a for b in axes)): t for a, t in x.times.items()}
+        safe = call.mapped(plan.made_safe) if kind in ("Std", "Norm") else call
+        return plan.run(safe, times=times, ones=x.ones and kind in ("Any", "All"))
+    if kind not in _MODES or getattr(operation, "initial", None) is not None:
+        raise Unknown
+    return _pool(plan, call, _MODES[kind], axes, keeps)
+
+
+@rule(
+    "keras", "GlobalAveragePooling1D GlobalMaxPooling1D GlobalAveragePooling2D GlobalMaxPooling2D"
+)
+def _global_pooling(plan: Planner, call: Call) -> Any:
+    layer, x = call.operation, call.x
+    first = 1 if layer.data_format == "channels_last" else 2
+    axes = set(range(first, first + x.rank - 2))
+    if x.axis not in axes or not all(mask.ones for mask in call.inputs[1:]):
+        raise Unknown
+    is_max = isinstance(layer, (keras.layers.GlobalMaxPooling1D, keras.layers.GlobalMaxPooling2D))
+    return _pool(plan, call, "max" if is_max else "mean", axes, layer.keepdims)
+
+
+def _pool(plan: Planner, call: Call, mode: Any, axes: set[int], keeps: bool) -> Any:
+    timeline, axis, dtype = call.x.timeline, call.x.axis, call.outputs.dtype
+    others = tuple(sorted(axes - {axis}))
+    if others and mode in ("var", "std"):
+        raise Unknown
+
+    def pool(run: Run, x: Tensor) -> Tensor:
+        x = arrays.cast(x, dtype)
+        if others:
+            x = getattr(keras.ops, mode)(x, axis=others, keepdims=True)
+        rows = ops.sequence_pool(to_rows(x, axis), offsets=run[timeline].layout.tensor, mode=mode)
+        result = arrays.expand_dims(rows, axis)
+        for gone in () if keeps else sorted(axes, reverse=True):
+            result = arrays.squeeze(result, gone)
+        return result
+
+    return plan.emit(pool, call.x, like=call.outputs)
+
+
+@rule("op", "Softmax LogSoftmax")
+@rule("keras", "Softmax")
+def _softmax(plan: Planner, call: Call) -> Any:
+    x, operation, dtype = call.x, call.operation, call.outputs.dtype
+    if operation.axis is None or not all(mask.ones for mask in call.inputs[1:]):
+        raise Unknown
+    if call.named.get("mask") is not None and len(call.inputs) == 1:
+        raise Unknown
+    axis, *others = axes = [axis % x.rank for axis in as_axes(operation.axis)]
+    if x.times.keys().isdisjoint(axes):
+        return stepwise(plan, Call(operation, (x,), {}, call.outputs), *axes)
+    if others or x.has_fine_mask:
+        raise Unknown
+    timeline, log, is_packed = x.times[axis], type(operation).__name__ == "LogSoftmax", x.is_packed
+
+    def softmax(run: Run, x: Tensor) -> Tensor:
+        x, frame = arrays.cast(x, dtype), run[timeline]
+        if is_packed:
+            rows = ops.sequence_softmax(to_rows(x, axis), offsets=frame.layout.tensor, log=log)
+            return from_rows(rows, axis)
+        return ops.sequence_softmax(x, frame.lengths, axis=axis, log=log)
+
+    return plan.emit(softmax, x, like=call.outputs, times=x.times)

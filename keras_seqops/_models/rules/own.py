@@ -1,0 +1,275 @@
+"""Our own layers and ops, in a model that was made safe by hand."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import keras
+
+from keras_seqops import ops
+from keras_seqops._backends import arrays
+from keras_seqops._layout import Tensor, packed
+from keras_seqops._models import unknown
+from keras_seqops._models.frames import Run, from_rows, to_rows
+from keras_seqops._models.graph import Call, Value, map_values, values_in
+from keras_seqops._models.planner import Planner
+from keras_seqops._models.program import Reach, Slot, Times, Unknown
+from keras_seqops._models.rules.arithmetic import broadcast
+from keras_seqops._models.table import rule
+from keras_seqops._primitives import reduce
+from keras_seqops._primitives.move import move
+
+_WHERE: tuple[str, ...] = ("lengths", "mask", "offsets")
+
+
+class _Own(NamedTuple):
+    """A call on one input's sequences, of a layer or of its op."""
+
+    function: Callable[..., Any]  # (a pair or [x, mask], **extras)
+    x: Slot
+    where: dict[str, Any]
+    extras: dict[str, Any]  # the weights
+
+
+def _read(call: Call) -> _Own:
+    operation = call.operation
+    if isinstance(operation, keras.Layer):
+        x, where, _ = operation._given(call.x, call.named.get("mask"))
+        weights = call.x.get("weights") if isinstance(call.x, dict) else None
+        return _Own(operation, x, where, {} if weights is None else {"weights": weights})
+    options = {name: x for name, x in call.kwargs.items() if x is not None}
+    where = {n: options.pop(n) for n in (*_WHERE, "axis") if n in options}
+    extras = {"weights": options.pop("weights")} if "weights" in options else {}
+    op = getattr(ops, operation.function)
+
+    def function(given: Any, **extras: Any) -> Any:
+        if isinstance(given, list):
+            return op(given[0], mask=given[1], **options, **extras)
+        return op(given, **options, **extras)
+
+    return _Own(function, call.x, where, extras)
+
+
+def _is_over_time(own: _Own) -> bool:
+    return isinstance(own.x, Slot) and own.where.get("axis", 1) % own.x.rank == own.x.axis == 1
+
+
+def _kept(plan: Planner, own: _Own, name: str) -> Slot:
+    """The packed mask of the steps that the call's own lengths or mask leave in."""
+    timeline, lengths, mask = own.x.timeline, own.where.get("lengths"), own.where.get("mask")
+    if "offsets" in own.where or own.x.has_fine_mask:
+        raise Unknown
+    if mask is not None:
+        return broadcast(plan, [plan.ones(timeline, own.x.shape), mask], 2, name)[0][1]
+    if lengths is None:
+        return plan.ones(timeline, own.x.shape)
+
+    def below(run: Run, lengths: Tensor) -> Tensor:
+        frame = run[timeline]
+        lengths = arrays.reshape(arrays.cast(arrays.convert(lengths), "int32"), (frame.batch,))
+        return from_rows(frame.positions() < reduce.spread(lengths, frame.layout))
+
+    return plan.emit(below, lengths, like=Value(own.x.shape[:2], "bool"), times=own.x.times)
+
+
+def _on_pair(plan: Planner, call: Call, own: _Own, times: Times) -> Any:
+    timeline = own.x.timeline
+
+    def apply(run: Run, x: Tensor, extras: dict[str, Tensor]) -> Tensor:
+        pair = ops.Packed(to_rows(x), run[timeline].layout.tensor)
+        result = own.function(pair, **{name: to_rows(x) for name, x in extras.items()})
+        return from_rows(result) if times else result
+
+    extras = map_values(lambda x: plan.aligned(x, timeline, call.name), own.extras)
+    return plan.emit(apply, own.x, extras, like=call.outputs, times=times)
+
+
+def _on_padded(plan: Planner, call: Call, own: _Own, kept: Slot) -> Any:
+    return plan.emit(
+        lambda _, given, extras: own.function(given, **extras),
+        *map_values(plan.padded, [[own.x, kept], own.extras]),
+        like=call.outputs,
+    )
+
+
+def _within_steps(plan: Planner, call: Call, own: _Own) -> Any:
+    """Over an axis after time, such as the words of each sentence."""
+    x = own.x
+    if own.where.get("axis", 1) % x.rank <= x.axis or x.axis != 1:
+        raise Unknown
+    given = call.mapped(lambda slot: plan.aligned(slot, x.timeline, call.name))
+    return plan.without_mask(plan.run(given, times=x.times))
+
+
+@rule("keras_seqops", "SequencePool SequenceFirst SequenceLast")
+def _row_each(plan: Planner, call: Call) -> Any:
+    own = _read(call)
+    if not _is_over_time(own):
+        return _within_steps(plan, call, own)
+    if own.x.has_fine_mask and isinstance(call.operation, keras.Layer):
+        return plan.run(unknown.with_padded_inputs(plan, call), Reach.SEQUENCE)
+    kept = _kept(plan, own, call.name)
+    return _on_pair(plan, call, own, {}) if kept.ones else _on_padded(plan, call, own, kept)
+
+
+@rule("keras_seqops", "SequenceReverse SequenceSoftmax SequenceShift")
+def _same_steps(plan: Planner, call: Call) -> Any:
+    own = _read(call)
+    if not _is_over_time(own):
+        return _within_steps(plan, call, own)
+    plan.require_unmasked(_kept(plan, own, call.name), call.name)
+    return _on_pair(plan, call, own, own.x.times)
+
+
+@rule("keras_seqops", "SequenceMask SequenceAlign")
+def _only_padding(plan: Planner, call: Call) -> Any:
+    own = _read(call)
+    if not _is_over_time(own):
+        return _within_steps(plan, call, own)
+    plan.require_unmasked(kept := _kept(plan, own, call.name), call.name)
+    return own.x if isinstance(call.outputs, Value) else (own.x, kept)
+
+
+@rule("keras_seqops", "SequenceLengths")
+def _lengths(plan: Planner, call: Call) -> Any:
+    if not isinstance(call.x, Slot) or call.x.axis != 1 or len(call.inputs) > 1:
+        raise Unknown
+    timeline = call.x.timeline
+    return plan.emit(lambda run: arrays.cast(run[timeline].lengths, "int32"), like=call.outputs)
+
+
+@rule("keras_seqops", "Pack")
+def _pack(plan: Planner, call: Call) -> Any:
+    own = _read(call)
+    if not _is_over_time(own):
+        raise Unknown
+    plan.require_unmasked(kept := _kept(plan, own, call.name), call.name)
+    results = _on_padded(plan, call, own, kept)
+    results[1].offsets_of = own.x.timeline
+    return results
+
+
+@rule("keras_seqops", "Unpack", sees_plain=True)
+def _unpack(plan: Planner, call: Call) -> Any:
+    values, offsets, *places = (
+        call.x if isinstance(call.x, list) else (call.x, call.named["offsets"])
+    )
+    timeline = getattr(offsets, "offsets_of", None)
+    if timeline is None and not any(x.times for x in call.inputs):
+        return plan.run_plain(call)
+    if (
+        timeline is None
+        or values.times
+        or call.named.get("axis", getattr(call.operation, "axis", 1)) != 1
+    ):
+        raise Unknown
+
+    def back(run: Run, values: Tensor, offsets: Tensor) -> list[Tensor]:
+        frame = run[timeline]
+        source = packed(frame.batch, arrays.shape(values)[0], offsets)
+        return [from_rows(move(values, source, frame.layout)), arrays.cast(frame.lengths, "int32")]
+
+    steps, lengths = plan.emit(back, values, offsets, like=call.outputs)
+    steps.times = {1: timeline}
+    has_places = places or call.named.get("mask") is not None
+    return keras.tree.pack_sequence_as(
+        call.outputs, [steps, plan.ones(timeline, steps.shape) if has_places else lengths]
+    )
+
+
+@rule("keras_seqops", "SequenceSlice SequenceTruncate SequenceConcat")
+def _resizing(plan: Planner, call: Call) -> Any:
+    if call.operation.axis != 1 or any(
+        x.has_fine_mask or list(x.times) not in ([], [1]) for x in call.inputs
+    ):
+        raise Unknown
+    results = plan.run(unknown.with_padded_inputs(plan, call), Reach.SEQUENCE)
+    values, *others = keras.tree.flatten(results)
+    return keras.tree.pack_sequence_as(results, [plan.packed_by_its_mask(values), *others])
+
+
+@rule("keras_seqops", "SequenceExpand")
+def _expand(plan: Planner, call: Call) -> Any:
+    x, where, _ = call.operation._given(call.x, None)
+    mask = where.get("mask")
+    if x.times or not getattr(mask, "ones", False) or where["axis"] != 1:
+        raise Unknown
+    timeline = mask.timeline
+    return plan.emit(
+        lambda run, x: from_rows(reduce.spread(x, run[timeline].layout)),
+        x,
+        like=call.outputs,
+        times=mask.times,
+    )
+
+
+def _attention(plan: Planner, call: Call) -> Any:
+    options = {name: x for name, x in call.kwargs.items() if x is not None}
+    where = {name: options.pop(name) for name in _WHERE if name in options}
+    sides = [call.x, options.pop("key"), options.pop("value")]
+    if not all(isinstance(x, Slot) and x.axis == 1 for x in sides) or values_in(options):
+        raise Unknown
+    timeline = call.x.timeline
+    plan.require_unmasked(
+        _kept(plan, _Own(ops.sequence_attention, call.x, where, {}), call.name), call.name
+    )
+
+    def attend(run: Run, sides: list[Tensor]) -> Tensor:
+        offsets = run[timeline].layout.tensor
+        return from_rows(ops.sequence_attention(*map(to_rows, sides), offsets=offsets, **options))
+
+    sides = [plan.aligned(x, timeline, call.name) for x in sides]
+    return plan.emit(attend, sides, like=call.outputs, times=call.x.times)
+
+
+def _from_mask(plan: Planner, call: Call) -> Any:
+    mask = call.named.get("mask", call.x)
+    if not getattr(mask, "ones", False) or mask.rank != 2:
+        raise Unknown
+    if call.operation.function == "mask_to_lengths":
+        return _lengths(plan, call)
+    timeline = mask.timeline
+    return plan.emit(
+        lambda run: from_rows(run[timeline].positions()),
+        like=call.outputs,
+        reach=Reach.POSITION,
+        times=mask.times,
+    )
+
+
+_OPS = {
+    **dict.fromkeys(["sequence_pool", "sequence_first", "sequence_last"], _row_each),
+    **dict.fromkeys(["sequence_reverse", "sequence_softmax", "sequence_shift"], _same_steps),
+    **dict.fromkeys(["sequence_mask", "sequence_align"], _only_padding),
+    **dict.fromkeys(["mask_to_lengths", "position_ids"], _from_mask),
+    "pack": _pack,
+    "sequence_attention": _attention,
+}
+
+
+@rule("keras_seqops", "Op", sees_plain=True)
+def _op(plan: Planner, call: Call) -> Any:
+    function = call.operation.function
+    if function == "unpack":
+        return _unpack(plan, call)
+    if not any(x.times for x in call.inputs):
+        return plan.run_plain(call)
+    if function not in _OPS:
+        raise Unknown
+    return _OPS[function](plan, call)
+
+
+@rule("keras_seqops", "PerSequence")
+def _per_sequence(plan: Planner, call: Call) -> Any:
+    layer = call.operation
+    x, where, _ = layer._given(call.x, call.named.get("mask"))
+    plan.require_unmasked(_kept(plan, _Own(layer, x, where, {}), call.name), call.name)
+    options = {name: x for name, x in call.kwargs.items() if name != "mask"}
+    inner = layer._inner_call(x, call.x, options)
+    slots = []
+    for slot in keras.tree.flatten(plan.apply(inner.operation, *inner.args, **inner.kwargs)):
+        slots.append(slot)
+        if list(slot.times) == [1] and where.get("lengths") is not None:
+            slots.append(_lengths(plan, Call(layer, (slot,), {}, Value(slot.shape[:1], "int32"))))
+        elif list(slot.times) == [1] and layer._has_mask(call.x):
+            slots.append(plan.ones(slot.timeline, slot.shape))
+    return keras.tree.pack_sequence_as(call.outputs, slots)

@@ -1,0 +1,98 @@
+"""Recurrent layers. They run padded at the end and with no empty row, as cuDNN requires."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+
+from keras_seqops._backends import arrays
+from keras_seqops._layout import INT32_MAX, Tensor, padded
+from keras_seqops._models.frames import Run, at_least, from_rows, to_rows
+from keras_seqops._models.graph import Call, values_in
+from keras_seqops._models.planner import Planner
+from keras_seqops._models.program import Slot, Unknown
+from keras_seqops._models.table import rule
+from keras_seqops._models.twins import fixed, twin
+from keras_seqops._primitives.move import reverse
+
+
+def _sequences(call: Call) -> Slot:
+    x, mask = call.x, call.named.get("mask")
+    if call.operation.stateful:
+        raise ValueError(
+            f"{call.name} is stateful: its result depends on earlier batches, so no sequence has "
+            "one of its own. Pass its state through `initial_state` and `return_state`."
+        )
+    if not isinstance(x, Slot) or x.axis != 1 or x.has_fine_mask:
+        raise Unknown
+    if mask is not None and not getattr(mask, "ones", False):
+        raise Unknown
+    if any(state.times for state in values_in(call.named.get("initial_state"))):
+        raise Unknown
+    return x
+
+
+@rule("keras", "RNN SimpleRNN GRU LSTM")
+def _recurrent(plan: Planner, call: Call) -> Any:
+    layer, timeline, training = call.operation, _sequences(call).timeline, plan.training
+    if layer.zero_output_for_mask and not layer.return_sequences:
+        layer = twin(layer, zero_output_for_mask=fixed(False))
+
+    def recur(run: Run, x: Tensor, start: Any) -> list[Tensor]:
+        frame = run[timeline]
+        width = at_least(frame.width, 1) if layer.unroll else frame.longest()
+        steps = arrays.clip(frame.lengths, 1, INT32_MAX)
+        x = frame.unpack(x, target=frame.at_the_end(width))
+        mask = frame.mask(padded(frame.batch, width, 1, steps))
+        results = layer(x, initial_state=start, mask=mask, training=training)
+        output, *states = keras.tree.flatten(results)
+        start = layer.get_initial_state(frame.batch) if start is None else start
+        start = [start] if not isinstance(start, (list, tuple)) else start
+
+        def or_initial(x: Tensor, initial: Any) -> Tensor:
+            initial = arrays.cast(arrays.convert(initial), arrays.dtype(x))
+            return arrays.select(frame.lengths > 0, x, initial)
+
+        if layer.return_sequences:
+            skip = arrays.as_index(width) - steps if layer.go_backwards else None
+            output = frame.pack(output, source=padded(frame.batch, width, 1)._replace(skip=skip))
+        else:
+            is_stacked = isinstance(layer.cell, keras.layers.StackedRNNCells)
+            first = keras.tree.flatten(start[-1] if is_stacked else start)[0]
+            output = or_initial(output, first if first.shape[1:] == output.shape[1:] else 0.0)
+        return [output, *map(or_initial, states, keras.tree.flatten(start))]
+
+    results = plan.emit(recur, call.x, call.named.get("initial_state"), like=call.outputs)
+    if layer.return_sequences:
+        keras.tree.flatten(results)[0].times = {1: timeline}
+    return results
+
+
+@rule("keras", "Bidirectional")
+def _bidirectional(plan: Planner, call: Call) -> Any:
+    layer, x, start = call.operation, _sequences(call), call.named.get("initial_state")
+    half = None if start is None else len(start) // 2
+    ahead, *states = keras.tree.flatten(
+        plan.apply(layer.forward_layer, x, initial_state=start and start[:half])
+    )
+    back, *more = keras.tree.flatten(
+        plan.apply(layer.backward_layer, x, initial_state=start and start[half:])
+    )
+    if layer.return_sequences:
+        timeline = back.timeline
+        back = plan.changed(
+            back, lambda run, x: from_rows(reverse(to_rows(x), run[timeline].layout))
+        )
+    outputs = [ahead, back]
+    if layer.merge_mode is not None:
+        merge, like = _MERGES[layer.merge_mode], keras.tree.flatten(call.outputs)[0]
+        outputs = [plan.emit(lambda _, a, b: merge(a, b), *outputs, like=like, times=ahead.times)]
+    return keras.tree.pack_sequence_as(call.outputs, [*outputs, *states, *more])
+
+
+_MERGES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "concat": lambda a, b: arrays.concatenate([a, b], -1),
+    "sum": lambda a, b: a + b,
+    "ave": lambda a, b: (a + b) / 2,
+    "mul": lambda a, b: a * b,
+}

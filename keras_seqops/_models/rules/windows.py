@@ -1,0 +1,148 @@
+"""Convolutions, pooling and resampling.
+
+The sequences go into one long row with gaps between them, each placed so that its windows fall as
+they would alone. The user's layer runs once on that row.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+from keras_seqops._backends import arrays, tracing
+from keras_seqops._layout import Layout, Tensor, packed
+from keras_seqops._models.frames import Frame, Run, from_rows, to_rows
+from keras_seqops._models.graph import Call
+from keras_seqops._models.planner import Planner
+from keras_seqops._models.program import Unknown
+from keras_seqops._models.rules.stepwise import require_stepwise_activation
+from keras_seqops._models.table import rule
+from keras_seqops._models.timelines import Resize
+from keras_seqops._primitives.move import move
+from keras_seqops._primitives.rows import clamp
+
+
+class _Row(NamedTuple):
+    """The row is made of cells. Each sequence starts a cell, and is followed by `gap` more."""
+
+    taken: int  # steps of the input in a cell
+    given: int  # and of the output
+    gap: int
+    tail: int  # further cells at the end, which the layer's output lacks
+    reach: int = 0  # the window, where "same" padding makes its start depend on the length
+
+
+def _first(setting: Any) -> Any:
+    return setting[0] if isinstance(setting, (list, tuple)) else setting
+
+
+def _cells(steps: int, stride: int) -> int:
+    return -(-max(steps, 0) // stride)
+
+
+def _time_axis(call: Call) -> int:
+    axis = 2 if getattr(call.operation, "data_format", None) == "channels_first" else 1
+    if call.x.axis != axis or len(call.inputs) > 1:
+        raise Unknown
+    return axis
+
+
+def _span(layer: Any) -> int:
+    size = layer.pool_size if hasattr(layer, "pool_size") else layer.kernel_size
+    return (_first(size) - 1) * _first(getattr(layer, "dilation_rate", 1)) + 1
+
+
+@rule("keras", "Conv1D DepthwiseConv1D SeparableConv1D Conv2D DepthwiseConv2D SeparableConv2D")
+def _convolution(plan: Planner, call: Call) -> Any:
+    require_stepwise_activation(plan, call, call.x.times)
+    return _slide(plan, call)
+
+
+@rule("keras", "MaxPooling1D MaxPooling2D")
+def _max_pooling(plan: Planner, call: Call) -> Any:
+    return _slide(plan, call, fill=-math.inf)
+
+
+@rule("keras", "AveragePooling1D AveragePooling2D")
+def _average_pooling(plan: Planner, call: Call) -> Any:
+    return _slide(plan, call, averages=call.operation.padding == "same")
+
+
+def _slide(plan: Planner, call: Call, fill: float = 0, averages: bool = False) -> Any:
+    layer = call.operation
+    span, stride, _ = _span(layer), _first(layer.strides), _time_axis(call)
+    if span == stride == 1:
+        return plan.run(call, times=call.x.times)
+    if layer.padding == "valid":
+        row, resize = _Row(stride, 1, 0, _cells(span, stride)), Resize(1, stride - span, stride)
+    else:
+        is_same = layer.padding == "same"
+        gap = _cells(span // 2 if is_same else span - 1, stride)
+        row, resize = _Row(stride, 1, gap, 1, span * is_same), Resize(1, stride - 1, stride)
+    return _on_gapped_row(plan, call, row, resize, fill, averages)
+
+
+@rule("keras", "Conv1DTranspose Conv2DTranspose")
+def _transposed_convolution(plan: Planner, call: Call) -> Any:
+    layer = call.operation
+    require_stepwise_activation(plan, call, call.x.times)
+    reach = _span(layer) + (_first(layer.output_padding) or 0)
+    return _stretch(plan, call, _cells(reach, _first(layer.strides)))
+
+
+@rule("keras", "UpSampling1D UpSampling2D ZeroPadding1D ZeroPadding2D Cropping1D Cropping2D")
+def _resampling(plan: Planner, call: Call) -> Any:
+    if getattr(call.operation, "interpolation", "nearest") != "nearest":
+        raise Unknown
+    return _stretch(plan, call, 0)
+
+
+def _stretch(plan: Planner, call: Call, gap: int) -> Any:
+    """For a layer that makes `times * n + plus` steps of n, and starts them alike for any n."""
+    axis, shape, n = _time_axis(call), call.x.shape, 2**16
+    short, long = (
+        call.operation.compute_output_shape((*shape[:axis], width, *shape[axis + 1 :]))[axis]
+        for width in (n, n + 1)
+    )
+    times, plus = long - short, short - (long - short) * n
+    row = _Row(1, times, max(gap, _cells(plus, times)), _cells(-plus, times) + 1)
+    return _on_gapped_row(plan, call, row, Resize(times, plus))
+
+
+def _on_gapped_row(
+    plan: Planner, call: Call, row: _Row, resize: Resize, fill: float = 0, averages: bool = False
+) -> Any:
+    layer, axis, dtype = call.operation, call.x.axis, call.outputs.dtype
+    before, after = call.x.timeline, call.x.timeline.resized(resize)
+
+    def apply(run: Run, x: Tensor) -> Tensor:
+        source, target = run[before], run[after]
+        gapped, offsets = _gapped_layout(source, row)
+
+        def through(rows: Tensor, fill: float, spare: float) -> Tensor:
+            result = layer(from_rows(move(rows, source.layout, gapped, fill), axis))
+            result = to_rows(result, axis)
+            placed = packed(source.batch, arrays.shape(result)[0], offsets * row.given)
+            return move(result, placed, target.layout, spare)
+
+        rows = through(arrays.cast(to_rows(x, axis), dtype), fill, 0)
+        if averages:  # the gaps must not count
+            ones = arrays.full((source.rows, *[1] * (len(x.shape) - 2)), 1, dtype)
+            rows = rows / through(ones, 0, 1)
+        return from_rows(rows, axis)
+
+    return plan.emit(apply, call.x, like=call.outputs, times={axis: after})
+
+
+def _gapped_layout(frame: Frame, row: _Row) -> tuple[Layout, Tensor]:
+    """And the cell at which each sequence starts."""
+    stride, skip = row.taken, None
+    own = arrays.quotient(frame.lengths + (stride - 1), stride)
+    offsets = arrays.offsets_from(own + row.gap)
+    cells = tracing.exact_size(offsets[-1]) if frame.is_exact else None
+    if cells is None:
+        cells = (frame.rows + frame.batch * (stride - 1)) // stride + frame.batch * row.gap
+    if row.reach and stride > 1:
+        # The row's width is a multiple of the stride, for which the layer pads least.
+        padding = clamp((own - 1) * stride + row.reach - frame.lengths)
+        skip = arrays.quotient(padding, 2) - max(row.reach - stride, 0) // 2
+    layout = packed(frame.batch, (cells + row.tail) * stride, offsets * stride)
+    return layout._replace(skip=skip), offsets

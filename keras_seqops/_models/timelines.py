@@ -1,0 +1,50 @@
+"""What is known of a time axis before any data is seen."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import numpy as np
+
+# Two ways to compute lengths count as one if they agree on all of these.
+_LENGTHS = np.concatenate([np.arange(4096), 2**24 + np.arange(4096)])
+
+
+class Resize(NamedTuple):
+    """n steps become (n * times + plus) // over, or none if that is negative or n is 0."""
+
+    times: int = 1
+    plus: int = 0
+    over: int = 1
+
+    def __call__(self, n: Any) -> Any:
+        return (n * self.times + self.plus) // self.over
+
+
+@dataclasses.dataclass(eq=False)
+class Timeline:
+    """Tensors on one timeline have the same lengths. A root gets its lengths from the data."""
+
+    parent: "Timeline | None" = None
+    resize: Resize = dataclasses.field(default_factory=Resize)
+    table: np.ndarray = dataclasses.field(default_factory=lambda: _LENGTHS)  # by the root's length
+    family: list["Timeline"] = dataclasses.field(default_factory=list)  # a root's descendants
+
+    @property
+    def root(self) -> "Timeline":
+        return self if self.parent is None else self.parent.root
+
+    def resized(self, resize: Resize) -> "Timeline":
+        table = np.maximum(resize(self.table), 0) * (self.table > 0)
+        for other in self.root, *self.root.family:
+            if np.array_equal(other.table, table):
+                return other
+        self.root.family.append(Timeline(self, resize, table))
+        return self.root.family[-1]
+
+    def width(self, of_root: int | None) -> int | None:
+        before = of_root if self.parent is None else self.parent.width(of_root)
+        return before if before is None or self.parent is None else max(self.resize(before), 1)
+
+    def never_matches(self, other: "Timeline") -> bool:
+        agree = (self.table == other.table) & (self.table > 0)
+        return self.root is other.root and not agree.any()

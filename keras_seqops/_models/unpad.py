@@ -1,0 +1,250 @@
+"""`unpad`, and the two layers that its result is made of."""
+
+import dataclasses
+import warnings
+from typing import Any
+
+import keras
+
+from keras_seqops._backends import tracing
+from keras_seqops._core import arguments
+from keras_seqops._layout import Tensor
+from keras_seqops._models.conversion import Conversion
+from keras_seqops._models.graph import Call, Value, is_graph_model, record
+from keras_seqops._models.masks import WithMask
+from keras_seqops._models.padding import NO_PADDING, declared_padding, named_input
+from keras_seqops._models.planner import FoundPadding, Planner
+from keras_seqops._models.program import Unknown
+from keras_seqops._models.table import rule
+
+
+def unpad(
+    model: keras.Model,
+    *,
+    mask: str | dict[str, str] | None = None,
+    lengths: str | dict[str, str] | None = None,
+    value: float | dict[str, float] | None = None,
+    size: int | dict[str, int] | None = None,
+) -> keras.Model:
+    """Makes a model give each sequence the result that it gets alone, and skip the padding.
+
+    The padding is found from the model's own `Embedding(mask_zero=True)` and `Masking` layers, or
+    from one of `mask`, `lengths` and `value`. Each of those may be a dict by data input. A layer
+    that is not known runs padded, and one warning names all such layers.
+
+    Args:
+        model: A built functional or `Sequential` model. It is left as it is.
+        mask: The name of the input that is true on the real steps.
+        lengths: The name of the input that counts them, for data padded at the end.
+        value: Steps at either end whose features all equal this are padding. It may be NaN.
+        size: The number of packed rows, or a dict of them by input. Under XLA, the model saves
+            little without it. A batch that needs more raises an error where the backend can;
+            elsewhere its cut sequences give NaN.
+
+    Returns:
+        A functional model with the same inputs, outputs and weights. Outputs with a time axis
+        hold 0 in the padding and have a Keras mask. Compile it before training.
+
+    Example:
+
+    >>> import keras, keras_seqops, numpy as np
+    >>> model = keras.Sequential([
+    ...     keras.Input((None, 1)),
+    ...     keras.layers.Conv1D(1, 2, kernel_initializer="ones"),
+    ...     keras.layers.GlobalAveragePooling1D(),
+    ... ])
+    >>> x = np.array([[[1.0], [2.0], [0.0], [0.0]]])
+    >>> keras_seqops.unpad(model, value=0).predict(x, verbose=0)
+    array([[3.]], dtype=float32)
+    """
+    require_graph(model, "`unpad`")
+    options = {"mask": mask, "lengths": lengths, "value": value, "size": size}
+    is_sequential = isinstance(model, keras.Sequential)
+    given = model.inputs[0] if is_sequential else model.input
+    results = model.outputs[0] if is_sequential and len(model.outputs) == 1 else None
+    if results is None:
+        results = model.outputs if is_sequential else model.output
+    # Subclasses such as keras-hub's backbones would be saved as their constructor's arguments.
+    graph = keras.Model(model.inputs, model.outputs, name="stock")
+    core = Unpadded(graph, **options, name=_unused("unpadded", model))
+    _warn(core)
+    inputs = keras.tree.map_structure(
+        lambda x: keras.Input(batch_shape=x.shape, dtype=x.dtype, name=x.name), given
+    )
+    # Losses and metrics find an output by the name of its layer.
+    taken = {x.name for x in model.inputs}
+    names = [f"{name}_output" if name in taken else name for name in graph.output_names]
+    layers = {name: Output(name=name) for name in names}
+    outputs = [
+        layers[name](x) for name, x in zip(names, core(keras.tree.flatten(inputs)), strict=True)
+    ]
+    result = keras.Model(inputs, keras.tree.pack_sequence_as(results, outputs), name=model.name)
+    if model.compiled:
+        result.compile_from_config(model.get_compile_config())
+    return result
+
+
+def require_graph(model: Any, op: str) -> None:
+    if not isinstance(model, keras.Model):
+        raise TypeError(
+            f"{op} takes a Keras model; received {type(model).__name__}. For one layer, use "
+            "`keras_seqops.layers.PerSequence`."
+        )
+    if is_graph_model(model):
+        return
+    if isinstance(model, keras.Sequential):
+        raise ValueError(
+            f"{op} needs a built model, and {model.name!r} is not. Start it with `keras.Input`."
+        )
+    raise TypeError(
+        f"{op} takes a functional or Sequential model; {type(model).__name__} is subclassed. Call "
+        "it on symbolic inputs, and pass `keras.Model(inputs, model(inputs))`."
+    )
+
+
+def _unused(name: str, model: keras.Model) -> str:
+    taken = {layer.name for layer in model.layers} | {x.name for x in model.inputs}
+    return _unused(f"{name}_again", model) if name in taken else name
+
+
+def _warn(core: "Unpadded") -> None:
+    conversion, notes = core._conversion, []
+    if conversion.unknown:
+        notes.append(
+            f"`unpad` does not know what these do to a sequence: {', '.join(conversion.unknown)}. "
+            "They run on data padded with zeros at the end, with its mask, so padding may still "
+            "change the results. `keras_seqops.audit` shows whether it does."
+        )
+    described = conversion.described
+    names = [
+        name
+        for name, x in core._named_inputs().items()
+        if x.rank in (2, 3) and x.shape[1] is None and x not in described
+    ]
+    if names:
+        notes.append(f"`unpad` found no padding for the inputs {names}, so all their steps count.")
+    if notes:
+        warnings.warn(" ".join(notes), stacklevel=3)
+
+
+@keras.saving.register_keras_serializable(package="keras_seqops")
+class Unpadded(keras.layers.Layer):
+    """Holds the stock model and runs it on packed rows. The plan is made anew after loading."""
+
+    def __init__(
+        self,
+        model: keras.Model,
+        mask: Any = None,
+        lengths: Any = None,
+        value: Any = None,
+        size: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs, autocast=False)
+        self.model = model
+        self.supports_masking = self.built = True
+        with tracing.outside_traces():
+            self._conversion = Conversion(record(model.inputs, model.outputs))
+            self._options = _Options(mask, lengths, value, size)
+            inputs = self._named_inputs()
+            self._conversion.plan(self._declared(inputs), _read_sizes(inputs, size))
+        if not self._conversion.padding:
+            raise ValueError(NO_PADDING.format(op="`unpad`", names=list(inputs)))
+
+    def _named_inputs(self) -> dict[str, Value]:
+        names = [x.name for x in self.model.inputs]
+        return dict(zip(names, self._conversion.graph.inputs, strict=True))
+
+    def _declared(self, inputs: dict[str, Value]) -> Any:
+        settings = self._options.mask, self._options.lengths, self._options.value
+        has_choice = sum(x.rank > 1 for x in inputs.values()) > 1
+        asks = has_choice and any(not isinstance(s, (dict, type(None))) for s in settings)
+        return declared_padding(
+            inputs, set(self._conversion.own_padding() if asks else ()), *settings
+        )
+
+    def call(self, inputs: list[Tensor], training: bool | None = None) -> list[Tensor]:
+        return self._conversion(inputs, bool(training))
+
+    def compute_output_spec(self, inputs: list[Tensor], training: bool | None = None) -> Any:
+        conversion = self._conversion
+        slots = conversion.programs[False].outputs
+        return [
+            _spec(x, list(slot.times) == [1])
+            for x, slot in zip(conversion.graph.outputs, slots, strict=True)
+        ]
+
+    def compute_mask(self, inputs: Any, previous_mask: Any) -> None:
+        return None
+
+    def get_config(self) -> dict[str, Any]:
+        model = keras.saving.serialize_keras_object(self.model)
+        return {**super().get_config(), "model": model, **self._options.config()}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "Unpadded":
+        return cls(**{**config, "model": keras.saving.deserialize_keras_object(config["model"])})
+
+
+class _Options:
+    """Not a dict, which Keras would track."""
+
+    def __init__(self, mask: Any, lengths: Any, value: Any, size: Any) -> None:
+        self.mask, self.lengths = mask, lengths
+        self.value = _each(arguments.read_number, value)
+        self.size = _each(arguments.read_size, size)
+
+    def config(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+
+def _each(read: Any, setting: Any) -> Any:
+    if isinstance(setting, dict):
+        return {name: read(entry) for name, entry in setting.items()}
+    return None if setting is None else read(setting)
+
+
+def _read_sizes(inputs: dict[str, Value], size: Any) -> dict[Value, int]:
+    sizes = size if isinstance(size, dict) else dict.fromkeys(inputs, size)
+    found = {named_input(inputs, "size", name): arguments.read_size(n) for name, n in sizes.items()}
+    return {x: rows for x, rows in found.items() if rows is not None}
+
+
+def _spec(x: Value, has_mask: bool) -> Tensor:
+    spec = keras.KerasTensor(x.shape, x.dtype)
+    return WithMask()([spec, keras.KerasTensor(x.shape[:2], "bool")]) if has_mask else spec
+
+
+@keras.saving.register_keras_serializable(package="keras_seqops")
+class Output(keras.layers.Layer):
+    """Gives an output its name."""
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs, autocast=False)
+        self.supports_masking = self.built = True
+
+    def call(self, inputs: Tensor) -> Tensor:
+        return inputs
+
+    def compute_output_spec(self, inputs: Tensor) -> Tensor:
+        return keras.KerasTensor(inputs.shape, inputs.dtype)
+
+
+@rule("keras_seqops", "Unpadded", sees_plain=True)
+def _nested(plan: Planner, call: Call) -> Any:
+    """A converted model inside another brings its padding along."""
+    conversion = call.operation._conversion
+    slots = dict(zip(conversion.graph.inputs, call.x, strict=True))
+    found = {
+        slots[x].source: dataclasses.replace(padding, carrier=slots[padding.carrier].source)
+        for x, padding in conversion.padding.items()
+        if x in slots and not slots[x].times
+    }
+    if any(
+        padding.carrier not in plan.plain and padding.carrier is not x
+        for x, padding in found.items()
+    ):
+        raise Unknown
+    if found:
+        raise FoundPadding(found)
+    return plan.graph(conversion.graph, list(call.x))

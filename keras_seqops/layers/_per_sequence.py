@@ -1,0 +1,284 @@
+"""The wrapper that makes a stock layer obey the one law."""
+
+from typing import Any, NamedTuple
+
+import keras
+
+from keras_seqops import ops
+from keras_seqops._backends import arrays, tracing
+from keras_seqops._core import arguments
+from keras_seqops._core.results import as_int32, offsets_spec, spec
+from keras_seqops._core.sequences import Sequences, read_sequences
+from keras_seqops._core.sizes import packed_output, padded_output
+from keras_seqops._core.symbolic import errors_named
+from keras_seqops._layout import Kind, Tensor
+from keras_seqops._models import blocks
+from keras_seqops._models.conversion import placed
+from keras_seqops._models.frames import Run, to_rows
+from keras_seqops._models.graph import Call, StandIns
+from keras_seqops._models.masks import WithMask, with_mask
+from keras_seqops._models.planner import Planner
+from keras_seqops._models.program import Program, Slot
+from keras_seqops._models.table import rule_for
+from keras_seqops._models.timelines import Timeline
+from keras_seqops._primitives.move import move
+from keras_seqops._primitives.rows import rows_of
+from keras_seqops.layers._base import detached, read_inputs, register, stand_ins
+from keras_seqops.layers._sequences import Given, SequenceLayer
+
+
+class _Plan(NamedTuple):
+    root: Timeline
+    outputs: Any  # the values that the layer gives in a stock model
+    programs: dict[bool, Program]  # by `training`
+
+
+class _Plans:
+    """By the shapes and options of a call. Not a dict, which Keras would track."""
+
+    def __init__(self) -> None:
+        self.known: dict[str, _Plan] = {}
+
+
+@register
+class PerSequence(SequenceLayer):
+    """Applies a stock Keras layer to each sequence as if it were alone and unpadded.
+
+    It knows convolutions, pooling, recurrent layers, self-attention, normalization, layers that
+    work step by step, and models and subclassed layers made of those. It refuses any other.
+
+    Args:
+        layer: The layer. It keeps its own weights.
+        size: If the layer changes the lengths: the width of a padded output, or the rows of a
+            packed one.
+        packed: Whether the input is `[values, offsets]`.
+
+    Call arguments:
+        inputs: `x` with its Keras mask, `[x, lengths]`, `[x, mask]`, or a `Padded` or `Packed`.
+        **kwargs: Passed to the layer, such as `initial_state` or `use_causal_mask`.
+
+    Returns:
+        The form that it was given: a tensor with its new Keras mask, `Padded`, `(values, mask)` or
+        `Packed`; a plain tensor if the layer removes time. Padding holds 0. Steps keep their
+        places if the layer keeps every length, and are padded at the end if not.
+
+    Example:
+
+    >>> import keras, numpy as np
+    >>> from keras_seqops import layers
+    >>> x = np.array([[[1.0], [2.0], [3.0], [9.0]]])
+    >>> values, lengths = layers.PerSequence(keras.layers.MaxPooling1D(2))([x, [3]])
+    >>> keras.ops.convert_to_numpy(values).tolist(), keras.ops.convert_to_numpy(lengths).tolist()
+    ([[[2.0], [0.0]]], [1])
+    """
+
+    _options = ("size", "packed")
+
+    def __init__(
+        self, layer: keras.Layer, size: int | None = None, packed: bool = False, **kwargs: Any
+    ) -> None:
+        super().__init__(1, packed, **kwargs)
+        if not isinstance(layer, keras.Layer):
+            raise TypeError(f"`layer` must be a Keras layer; received {layer!r}.")
+        if rule_for(layer) is None and not blocks.may_open(layer):
+            raise _refusal(layer, [layer.name])
+        self.layer = layer
+        self.size = arguments.read_size(size)
+        self._plans = _Plans()
+
+    def build(self, input_shape: Any) -> None:
+        while isinstance(input_shape, dict) or isinstance(input_shape[0], (list, tuple)):
+            input_shape = input_shape["values" if isinstance(input_shape, dict) else 0]
+        x = spec(tuple(input_shape), self.layer.compute_dtype)
+        self._plan(Given(x, {"offsets": None} if self.packed else {}), None, {})
+
+    def _read_call(self, inputs: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        self.built = True  # the call builds the layer, since that may need its arguments
+        inputs = self._recorded(inputs)
+        # Keras finds the mask of a call only if all its tensors are in one argument.
+        names = [
+            n
+            for n, x in kwargs.items()
+            if n != "mask" and any(map(_is_tensor, keras.tree.flatten(x)))
+        ]
+        if names and not isinstance(inputs, dict):
+            x, where, _ = self._given(inputs, None)
+            inputs = {
+                "values": x,
+                **{n: v for n, v in where.items() if n != "axis" and v is not None},
+            }
+        if names:
+            inputs = {
+                **inputs,
+                "arguments": {name: read_inputs(kwargs.pop(name)) for name in names},
+            }
+        return inputs, kwargs
+
+    def _inner_call(self, x: Any, inputs: Any, options: dict[str, Any]) -> Call:
+        layer = self.layer
+        options = {**options, **(inputs.get("arguments", {}) if isinstance(inputs, dict) else {})}
+        if isinstance(layer, (keras.layers.MultiHeadAttention, keras.layers.GroupQueryAttention)):
+            return Call(layer, (x,) if "value" in options else (x, x), options)
+        return Call(layer, ([x, x] if isinstance(layer, keras.layers.Attention) else x,), options)
+
+    def _has_mask(self, inputs: Any) -> bool:
+        """Whether the call has the form `[x, mask]`."""
+        return self._given(inputs, None).where.get("mask") is not None
+
+    def _plan(self, given: Given, inputs: Any, options: dict[str, Any]) -> _Plan:
+        def value(x: Any) -> Any:
+            return (
+                Slot((None, *arrays.static_shape(x)[1:]), arrays.dtype(x)) if _is_tensor(x) else x
+            )
+
+        shape = arrays.static_shape(given.x)
+        if len(shape) < 2 - given.is_packed:
+            raise ValueError(f"`x` must have shape (batch, time, ...); received {shape}.")
+        is_unrolled = getattr(getattr(self.layer, "forward_layer", self.layer), "unroll", False)
+        width = shape[1] if is_unrolled and not given.is_packed else None
+        mask_rank = 2 if given.fine_mask is None else len(given.fine_mask.shape)
+        x = Slot((None, width, *shape[2 - given.is_packed :]), arrays.dtype(given.x), mask_rank)
+        call = self._inner_call(x, inputs, options)
+        call.kwargs = keras.tree.map_structure(value, call.kwargs)
+        key = repr((call.args, call.kwargs))
+        if key not in self._plans.known:
+            with tracing.outside_traces():
+                self._plans.known[key] = _plan(call, x)
+        return self._plans.known[key]
+
+    @tracing.as_written
+    def call(
+        self, inputs: Any, mask: Any = None, training: bool | None = None, **kwargs: Any
+    ) -> Any:
+        given = self._given(inputs, mask)
+        plan, run = self._plan(given, inputs, kwargs), Run()
+        sequences = _sequences(given.x, given)
+        run.start(plan.root, sequences.layout())
+        frame = run[plan.root]
+
+        def pack(x: Tensor) -> Tensor:
+            return arrays.expand_dims(move(x, sequences.layout(), frame.layout), 0)
+
+        x = pack(sequences.x)
+        x = x if given.fine_mask is None else with_mask(x, pack(given.fine_mask))
+        others = keras.tree.flatten(self._inner_call(None, inputs, kwargs).kwargs)
+        program = plan.programs[bool(training)]
+        results = program(run, [x, *filter(_is_tensor, others)])
+        slots = keras.tree.flatten(program.outputs)
+        results = [
+            self._returned(run, inputs, given, *pair) for pair in zip(slots, results, strict=True)
+        ]
+        return _structured(plan.outputs, results)
+
+    def _returned(self, run: Run, inputs: Any, given: Given, slot: Slot, x: Tensor) -> Any:
+        if list(slot.times) != [1]:
+            if given.is_packed and slot.times:  # such as attention scores, which are padded
+                for timeline in slot.times.values():
+                    run[timeline].places = None
+            return placed(run, slot, x)
+        frame = run[slot.timeline]
+        if frame.places is None and given.is_packed:
+            frame.places = packed_output(
+                "lengths", frame.lengths, frame.batch, self.size, frame.rows
+            )
+        elif frame.places is None and self.size is not None:
+            frame.places = padded_output("lengths", frame.lengths, frame.batch, self.size, 1)
+        if frame.places is not None and frame.places.kind is Kind.OFFSETS:
+            if run.spoilt is not None and keras.backend.is_float_dtype(x.dtype):
+                ones = arrays.full((frame.batch, *[1] * (len(x.shape) - 1)), 1, arrays.dtype(x))
+                x = x * frame.spread(run.marked(ones))
+            values = move(to_rows(x), frame.layout, frame.places)
+            return ops.Packed(values, as_int32(rows_of(frame.places).offsets))  # type: ignore[union-attr]
+        values = placed(run, slot, x)
+        rows = rows_of(frame.places or frame.at_the_end())
+        if given.where.get("lengths") is not None:
+            return ops.Padded(values, as_int32(rows.lengths))
+        return (values, rows.valid) if self._has_mask(inputs) else values
+
+    def compute_output_spec(
+        self, inputs: Any, mask: Any = None, training: Any = None, **kwargs: Any
+    ) -> Any:
+        with errors_named("PerSequence"):
+            given = self._given(inputs, mask)
+            batch = _sequences(detached(given.x), given).batch
+            plan = self._plan(given, inputs, kwargs)
+        slots = keras.tree.flatten(plan.programs[False].outputs)
+        return _structured(
+            plan.outputs, [self._spec(inputs, given, batch, plan.root, x) for x in slots]
+        )
+
+    def _spec(
+        self, inputs: Any, given: Given, batch: int | None, root: Timeline, slot: Slot
+    ) -> Any:
+        def size(timeline: Timeline) -> int | None:
+            if timeline is root:
+                return given.x.shape[0 if given.is_packed else 1]
+            if self.size is not None or given.is_packed or timeline.parent is None:
+                return self.size
+            return timeline.width(given.x.shape[1])
+
+        if given.is_packed and list(slot.times) == [1]:
+            return ops.Packed(
+                spec((size(slot.timeline), *slot.shape[2:]), slot.dtype), offsets_spec(batch)
+            )
+        sizes = {axis: None if given.is_packed else size(t) for axis, t in slot.times.items()}
+        shape = (batch, *(sizes.get(axis, n) for axis, n in enumerate(slot.shape) if axis))
+        values = spec(shape, slot.dtype)
+        if list(slot.times) != [1]:
+            return values
+        values = WithMask()([values, spec(shape[: max(slot.mask_rank, 2)], "bool")])
+        if given.where.get("lengths") is not None:
+            return ops.Padded(values, spec((batch,), "int32"))
+        return (values, spec(shape[:2], "bool")) if self._has_mask(inputs) else values
+
+    def compute_output_shape(self, input_shape: Any) -> Any:
+        return keras.tree.map_structure(
+            lambda x: x.shape, self.compute_output_spec(stand_ins(input_shape))
+        )
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "layer": keras.saving.serialize_keras_object(self.layer)}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "PerSequence":
+        return cls(**{**config, "layer": keras.saving.deserialize_keras_object(config["layer"])})
+
+
+def _plan(call: Call, x: Slot) -> _Plan:
+    root, programs = Timeline(), {}
+    x.times = {1: root}
+    x.source = x
+    call.outputs = StandIns.of(call).outputs()
+    for training in False, True:
+        planner = Planner({}, {}, {}, training)
+        outputs = planner.call(call)
+        if planner.unknown:
+            raise _refusal(call.operation, planner.unknown)
+        others = [leaf for leaf in keras.tree.flatten(call.kwargs) if isinstance(leaf, Slot)]
+        programs[training] = Program([x, *others], planner.steps, outputs)
+    return _Plan(root, call.outputs, programs)
+
+
+def _sequences(x: Tensor, given: Given) -> Sequences:
+    lengths, mask, offsets = map(given.where.get, ("lengths", "mask", "offsets"))
+    return read_sequences(x, lengths, mask, offsets, 1)
+
+
+def _refusal(layer: keras.Layer, names: list[str]) -> Exception:
+    return ValueError(
+        f"PerSequence cannot wrap {type(layer).__name__} {layer.name!r}, because it does not know "
+        f"what {', '.join(dict.fromkeys(names))} does to a sequence."
+    )
+
+
+def _structured(like: Any, results: list[Any]) -> Any:
+    parts = iter(results)
+    return (
+        keras.tree.map_structure(lambda _: next(parts), like)
+        if keras.tree.is_nested(like)
+        else results[0]
+    )
+
+
+def _is_tensor(x: Any) -> bool:
+    return hasattr(x, "shape") and hasattr(x, "dtype") and x.shape != ()

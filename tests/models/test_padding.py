@@ -1,0 +1,235 @@
+"""How `unpad` finds the padding, and what it says when it cannot go on."""
+
+import keras
+import numpy as np
+import pytest
+from keras import layers as kl
+from keras import ops as ko
+
+from keras_seqops import layers, unpad
+from tests.frameworks import BACKEND, STATIC_COMPILER, compiled, once_per_backend, show, tensor
+from tests.models.alone import (
+    assert_row,
+    flat,
+    pad,
+    randomize,
+    real_steps,
+    run_alone,
+    tokens,
+)
+from tests.models.test_architectures import converted
+
+pytestmark = once_per_backend
+
+
+def steps(*rows):
+    return tensor(np.float32(rows)[..., None])
+
+
+def mean_model(width=None, first=None):
+    return keras.Sequential(
+        [keras.Input((width, 1), name="x"), first or kl.Identity(), kl.GlobalAveragePooling1D()]
+    )
+
+
+def test_a_value_is_padding_only_at_the_ends_but_for_masking_anywhere():
+    x = steps([0, 2, 0, 4, 0], [0, 0, 0, 0, 0])
+    assert show(converted(mean_model(), value=0)(x)) == [[2], [0]]
+    assert show(converted(mean_model(5, kl.Masking()))(x)) == [[3], [0]]
+
+
+@pytest.mark.parametrize("setting", ["n", {"x": "n"}])
+@pytest.mark.parametrize("option", ["mask", "lengths"])
+def test_an_input_describes_the_padding(option, setting):
+    x, extra = keras.Input((None, 1), name="x"), keras.Input((2,), name="extra")
+    n = keras.Input((None,) if option == "mask" else (1,), dtype="int32", name="n")
+    total = ko.sum(x, axis=1) + ko.sum(extra, axis=1, keepdims=True)
+    model = keras.Model([x, extra, n], [total, ko.sum(n, axis=1)])
+    n = np.int32([[0, 1, 1]] if option == "mask" else [[2]])
+    found = converted(model, **{option: setting})(
+        [steps([1, 2, 4]), *tensor([np.float32([[10, 10]]), n])]
+    )
+    assert show(found[0]) == [[26 if option == "mask" else 23]]
+
+
+def test_each_sequence_input_has_its_own_padding():
+    a, b, kinds = (keras.Input((None,), dtype="int32", name=name) for name in ("a", "b", "kinds"))
+    embed = kl.Embedding(20, 4, mask_zero=True)
+    query = embed(a) + kl.Embedding(20, 4)(kinds)
+    y = kl.MultiHeadAttention(2, 2)(query, kl.Conv1D(4, 2, padding="same")(embed(b)))
+    model = randomize(keras.Model([a, b, kinds], y))
+    masks = real_steps([2, 3], 4, "pre"), real_steps([4, 1], 5)
+    parts = tokens([2, 3]), tokens([4, 1], 1), tokens([2, 3], 2)
+    x = [pad(parts[0], masks[0]), pad(parts[1], masks[1]), pad(parts[2], masks[0], 7)]
+    found = converted(model, size={"a": 6, "b": 5}).predict_on_batch(x)
+    for i in 0, 1:
+        assert_row(found[i], *run_alone(model, *(part[i] for part in parts)), masks[0][i])
+
+
+def test_words_within_sentences_keep_their_own_mask():
+    x = keras.Input((None, None), dtype="int32")
+    words = kl.Embedding(9, 1, mask_zero=True, weights=[np.arange(9.0)[:, None]])(x)
+    sentences = [
+        kl.TimeDistributed(layers.SequencePool())(words),
+        layers.SequencePool(axis=2)(words),
+    ]
+    model = keras.Model(x, [layers.SequencePool()(each) for each in sentences])
+    assert [show(y) for y in converted(model)(tensor(np.int32([[[4, 0], [0, 0]]])))] == [[[4]]] * 2
+
+
+def cure(layer, pool):
+    x = keras.Input((None, 1))
+    masked = kl.Masking()(x)
+    lengths = layers.SequenceLengths()(masked)
+    return keras.Model(
+        x, pool(layers.SequenceMask()([layer(layers.SequenceMask()(masked)), lengths]))
+    )
+
+
+def running_sum():
+    ones = {"kernel_initializer": "ones", "recurrent_initializer": "ones"}
+    return kl.SimpleRNN(1, None, go_backwards=True, return_sequences=True, **ones)
+
+
+def on_masked(body):
+    x = keras.Input((None, 1))
+    return keras.Model(x, body(x, kl.Masking()(x)))
+
+
+@pytest.mark.parametrize(
+    ("make", "x", "expected"),
+    [
+        (
+            lambda: cure(kl.Conv1D(1, 2, kernel_initializer="ones"), layers.SequenceLast()),
+            [1, 2, 0, 0],
+            3,
+        ),
+        (lambda: cure(running_sum(), layers.SequenceLast()), [1, 2, 0], 3),
+        (lambda: cure(kl.MaxPooling1D(2), layers.SequencePool()), [1, 2, 3, 4, 0, 0, 0, 0], 3),
+        (
+            lambda: on_masked(
+                lambda _, y: (
+                    0 * kl.MultiHeadAttention(1, 1)(y, y)[:, 0, 0] + layers.SequenceLengths()(y)
+                )
+            ),
+            [1, 2, 3, 0, 0, 0],
+            3,
+        ),
+        (lambda: on_masked(lambda x, y: layers.SequencePool()(kl.Add()([y, x]))), [1, 2, 0], 3),
+        (
+            lambda: on_masked(lambda _, y: layers.SequenceLast()([y, layers.SequenceLengths()(y)])),
+            [0, 0, 1, 2],
+            2,
+        ),
+        (
+            lambda: on_masked(lambda _, y: layers.Unpack()(layers.Pack()(y))[0]),
+            [0, 1, 2],
+            [0, 1, 2],
+        ),
+    ],
+)
+def test_models_that_hand_made_masks_got_wrong(make, x, expected):
+    np.testing.assert_array_equal(flat(converted(make())(steps(x)))[0].ravel(), expected)
+
+
+class Running(kl.Layer):
+    def call(self, x, mask=None):
+        return ko.cumsum(x, axis=1) * ko.cast(ko.sum(ko.cast(mask, "int32")), x.dtype)
+
+
+class ByWidth(kl.Layer):
+    def call(self, x):
+        return x / (x.shape[1] or 1)
+
+
+class Sharpened(kl.Conv1D):
+    def convolution_op(self, x, kernel):
+        return super().convolution_op(x - ko.mean(x, axis=1, keepdims=True), kernel)
+
+
+def test_unknown_layers_run_padded_at_the_end_with_their_mask_and_one_warning_names_them():
+    x = keras.Input((None, 1))
+    y = kl.Masking(9)(x)
+    halved = kl.Lambda(lambda x: x[:, ::2], name="halve")(y)
+    others = [
+        ByWidth(name="by_width")(y),
+        Sharpened(1, 1, name="sharpened")(y),
+        kl.GRU(1, name="after")(halved),
+    ]
+    with pytest.warns(UserWarning, match="`unpad`") as caught:
+        ours = unpad(
+            keras.Model(
+                x, [kl.GlobalAveragePooling1D(name="known")(Running(name="running")(y)), *others]
+            )
+        )
+    (message,) = [str(w.message) for w in caught if "`unpad`" in str(w.message)]
+    assert all(name in message for name in ("running", "halve", "by_width", "sharpened", "after"))
+    assert "known" not in message
+    assert show(ours(steps([9, 1, 2]))[0]) == [[4]]
+
+
+def test_an_input_without_known_padding_is_named():
+    a, b = keras.Input((None, 1), name="a"), keras.Input((None, 1), name="b")
+    with pytest.warns(UserWarning, match=r"no padding for the inputs \['b'\]"):
+        unpad(keras.Model([a, b], kl.GRU(1)(kl.Masking()(a)) + kl.GRU(1)(b)))
+
+
+class Subclassed(keras.Model):
+    def call(self, x):
+        return x
+
+
+def stateful():
+    return keras.Sequential([keras.Input((3, 1), 2), kl.Masking(), kl.GRU(1, stateful=True)])
+
+
+@pytest.mark.parametrize(
+    ("make", "options", "message"),
+    [
+        (lambda: kl.Dense(1), {}, "PerSequence"),
+        (lambda: keras.Sequential([kl.Dense(1)]), {}, "built"),
+        (Subclassed, {}, "subclassed"),
+        (mean_model, {}, "(?s)mask=.*lengths=.*value="),
+        (mean_model, {"mask": "m"}, r"names 'm', but the inputs are \['x'\]"),
+        (mean_model, {"mask": np.ones((1, 2))}, "name of an input"),
+        (mean_model, {"lengths": {"x": "x"}}, r"shape \(batch,\)"),
+        (mean_model, {"value": 0, "size": {"y": 3}}, "names 'y'"),
+        (mean_model, {"value": 0, "size": -1}, "`size` must be from 0"),
+        (mean_model, {"value": 0, "mask": "x"}, "one of"),
+        (stateful, {}, "stateful"),
+        (lambda: on_masked(lambda _, y: y + kl.Conv1D(1, 2)(y)), {}, "lengths differ"),
+    ],
+)
+def test_bad_input(make, options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        unpad(make(), **options)
+
+
+def there_and_back(_, y):
+    return kl.Add(name="skip")([y, kl.UpSampling1D()(kl.MaxPooling1D()(y))])
+
+
+def test_lengths_that_differ_only_sometimes_are_checked_in_each_batch():
+    ours = converted(on_masked(there_and_back))
+    assert show(ours(steps([1, 2, 0]))) == [[[3], [4], [0]]]
+    with pytest.raises(ValueError, match="skip: Sequences whose lengths differ"):
+        ours(steps([1, 2, 3, 0]))
+
+
+def test_a_masked_step_that_is_not_padding_is_ambiguous():
+    ours = converted(mean_model(first=kl.Masking()), value=9)
+    with pytest.raises(ValueError, match="own mask leaves out 1 steps"):
+        ours(steps([1, 0, 2, 9]))
+
+
+def test_an_overflow_raises_where_it_can():
+    ours, x = converted(mean_model(), value=0, size=3), steps([1, 3], [2, 2], [0, 0])
+    for run in ours, ours.predict_on_batch:
+        with pytest.raises(Exception, match="`size` is 3, but a batch needs 4 rows"):
+            run(x)
+
+
+@pytest.mark.skipif(BACKEND != "tensorflow", reason="the others raise on a CPU")
+def test_elsewhere_an_overflow_gives_nan_for_the_cut_sequences():
+    ours = compiled(converted(mean_model(), value=0, size=3), STATIC_COMPILER[0], unknown=0)
+    np.testing.assert_array_equal(ours(steps([1, 3], [2, 2], [0, 0])), [[2], [np.nan], [0]])

@@ -1,0 +1,127 @@
+"""A converted model trains, saves and composes like any other."""
+
+import keras
+import numpy as np
+import pytest
+from keras import layers as kl
+
+from keras_seqops import unpad
+from tests.frameworks import keras_mask, needs_autodiff, numpy, once_per_backend, show, tensor
+from tests.models.alone import flat, floats, pad, randomize, real_steps, run_alone, tokens
+from tests.models.architectures import ON_FLOATS, ON_TOKENS, Block, Positions, Scaled
+
+LENGTHS = [4, 2, 0, 3]
+
+
+def after_one_step(model, x, y, loss="mse"):
+    before = model.get_weights()
+    model.compile(keras.optimizers.SGD(1.0), loss)
+    found = model.train_on_batch(x, y)
+    after = model.get_weights()
+    model.set_weights(before)
+    return found, after
+
+
+@needs_autodiff
+@pytest.mark.parametrize("size", [None, 11])
+def test_a_step_on_padded_data_is_the_stock_step_on_unpadded(size):
+    x = keras.Input((None,), dtype="int32")
+    y = kl.Conv1D(4, 3, padding="same", activity_regularizer="l2", kernel_regularizer="l1")(
+        Positions()(x)
+    )
+    y = kl.BatchNormalization(momentum=0.5)(Scaled()(y))
+    y = kl.BatchNormalization(trainable=False)(keras.ops.sqrt(y * y))
+    y = kl.LSTM(2)(y + kl.MultiHeadAttention(2, 2)(y, y))
+    model, sequences, target = randomize(keras.Model(x, y)), tokens([4, 4]), np.ones((2, 2))
+    loss, weights = after_one_step(model, np.stack(sequences), target)
+    x = pad(sequences, real_steps([4, 4], 7, "pre"))
+    our_loss, our_weights = after_one_step(unpad(model, size=size), x, target)
+    assert our_loss == pytest.approx(loss, rel=1e-4)
+    for ours, expected in zip(our_weights, weights, strict=True):
+        np.testing.assert_allclose(ours, expected, atol=2e-4, rtol=2e-4, equal_nan=False)
+
+
+@needs_autodiff
+@pytest.mark.parametrize("loss", ["sparse_categorical_crossentropy", "categorical_crossentropy"])
+def test_losses_and_metrics_skip_the_padding(loss):
+    perfect = kl.Embedding(20, 20, mask_zero=True, weights=[9 * np.eye(20)])
+    model = keras.Sequential(
+        [
+            keras.Input((None,), dtype="int32"),
+            perfect,
+            kl.Dense(20, "softmax", kernel_initializer="identity"),
+        ]
+    )
+    model.compile("sgd", loss, metrics=["accuracy"])
+    x = pad(tokens(LENGTHS), real_steps(LENGTHS, 6, "pre"))
+    y = np.where(x, x, 7)
+    y = y if loss.startswith("sparse") else np.eye(20)[y]
+    found, accuracy = unpad(model).train_on_batch(x, y)
+    assert accuracy == 1
+    assert found == pytest.approx(np.log(1 + 19 * np.exp(-9)), rel=1e-2)
+    assert all(np.isfinite(w).all() for w in model.get_weights())
+
+
+@needs_autodiff
+@pytest.mark.parametrize("policy", ["mixed_bfloat16", "mixed_float16"])
+def test_mixed_precision(policy):
+    keras.config.set_dtype_policy(policy)
+    try:
+        x = keras.Input((None,), dtype="int32")
+        y = kl.BatchNormalization()(kl.Conv1D(4, 2, padding="same")(Block()(Positions()(x))))
+        model = keras.Model(x, kl.GlobalMaxPooling1D()(y))
+        ours = unpad(model, size=12)
+    finally:
+        keras.config.set_dtype_policy("float32")
+    sequences = tokens(LENGTHS)
+    x = pad(sequences, real_steps(LENGTHS, 6))
+    found, (expected,) = ours.predict_on_batch(x), run_alone(model.predict_on_batch, sequences[0])
+    assert found.dtype == expected.dtype
+    np.testing.assert_allclose(found[0].astype(float), expected.astype(float), atol=0.1)
+    assert np.isfinite(after_one_step(ours, x, np.ones((4, 4)))[0])
+
+
+def test_training_reaches_the_inside_of_a_block():
+    class Moody(kl.Layer):
+        def call(self, x, training=False):
+            return x * 2 if training else x - keras.ops.mean(x, axis=1, keepdims=True)
+
+    x = keras.Input((None, 1))
+    ours = unpad(
+        keras.Model(x, [Moody()(x), Moody()(x, training=True), kl.Dropout(0.999999)(x)]), value=0
+    )
+    x = tensor(np.float32([[[1], [3], [0]]]))
+    assert [show(y[0, :, 0]) for y in ours(x)] == [[-1, 1, 0], [2, 6, 0], [1, 3, 0]]
+    assert [show(y[0, :, 0]) for y in ours(x, training=True)] == [[2, 6, 0], [2, 6, 0], [0, 0, 0]]
+
+
+@once_per_backend
+def test_it_saves_and_the_stock_model_is_left_alone(tmp_path):
+    x = keras.Input((None, 4), name="x")
+    inner = keras.Sequential([kl.Conv1D(4, 2), Block()])
+    model = randomize(keras.Model({"x": x}, {"steps": inner(x), "last": inner(x)[:, -1]}))
+    config, x = model.to_json(), {"x": pad(floats(LENGTHS, 4), real_steps(LENGTHS, 5), np.nan)}
+    ours = unpad(model, value=np.nan, size={"x": 10})
+    assert len(model.to_json()) == len(config)
+    ours.save(tmp_path / "model.keras")
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    expected, found = ours.predict_on_batch(x), loaded.predict_on_batch(x)
+    assert found.keys() == {"steps", "last"}
+    for a, b in zip(flat(found), flat(expected), strict=True):
+        np.testing.assert_allclose(a, b, atol=1e-6, equal_nan=False)
+
+
+@once_per_backend
+def test_outputs_keep_their_names_shapes_and_masks():
+    model = ON_TOKENS["transformer"](width=6)
+    ours, mask = unpad(model), real_steps(LENGTHS, 6, "pre")
+    assert ours.output_names == model.output_names
+    assert (ours.input_shape, ours.output_shape) == (model.input_shape, model.output_shape)
+    assert show(keras_mask(ours(tensor(pad(tokens(LENGTHS), mask)))[0])) == mask.tolist()
+
+
+@once_per_backend
+def test_a_converted_model_converts_again():
+    ours = unpad(randomize(ON_FLOATS["fcn"]()), value=-1)
+    x = tensor(pad(floats(LENGTHS, 3), real_steps(LENGTHS, 6), -1))
+    np.testing.assert_allclose(numpy(unpad(ours, size=9)(x)), numpy(ours(x)), atol=1e-6)
