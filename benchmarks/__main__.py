@@ -8,10 +8,39 @@ from pathlib import Path
 
 import keras
 
-from benchmarks import fixed_cost, indexing, measure, report, scaling, sequences, training
+from benchmarks import (
+    attention,
+    fixed_cost,
+    indexing,
+    measure,
+    models,
+    report,
+    scaling,
+    sequences,
+    training,
+)
 from benchmarks.workloads import CPU_SHAPES, GPU_SHAPES, OURS, Workload
 
-OTHER_PARTS = {"calls": fixed_cost, "indexing": indexing, "scaling": scaling, "training": training}
+OTHER_PARTS = {
+    "attention": attention,
+    "calls": fixed_cost,
+    "indexing": indexing,
+    "scaling": scaling,
+    "training": training,
+}
+
+
+def compare_models(arguments: argparse.Namespace, stem: Path) -> str:
+    rows = []
+    for row in models.rows(arguments):
+        rows.append(row)
+        print(models.table([row]).splitlines()[-1], flush=True)
+    stem.with_suffix(".models.json").write_text(
+        json.dumps([dataclasses.asdict(row) for row in rows])
+    )
+    conversion = f"Converting an encoder of 12 blocks takes {models.conversion_seconds():.1f} s."
+    print(conversion)
+    return f"{models.table(rows)}\n\n{conversion}"
 
 
 def compare_sequences(arguments: argparse.Namespace, stem: Path) -> str:
@@ -30,7 +59,8 @@ def compare_sequences(arguments: argparse.Namespace, stem: Path) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     for name, choices in {
-        "parts": ["sequences", *OTHER_PARTS],
+        "parts": ["models", "sequences", *OTHER_PARTS],
+        "models": ["encoder-128", "encoder-512", "fcn"],
         "ops": list(OURS),
         "shapes": list(CPU_SHAPES),
         "dtypes": ["float32", "bfloat16"],
@@ -39,6 +69,7 @@ def main() -> None:
     parser.add_argument(
         "--no-compilers", dest="compilers", action="store_false", help="skip XLA and torch.compile"
     )
+    parser.add_argument("--batches", type=int, default=6, help="in one pass of a whole model")
     parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results")
     arguments = parser.parse_args()
     arguments.out.mkdir(parents=True, exist_ok=True)
@@ -46,7 +77,9 @@ def main() -> None:
 
     sections = [f"# {measure.setting()}"]
     for part in arguments.parts:
-        if part == "sequences":
+        if part == "models":
+            table = compare_models(arguments, stem)
+        elif part == "sequences":
             table = compare_sequences(arguments, stem)
         else:
             print(table := OTHER_PARTS[part].table(), flush=True)

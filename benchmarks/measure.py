@@ -16,10 +16,12 @@ import keras
 framework: Any = importlib.import_module(f"benchmarks.on_{keras.config.backend()}")
 
 
-def seconds(calls: Mapping[str, Callable[[], Any]], patience: float = 0.15) -> dict[str, float]:
+def seconds(
+    calls: Mapping[Any, Callable[[], Any]], patience: float = 0.15, turns: int = 7
+) -> dict[Any, float]:
     """The lower quartile of the time per call, from many short turns in one shuffled order.
 
-    Each call gets turns for about `patience` seconds, and at least 7. Between copies of one
+    Each call gets turns for about `patience` seconds, and at least `turns`. Between copies of one
     program, this quartile differs less than the minimum or the median does.
     """
 
@@ -30,17 +32,20 @@ def seconds(calls: Mapping[str, Callable[[], Any]], patience: float = 0.15) -> d
         framework.wait(call())
         return (time.perf_counter() - start) / repeats
 
-    turns = []
+    order = []
     for name, call in calls.items():
-        once = min(timed(call), timed(call))
+        once = min(timed(call), timed(call)) if patience else 1
         # Waiting for a GPU takes as long as a small call, so there a turn is several.
         repeats = max(1, int(0.003 / once)) if framework.GPU else 1
-        turns += [(name, repeats)] * min(max(int(patience / once / repeats), 7), 500)
-    random.Random(0).shuffle(turns)
-    samples: dict[str, list[float]] = {name: [] for name in calls}
-    for name, repeats in turns:
+        order += [(name, repeats)] * min(max(int(patience / once / repeats), turns), 500)
+    random.Random(0).shuffle(order)
+    samples: dict[Any, list[float]] = {name: [] for name in calls}
+    for name, repeats in order:
         samples[name].append(timed(calls[name], repeats))
-    return {name: statistics.quantiles(times, n=4)[0] for name, times in samples.items()}
+    return {
+        name: statistics.quantiles(times, n=4, method="inclusive")[0]
+        for name, times in samples.items()
+    }
 
 
 def peak_bytes(call: Callable[[], Any]) -> int:

@@ -23,21 +23,16 @@ class Batch(NamedTuple):
     real: list[np.ndarray]  # for each group of `Sequences`
 
     def places(
-        self, row: int, alone: tuple[int, ...], shape: tuple[int, ...], lengths: list[int]
+        self, row: int, alone: tuple[int, ...], shape: tuple[int, ...], mask: np.ndarray | None
     ) -> Any:
-        """Where a tensor of `shape` has what one of shape `alone` holds, for this row."""
+        """Where a tensor of `shape`, with this Keras mask, has what one of shape `alone` holds."""
+        known = [real[row] for real in self.real] + ([] if mask is None else [mask[row]])
+        at_the_end = not self.real[0][row, 0] and self.real[0][row, -1]
         places = []
         for own, size in zip(alone[1:], shape[1:], strict=True):
-            like = [
-                r[row]
-                for r, n in zip(self.real, lengths, strict=True)
-                if (n, len(r[row])) == (own, size)
-            ]
-            if like:
-                places.append(np.flatnonzero(like[0]))
-            else:
-                at_the_end = not self.real[0][row, 0] and self.real[0][row, -1]
-                places.append(np.arange(own) + (size - own) * at_the_end)
+            like = [real for real in known if (real.sum(), *real.shape) == (own, size)]
+            steps = np.arange(own) + (size - own) * at_the_end
+            places.append(np.flatnonzero(like[0]) if like else steps)
         return np.ix_(np.array([row]), *places)
 
 

@@ -56,7 +56,6 @@ class Replay:
         self, batches: list[Batch], alone: dict[int, dict[Value, np.ndarray]], is_fixed: bool
     ) -> None:
         self.batches, self.is_fixed = dict(enumerate(batches)), is_fixed
-        self.lengths = {row: [int(real[row].sum()) for real in batches[0].real] for row in alone}
         self.alone = {row: _tensors(inputs) for row, inputs in alone.items()}
         self.stock = {i: _tensors(batch.inputs) for i, batch in self.batches.items()}
         self.mended = {i: _tensors(batch.inputs) for i, batch in self.batches.items()}
@@ -88,7 +87,7 @@ class Replay:
         largest = scale = 0.0
         for i in self.batches:
             array = _numpy(tensors[i][x]).astype("float64")
-            for index, expected in self._places(x, i, array.shape):
+            for index, expected in self._places(x, i, tensors[i][x]):
                 found, expected = array[index], expected.astype("float64")
                 with np.errstate(invalid="ignore"):
                     gaps = np.nan_to_num(abs(found - expected), nan=np.inf, posinf=np.inf)
@@ -98,9 +97,10 @@ class Replay:
         is_float = keras.backend.is_float_dtype(arrays.dtype(tensors[0][x]))
         return float(largest) if largest > tolerance * scale * is_float else 0.0
 
-    def _places(self, x: Value, i: int, shape: tuple[int, ...]) -> list[tuple[Any, np.ndarray]]:
+    def _places(self, x: Value, i: int, padded: Tensor) -> list[tuple[Any, np.ndarray]]:
         """For each sequence, its index into batch `i` and its values alone."""
-        batch, found = self.batches[i], []
+        batch, found, shape, mask = self.batches[i], [], tuple(padded.shape), mask_of(padded)
+        mask = None if mask is None else _numpy(mask)
         size = len(batch.real[0])
         for row, tensors in self.alone.items():
             own, copies = _numpy(tensors[x]), len(next(iter(tensors.values())))
@@ -111,14 +111,14 @@ class Replay:
             ):
                 return []  # it has no batch axis, as packed data has none
             own = own[row % copies][None]
-            found.append((batch.places(row, own.shape, shape, self.lengths[row]), own))
+            found.append((batch.places(row, own.shape, shape, mask), own))
         return found
 
     def _mend(self, x: Value, tensors: dict[int, Tensors]) -> None:
         for i in self.batches:
             old = tensors[i][x]
             array = _numpy(old).copy()
-            for index, own in self._places(x, i, array.shape):
+            for index, own in self._places(x, i, old):
                 array[index] = own
             tensors[i][x] = with_mask(arrays.convert(array, arrays.dtype(old)), mask_of(old))
 

@@ -59,7 +59,9 @@ def plan_block(plan: "Planner", call: Call, key: Any) -> Any:
     if plan.openings[key] is None:
         raise Unknown
     graph, replaces_call = plan.openings[key]
-    if replaces_call:
+    # Only a real call gives its results their fine masks.
+    has_fine_masks = any(x.mask_rank > 2 for x in values_in(call.outputs))
+    if is_model or (replaces_call and not has_fine_masks):
         return _inline(plan, call, graph, in_block=not is_model)
     return _run_whole(plan, call, graph)
 
@@ -88,8 +90,14 @@ def _open_block(call: Call) -> _Opened | None:
         return open_call(call, lambda x: _shape_at(x, width), shaken)
 
     own = [x.shape[axis] for x in call.inputs for axis in x.times]
-    widths = _PROBE_WIDTHS if None in own else (0, *_PROBE_WIDTHS)
-    probes = dict(itertools.islice(((width, graph) for width in widths if (graph := at(width))), 2))
+    widths = (
+        (*_built_widths(call.operation), *_PROBE_WIDTHS) if None in own else (0, *_PROBE_WIDTHS)
+    )
+    probes = dict(
+        itertools.islice(
+            ((width, graph) for width in dict.fromkeys(widths) if (graph := at(width))), 2
+        )
+    )
     general = at(None) if probes else None
     if general and all(same_calls(general, graph) for graph in probes.values()):
         if not all(isinstance(x, Value) for x in keras.tree.flatten(general.outputs[0])):
@@ -105,6 +113,12 @@ def _open_block(call: Call) -> _Opened | None:
     if a and b and (same_calls(a, b, by_position=True) or same_calls(b, a, by_position=True)):
         return _Opened(next(iter(probes.values())), False)
     return None
+
+
+def _built_widths(layer: keras.Layer) -> list[int]:
+    """A `Sequential` inside takes no other known width than the one that it was built for."""
+    shape = (layer.get_build_config() or {}).get("input_shape") or ()
+    return [size for size in shape[1:2] if isinstance(size, int) and size > _PROBE_BATCH]
 
 
 def _shape_at(slot: Slot, width: int | None) -> Shape:

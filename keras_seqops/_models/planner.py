@@ -61,7 +61,7 @@ class Planner(Builder):
             results = self.call(call.mapped(slots.__getitem__), key=call)
             for x, slot in zip(*map(keras.tree.flatten, (call.outputs, results)), strict=True):
                 if isinstance(x, Value):
-                    slot.source = slot.source or x
+                    slot.stands_for(x)
                     slots[x] = self._declared(slot)
         return map_values(slots.__getitem__, graph.outputs)
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import keras
 
 from keras_seqops._layout import Tensor
-from keras_seqops._models.twins import twin
+from keras_seqops._models.twins import fixed, twin
 
 
 class AttentionParts(NamedTuple):
@@ -46,7 +46,7 @@ class CausalMask(keras.Operation):
 
 
 def members_that_open(layer: Any) -> dict[str, Any]:
-    """keras-hub's decoder builds its causal mask from sizes, which a symbolic tensor lacks."""
+    """keras-hub's decoder needs sizes for its mask, and passes a cache that no shape rule takes."""
     method: Any = getattr(type(layer), "_compute_self_attention_mask", None)
     if method is None or not method.__module__.endswith("modeling.transformer_decoder"):
         return {}
@@ -55,4 +55,14 @@ def members_that_open(layer: Any) -> dict[str, Any]:
         given = method(self, decoder_sequence=decoder_sequence, use_causal_mask=False, **others)
         return CausalMask()(decoder_sequence, given) if use_causal_mask else given
 
-    return {"_compute_self_attention_mask": mask}
+    def without_cache(attention: Any) -> Any:
+        def call(cache: Any, cache_update_index: Any, **others: Any) -> Tensor:
+            if cache is not None:
+                raise TypeError("A cache holds earlier steps.")
+            return attention(**others)
+
+        return fixed(None if attention is None else call)
+
+    names = "_self_attention_layer", "_cross_attention_layer"
+    members = {name: without_cache(getattr(layer, name, None)) for name in names}
+    return {"_compute_self_attention_mask": mask, **members}

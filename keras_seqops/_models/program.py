@@ -39,6 +39,12 @@ class Slot(Value):
     is_table: bool = False  # it has positions, and no batch axis
     offsets_of: Timeline | None = None
 
+    def stands_for(self, x: Value) -> None:
+        """A slot from inside a block learns what the graph outside knows."""
+        self.source, self.mask_rank = self.source or x, self.mask_rank or min(x.mask_rank, 2)
+        if self.rank == x.rank:
+            self.shape = tuple(a or b for a, b in zip(self.shape, x.shape, strict=True))
+
     @property
     def is_packed(self) -> bool:
         return len(self.times) == 1

@@ -1,4 +1,4 @@
-"""`unpad`, and the two layers that its result is made of."""
+"""`unpad`, and what its result is made of."""
 
 import dataclasses
 import warnings
@@ -16,6 +16,7 @@ from keras_seqops._models.padding import NO_PADDING, declared_padding, named_inp
 from keras_seqops._models.planner import FoundPadding, Planner
 from keras_seqops._models.program import Unknown
 from keras_seqops._models.table import rule
+from keras_seqops._models.training import UnpaddedModel
 
 
 def unpad(
@@ -24,7 +25,7 @@ def unpad(
     mask: str | dict[str, str] | None = None,
     lengths: str | dict[str, str] | None = None,
     value: float | dict[str, float] | None = None,
-    size: int | dict[str, int] | None = None,
+    size: int | dict[str, int] | tuple[int, ...] | None = None,
 ) -> keras.Model:
     """Makes a model give each sequence the result that it gets alone, and skip the padding.
 
@@ -58,6 +59,12 @@ def unpad(
     array([[3.]], dtype=float32)
     """
     require_graph(model, "`unpad`")
+    if isinstance(size, (tuple, list)):  # as `Batches` gives it for a tuple of inputs
+        if len(size) != len(model.inputs):
+            raise ValueError(
+                f"`size` must have an entry for each of the {len(model.inputs)} inputs."
+            )
+        size = {x.name: rows for x, rows in zip(model.inputs, size, strict=True)}
     options = {"mask": mask, "lengths": lengths, "value": value, "size": size}
     is_sequential = isinstance(model, keras.Sequential)
     given = model.inputs[0] if is_sequential else model.input
@@ -67,7 +74,6 @@ def unpad(
     # Subclasses such as keras-hub's backbones would be saved as their constructor's arguments.
     graph = keras.Model(model.inputs, model.outputs, name="stock")
     core = Unpadded(graph, **options, name=_unused("unpadded", model))
-    _warn(core)
     inputs = keras.tree.map_structure(
         lambda x: keras.Input(batch_shape=x.shape, dtype=x.dtype, name=x.name), given
     )
@@ -78,7 +84,7 @@ def unpad(
     outputs = [
         layers[name](x) for name, x in zip(names, core(keras.tree.flatten(inputs)), strict=True)
     ]
-    result = keras.Model(inputs, keras.tree.pack_sequence_as(results, outputs), name=model.name)
+    result = UnpaddedModel(inputs, keras.tree.pack_sequence_as(results, outputs), name=model.name)
     if model.compiled:
         result.compile_from_config(model.get_compile_config())
     return result
@@ -124,7 +130,7 @@ def _warn(core: "Unpadded") -> None:
     if names:
         notes.append(f"`unpad` found no padding for the inputs {names}, so all their steps count.")
     if notes:
-        warnings.warn(" ".join(notes), stacklevel=3)
+        warnings.warn(" ".join(notes), stacklevel=4)
 
 
 @keras.saving.register_keras_serializable(package="keras_seqops")
@@ -150,6 +156,7 @@ class Unpadded(keras.layers.Layer):
             self._conversion.plan(self._declared(inputs), _read_sizes(inputs, size))
         if not self._conversion.padding:
             raise ValueError(NO_PADDING.format(op="`unpad`", names=list(inputs)))
+        _warn(self)
 
     def _named_inputs(self) -> dict[str, Value]:
         names = [x.name for x in self.model.inputs]
@@ -200,7 +207,7 @@ class _Options:
 
 def _each(read: Any, setting: Any) -> Any:
     if isinstance(setting, dict):
-        return {name: read(entry) for name, entry in setting.items()}
+        return {name: _each(read, entry) for name, entry in setting.items()}
     return None if setting is None else read(setting)
 
 

@@ -19,6 +19,7 @@ from keras_seqops._models.graph import Call, StandIns
 from keras_seqops._models.masks import WithMask, with_mask
 from keras_seqops._models.planner import Planner
 from keras_seqops._models.program import Program, Slot
+from keras_seqops._models.rules.recurrent import require_stateless
 from keras_seqops._models.table import rule_for
 from keras_seqops._models.timelines import Timeline
 from keras_seqops._primitives.move import move
@@ -82,6 +83,7 @@ class PerSequence(SequenceLayer):
             raise TypeError(f"`layer` must be a Keras layer; received {layer!r}.")
         if rule_for(layer) is None and not blocks.may_open(layer):
             raise _refusal(layer, [layer.name])
+        require_stateless(layer)
         self.layer = layer
         self.size = arguments.read_size(size)
         self._plans = _Plans()

@@ -8,6 +8,7 @@ from keras import ops as ko
 from keras_seqops import layers, ops
 
 ON_TOKENS, ON_FLOATS = {}, {}
+registered = keras.saving.register_keras_serializable(package="tests")
 
 
 def on_tokens(body):
@@ -28,11 +29,16 @@ def on_floats(body):
     return body
 
 
+@registered
+def log_magnitude(x):
+    return ko.log(ko.abs(x))
+
+
 def embed(x):
     return kl.Embedding(20, 4, mask_zero=True)(x)
 
 
-@keras.saving.register_keras_serializable(package="tests")
+@registered
 class Block(kl.Layer):
     def __init__(self, causal=False, **kwargs):
         super().__init__(**kwargs)
@@ -55,12 +61,17 @@ class Block(kl.Layer):
         return self.norms[1](x + self.mlp(x))
 
 
+@registered
 class Positions(kl.Layer):
     """As in Keras's own examples."""
 
-    def __init__(self):
-        super().__init__()
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
         self.tokens, self.positions = kl.Embedding(20, 4, mask_zero=True), kl.Embedding(30, 4)
+
+    def build(self, shape):
+        self.tokens.build()
+        self.positions.build()
 
     def call(self, x):
         return self.tokens(x) + self.positions(ko.arange(ko.shape(x)[-1]))
@@ -69,6 +80,7 @@ class Positions(kl.Layer):
         return ko.not_equal(x, 0)
 
 
+@registered
 class Table(kl.Layer):
     def build(self, shape):
         self.table = self.add_weight(shape=(30, shape[-1]), initializer="zeros")
@@ -77,6 +89,7 @@ class Table(kl.Layer):
         return self.table[: ko.shape(x)[1]]
 
 
+@registered
 class Scaled(kl.Layer):
     """Computes with its weight before it meets the data."""
 
@@ -200,8 +213,8 @@ def autoencoder(x):
 def nested_and_shared(x):
     inner = keras.Sequential([keras.Input((None, 3)), kl.Conv1D(3, 2, padding="same"), kl.ELU()])
     given = keras.Input((None, 3))
-    outer = keras.Model(given, [inner(given) + given, ko.min(given, axis=1)])
-    y, low = outer(inner(x))
+    outer = keras.Model(given, [inner(inner(given)) + given, ko.min(given, axis=1)])
+    y, low = outer(x)
     return outer(y)[0] * low[:, None]
 
 
@@ -214,7 +227,7 @@ def encoder_and_decoder(x):
 
 @on_floats
 def channels_first(x):
-    y = kl.Permute((2, 1))(kl.Lambda(lambda x: ko.log(ko.abs(x)))(x))
+    y = kl.Permute((2, 1))(kl.Lambda(log_magnitude)(x))
     y = kl.MaxPooling1D(2, data_format="channels_first")(y)
     return kl.GlobalAveragePooling1D(data_format="channels_first")(y * np.float32([[1], [2], [3]]))
 

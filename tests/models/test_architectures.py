@@ -2,11 +2,12 @@
 
 import warnings
 
+import keras
 import numpy as np
 import pytest
 
 from keras_seqops import unpad
-from tests.frameworks import BACKEND, KERNELS_ON
+from tests.frameworks import BACKEND, KERNELS_ON, once_per_backend
 from tests.models.alone import (
     assert_row,
     flat,
@@ -55,3 +56,21 @@ def test_each_sequence_gets_its_result_alone(name):
         for i, expected in alone.items():
             for y, wanted in zip(outputs, expected, strict=True):
                 assert_row(y[i], wanted, mask[i])
+
+
+@pytest.mark.slow
+@once_per_backend
+@pytest.mark.parametrize("name", [*ON_TOKENS, *ON_FLOATS])
+def test_a_fixed_width_and_saving_change_nothing(name, tmp_path):
+    has_tokens, mask = name in ON_TOKENS, real_steps(LENGTHS, 7, "pre")
+    build, options = (ON_TOKENS[name], {}) if has_tokens else (ON_FLOATS[name], {"value": 0})
+    x = pad(tokens(LENGTHS) if has_tokens else floats(LENGTHS, 3), mask)
+    free, fixed = randomize(build()), build(width=7)
+    fixed.set_weights(free.get_weights())
+    converted(fixed, **options).save(tmp_path / "model.keras")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "`unpad`")
+        loaded = keras.saving.load_model(tmp_path / "model.keras")
+    expected = converted(free, **options).predict_on_batch(x)
+    for y, wanted in zip(flat(loaded.predict_on_batch(x)), flat(expected), strict=True):
+        np.testing.assert_allclose(y, wanted, atol=1e-5, equal_nan=False)

@@ -55,7 +55,7 @@ def sequences_of(wrapper, sequences, form, **options):
     if form == "packed":
         values, offsets = data.pack(sequences)
         spare = np.full((2, *values.shape[1:]), np.nan, "float32")
-        given = ops.Packed(np.concatenate([spare, values, spare]), offsets + 2)
+        given = ops.Packed(np.concatenate([values, spare]), offsets)
     else:
         mask = real_steps(lengths, max(lengths) + 2, "post" if form == "lengths" else "gaps")
         given = [pad(sequences, mask, np.nan), lengths if form == "lengths" else mask]
@@ -70,18 +70,12 @@ def sequences_of(wrapper, sequences, form, **options):
 
 FORMS = ["lengths", "mask", "packed"]
 WINDOWS = [
-    "Conv1D",
-    "DepthwiseConv1D",
-    "SeparableConv1D",
-    "Conv1DTranspose",
-    "MaxPooling1D",
-    "AveragePooling1D",
-    "UpSampling1D",
-    "ZeroPadding1D",
-    "Cropping1D",
-    "Conv2D",
-    "MaxPooling2D",
-    "AveragePooling2D",
+    *(
+        f"{kind}1D"
+        for kind in ("Conv", "DepthwiseConv", "SeparableConv", "MaxPooling", "AveragePooling")
+    ),
+    *("Conv1DTranspose", "UpSampling1D", "ZeroPadding1D", "Cropping1D"),
+    *("Conv2D", "MaxPooling2D", "AveragePooling2D"),
 ]
 
 
@@ -115,7 +109,7 @@ OTHERS = {
     "gru": lambda: kl.GRU(2, zero_output_for_mask=True),
     "cells": lambda: kl.RNN([kl.LSTMCell(3), kl.GRUCell(2)], go_backwards=True),
     "both ways": lambda: kl.Bidirectional(kl.LSTM(2, return_sequences=True)),
-    "heads": lambda: kl.MultiHeadAttention(2, 3, 5),
+    "heads": lambda: kl.MultiHeadAttention(2, 3, 5, dropout=0.1),
     "groups of heads": lambda: kl.GroupQueryAttention(2, 4, 2),
     "luong": kl.Attention,
     "bahdanau": kl.AdditiveAttention,

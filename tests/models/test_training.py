@@ -9,6 +9,7 @@ from keras_seqops import unpad
 from tests.frameworks import keras_mask, needs_autodiff, numpy, once_per_backend, show, tensor
 from tests.models.alone import flat, floats, pad, randomize, real_steps, run_alone, tokens
 from tests.models.architectures import ON_FLOATS, ON_TOKENS, Block, Positions, Scaled
+from tests.models.test_architectures import converted
 
 LENGTHS = [4, 2, 0, 3]
 
@@ -114,7 +115,7 @@ def test_it_saves_and_the_stock_model_is_left_alone(tmp_path):
 @once_per_backend
 def test_outputs_keep_their_names_shapes_and_masks():
     model = ON_TOKENS["transformer"](width=6)
-    ours, mask = unpad(model), real_steps(LENGTHS, 6, "pre")
+    ours, mask = converted(model), real_steps(LENGTHS, 6, "pre")
     assert ours.output_names == model.output_names
     assert (ours.input_shape, ours.output_shape) == (model.input_shape, model.output_shape)
     assert show(keras_mask(ours(tensor(pad(tokens(LENGTHS), mask)))[0])) == mask.tolist()

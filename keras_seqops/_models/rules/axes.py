@@ -59,7 +59,10 @@ def _reshape(plan: Planner, call: Call) -> Any:
     x, new = call.x, call.outputs.shape
     if x.axis != 1 or len(call.inputs) > 1 or len(new) < 2 or None in (*x.shape[2:], *new[2:]):
         raise Unknown
-    if new[:2] != x.shape[:2] or math.prod(new[2:]) != math.prod(x.shape[2:]):
+    is_same_batch = new[0] == x.shape[0] or isinstance(call.operation, keras.Layer)
+    if not is_same_batch or new[1] not in (None, x.shape[1]):
+        raise Unknown
+    if math.prod(new[2:]) != math.prod(x.shape[2:]):
         raise Unknown
     dtype = call.outputs.dtype
     return plan.emit(
@@ -89,7 +92,7 @@ def _one_hot(plan: Planner, call: Call) -> Any:
 @rule("op", "GetItem")
 def _index(plan: Planner, call: Call) -> Any:
     x, key = call.args
-    key = list(key) if isinstance(key, tuple) else [key]
+    key = list(key) if isinstance(key, (tuple, list)) else [key]
     if call.inputs != [x] or not all(k is None or k is ... or type(k) in (int, slice) for k in key):
         raise Unknown
     rest = [slice(None)] * (x.rank - sum(type(k) in (int, slice) for k in key))

@@ -16,13 +16,17 @@ from keras_seqops._models.twins import fixed, twin
 from keras_seqops._primitives.move import reverse
 
 
-def _sequences(call: Call) -> Slot:
-    x, mask = call.x, call.named.get("mask")
-    if call.operation.stateful:
+def require_stateless(layer: Any) -> None:
+    if getattr(layer, "stateful", False):
         raise ValueError(
-            f"{call.name} is stateful: its result depends on earlier batches, so no sequence has "
+            f"{layer.name} is stateful: its result depends on earlier batches, so no sequence has "
             "one of its own. Pass its state through `initial_state` and `return_state`."
         )
+
+
+def _sequences(call: Call) -> Slot:
+    x, mask = call.x, call.named.get("mask")
+    require_stateless(call.operation)
     if not isinstance(x, Slot) or x.axis != 1 or x.has_fine_mask:
         raise Unknown
     if mask is not None and not getattr(mask, "ones", False):

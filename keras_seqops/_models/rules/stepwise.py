@@ -112,6 +112,9 @@ def _lookup(plan: Planner, call: Call) -> Any:
 def _dropout(plan: Planner, call: Call) -> Any:
     layer, x, training = call.operation, call.x, plan.training
     noise = layer.noise_shape
+    if isinstance(layer, (keras.layers.SpatialDropout1D, keras.layers.SpatialDropout2D)):
+        channels = 1 if getattr(layer, "data_format", None) == "channels_first" else x.rank - 1
+        noise = [None if axis in (0, channels) else 1 for axis in range(x.rank)]
     if noise is None or not training:
         return stepwise(plan, call)
     if len(noise) != x.rank or noise[0] is not None or noise[x.axis] not in (None, 1):

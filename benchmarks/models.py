@@ -1,0 +1,158 @@
+"""Whole models: `unpad` on mixed batches, beside the stock model on dense, sorted and padded ones.
+
+Each figure is for one pass over the same sequences. A dense batch has as many real steps as the
+mean mixed one, in rows of equal length.
+"""
+
+import argparse
+import dataclasses
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import numpy as np
+
+from benchmarks import measure
+from benchmarks.measure import framework
+from examples import plaid
+from keras_seqops import data, unpad
+
+BATCH, VOCABULARY = 32, 30522
+WIDTH, HEADS, HIDDEN, BLOCKS = 384, 12, 1536, 6  # as in all-MiniLM-L6-v2
+FORMS = ("unpad", "dense", "sorted", "padded")
+
+
+@dataclasses.dataclass
+class Row:
+    model: str
+    step: str
+    fill: float
+    seconds: dict[str, float]  # for each batch
+    peak_bytes: dict[str, int]
+    compile_seconds: dict[str, float]  # the first pass, less a later one
+
+
+class Positions(keras.layers.Layer):
+    def __init__(self, limit: int) -> None:
+        super().__init__()
+        self.table = self.add_weight(shape=(limit, WIDTH), initializer="normal")
+
+    def call(self, x: Any) -> Any:
+        return x + self.table[: keras.ops.shape(x)[1]]
+
+    def compute_output_shape(self, shape: Any) -> Any:
+        return shape
+
+
+def encoder(limit: int, blocks: int = BLOCKS) -> keras.Model:
+    tokens = keras.Input((None,), dtype="int32")
+    real = keras.ops.not_equal(tokens, 0)
+    x = Positions(limit)(keras.layers.Embedding(VOCABULARY, WIDTH, mask_zero=True)(tokens))
+    for _ in range(blocks):
+        attention = keras.layers.MultiHeadAttention(HEADS, WIDTH // HEADS)
+        x = keras.layers.LayerNormalization()(x + attention(x, x, attention_mask=real[:, None]))
+        y = keras.layers.Dense(WIDTH)(keras.layers.Dense(HIDDEN, "gelu")(x))
+        x = keras.layers.LayerNormalization()(x + y)
+    pooled = keras.layers.GlobalAveragePooling1D()(x, mask=real)
+    return keras.Model(tokens, keras.layers.Dense(plaid.CLASSES)(pooled))
+
+
+def sentences(count: int, limit: int) -> list[np.ndarray]:
+    """Lognormal lengths with a mean of 48 before the cut, the longest at the limit."""
+    rng = np.random.default_rng(0)
+    lengths = np.clip(rng.lognormal(np.log(48) - 0.18, 0.6, count).round(), 1, limit).astype(int)
+    lengths[lengths.argmax()] = limit
+    return [rng.integers(1, VOCABULARY, n, "int32") for n in lengths]
+
+
+def passes(sequences: list[np.ndarray], value: float) -> tuple[dict[str, list[np.ndarray]], int]:
+    """The batches of each form, and the `size` of the mixed ones."""
+    mixed = data.Batches(sequences, batch_size=BATCH, shuffle=True, value=value, seed=0)
+    by_length = sorted(sequences, key=len)
+    steps = np.concatenate(sequences)
+    width = round(len(steps) / len(sequences))
+    dense = np.resize(steps, (len(mixed), BATCH, width, *steps.shape[1:]))
+    batches = [mixed[i] for i in range(len(mixed))]
+    return {
+        "unpad": batches,
+        "dense": list(dense),
+        "sorted": [data.pad(by_length[i : i + BATCH])[0] for i in range(0, len(by_length), BATCH)],
+        "padded": [np.nan_to_num(x) for x in batches[:1]],  # all cost the same
+    }, mixed.size
+
+
+def compare(
+    name: str, build: Callable[[], keras.Model], sequences: list, **options: Any
+) -> Iterator[Row]:
+    batches, size = passes(sequences, options.get("value", 0))
+    # Each has a model of its own, or TensorFlow would give up static shapes for all of them.
+    models = {form: build() for form in FORMS}
+    models["unpad"] = unpad(models["unpad"], size=size if framework.NEEDS_SIZE else None, **options)
+    labels = np.arange(BATCH) % plaid.CLASSES
+    for model in models.values():
+        model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    for step in "predict", "train":
+
+        def one(form: str, x: np.ndarray, step: str = step) -> Callable[[], Any]:
+            if step == "predict":
+                return lambda: models[form].predict_on_batch(x)
+            return lambda: models[form].train_on_batch(x, labels)
+
+        calls = {(form, i): one(form, x) for form in FORMS for i, x in enumerate(batches[form])}
+        first = {key: _timed(call) for key, call in calls.items()}
+        seconds = measure.seconds(calls, patience=0, turns=3)
+        keys = {form: [key for key in calls if key[0] == form] for form in FORMS}
+        yield Row(
+            name,
+            step,
+            sum(map(len, sequences)) / len(sequences) / max(map(len, sequences)),
+            {form: float(np.mean([seconds[key] for key in keys[form]])) for form in FORMS},
+            {form: measure.peak_bytes(calls[keys[form][-1]]) for form in FORMS},
+            {form: max(sum(first[k] - seconds[k] for k in keys[form]), 0) for form in FORMS},
+        )
+
+
+def _timed(call: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+def rows(arguments: argparse.Namespace) -> Iterator[Row]:
+    count = BATCH * arguments.batches
+    for name in arguments.models:
+        if name == "fcn":
+            series = plaid.load()[0]
+            longest = max(series, key=len)
+            chosen = [series[i] for i in np.random.default_rng(0).permutation(len(series))[1:count]]
+            yield from compare("FCN on PLAID", plaid.build_model, [longest, *chosen], value=np.nan)
+        else:
+            limit = int(name.removeprefix("encoder-"))
+            yield from compare(
+                f"encoder, limit {limit}", lambda n=limit: encoder(n), sentences(count, limit)
+            )
+
+
+def table(found: list[Row]) -> str:
+    header = ["model", "step", "fill", "unpad, ms", *(f"unpad / {form}" for form in FORMS[1:])]
+    header += ["peak MiB", "compiling, s"]
+    lines = [
+        [
+            row.model,
+            row.step,
+            f"{row.fill:.0%}",
+            f"{row.seconds['unpad'] * 1e3:.0f}",
+            *(f"{row.seconds['unpad'] / row.seconds[form]:.2f}" for form in FORMS[1:]),
+            ", ".join(f"{row.peak_bytes[form] / 2**20:.0f}" for form in FORMS),
+            ", ".join(f"{row.compile_seconds[form]:.0f}" for form in FORMS),
+        ]
+        for row in found
+    ]
+    legend = f"Ratios are of times: lower is better. Lists are in the order {', '.join(FORMS)}."
+    return f"{legend}\n\n{measure.table(header, lines)}"
+
+
+def conversion_seconds() -> float:
+    model = encoder(128, blocks=12)
+    return _timed(lambda: unpad(model))
