@@ -16,14 +16,20 @@ FOR_GPU_tensorflow = $(VENV)/.has-tensorflow-cuda $(VENV)/.has-cuda
 FOR_GPU_torch = $(VENV)/.has-cuda
 ACTIVE_BACKEND = $(VENV)/.has-$(KERAS_BACKEND) $(if $(HAS_GPU),$(FOR_GPU_$(KERAS_BACKEND)))
 EVERYTHING = $(addprefix $(VENV)/.has-,tensorflow jax torch examples test)
+# keras-hub's release does not import on Keras 3.16.
+WITH_HUB = VENV=.venv-keras-3.15 CONSTRAINTS=tests/constraints-keras-3.15.txt
 
-.PHONY: demo test test-slow test-precision test-install test-oldest test-keras-3.15 test-numpy \
+.PHONY: demo embeddings test test-slow test-precision test-install test-oldest test-keras-3.15 test-hub test-numpy \
 	test-cuda-build test-gpu benchmark lint kernels
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(ACTIVE_BACKEND) $(VENV)/.has-examples
 	-$(PY) -m keras_seqops build
 	$(PY) examples/japanese_vowels.py
+
+embeddings:
+	$(MAKE) $(WITH_HUB) $(addprefix .venv-keras-3.15/.has-,$(KERAS_BACKEND) hub)
+	.venv-keras-3.15/bin/python examples/sentence_embeddings.py
 
 test: kernels
 	$(MAKE) -j2 --output-sync --no-print-directory $(addprefix pytest-,$(RUNS))
@@ -42,7 +48,13 @@ test-oldest:
 	$(MAKE) test VENV=.venv-oldest CONSTRAINTS=tests/constraints-oldest.txt
 
 test-keras-3.15:
-	$(MAKE) test VENV=.venv-keras-3.15 CONSTRAINTS=tests/constraints-keras-3.15.txt
+	$(MAKE) test $(WITH_HUB)
+
+# Downloads two small pretrained models.
+test-hub:
+	$(MAKE) $(WITH_HUB) $(addprefix .venv-keras-3.15/.has-,tensorflow jax torch hub test)
+	$(MAKE) $(WITH_HUB) $(addprefix pytest-,$(addsuffix -off-default,torch jax tensorflow)) \
+		ARGS="-m '' tests/models/test_keras_hub.py"
 
 test-numpy: $(EVERYTHING) pytest-numpy-off-x64
 

@@ -13,69 +13,67 @@ import os
 import keras
 import numpy as np
 
-from keras_seqops import layers
+from keras_seqops import data, unpad
 
 BATCH, STEPS = 64, 8  # the batch is that of all replicas together
-Data = tuple[list[np.ndarray], np.ndarray]
 
 
-def build_model() -> keras.Model:
-    x, lengths = keras.Input((None, 4)), keras.Input((), dtype="int32")
-    steps = keras.layers.Dense(8, "tanh")(layers.SequenceMask()([x, lengths]))
-    first = layers.SequenceLast()(layers.SequenceReverse()(steps))
-    values, offsets = layers.Pack()(steps)
-    mean = layers.SequencePool(packed=True)([keras.layers.Dense(8, "tanh")(values), offsets])
-    model = keras.Model([x, lengths], keras.layers.Dense(1)(first + mean))
-    model.compile(keras.optimizers.SGD(0.2), "mse")
+def build_model(size: int | None = None) -> keras.Model:
+    x = keras.Input((None, 4))
+    steps = keras.layers.Conv1D(8, 3, padding="same", activation="tanh")(x)
+    steps = steps + keras.layers.MultiHeadAttention(2, 4)(steps, steps)
+    summary = steps[:, 0] + keras.layers.GlobalAveragePooling1D()(steps)
+    model = unpad(keras.Model(x, keras.layers.Dense(1)(summary)), value=0, size=size)
+    model.compile(keras.optimizers.SGD(0.05), "mse")
     return model
 
 
-def make_data() -> Data:
+def make_batches() -> data.Batches:
     rng = np.random.default_rng(0)
-    x = rng.normal(size=(BATCH * STEPS, 10, 4)).astype("float32")
-    return [x, rng.integers(1, 11, len(x)).astype("int32")], x[:, 0, :1]
+    x = [rng.normal(size=(n, 4)).astype("float32") for n in rng.integers(1, 11, BATCH * STEPS)]
+    return data.Batches(x, np.array([s[0, :1] for s in x]), batch_size=BATCH, shuffle=True, seed=0)
 
 
-def fit(model: keras.Model, data: Data) -> keras.Model:
-    model.fit(*data, batch_size=BATCH, shuffle=False, verbose=0)
+def fit(model: keras.Model, batches: data.Batches) -> keras.Model:
+    model.fit(batches, shuffle=False, verbose=0)  # `Batches` has shuffled already
     return model
 
 
-def train_tensorflow(data: Data, cpu_devices: int) -> tuple[keras.Model, int]:
+def train_tensorflow(batches: data.Batches, cpu_devices: int) -> tuple[keras.Model, int]:
     import tensorflow as tf
 
     parts = [tf.config.LogicalDeviceConfiguration()] * cpu_devices
     tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], parts)
     devices = tf.config.list_logical_devices("GPU") or tf.config.list_logical_devices("CPU")
     with tf.distribute.MirroredStrategy(devices).scope():
-        model = build_model()
-    return fit(model, data), len(devices)
+        model = build_model()  # each replica packs its own share
+    return fit(model, batches), len(devices)
 
 
-def train_jax(data: Data, cpu_devices: int) -> tuple[keras.Model, int]:
+def train_jax(batches: data.Batches, cpu_devices: int) -> tuple[keras.Model, int]:
     import jax
 
     jax.config.update("jax_num_cpu_devices", cpu_devices)
     keras.distribution.set_distribution(keras.distribution.DataParallel())
-    return fit(build_model(), data), jax.device_count()
+    # One program packs the whole batch, so this is its size on any number of devices.
+    return fit(build_model(batches.size), batches), jax.device_count()
 
 
-def train_torch(data: Data, _: int) -> tuple[keras.Model, int]:
+def train_torch(batches: data.Batches, _: int) -> tuple[keras.Model, int]:
     import torch
 
     if "RANK" not in os.environ:
-        return fit(build_model(), data), 1
+        return fit(build_model(), batches), 1
     if torch.cuda.is_available():
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     torch.distributed.init_process_group("nccl" if torch.cuda.is_available() else "gloo")
     rank, replicas = torch.distributed.get_rank(), torch.distributed.get_world_size()
     model = build_model()
     replica = torch.nn.parallel.DistributedDataParallel(model)
-    (x, lengths), y = data
-    for start in range(0, len(y), BATCH):
-        mine = slice(start + rank, start + BATCH, replicas)
+    for step in range(len(batches)):
+        x, y = (part[rank::replicas] for part in batches[step])
         model.zero_grad()
-        keras.losses.MeanSquaredError()(y[mine], replica([x[mine], lengths[mine]])).backward()
+        keras.losses.MeanSquaredError()(y, replica(x)).backward()
         with torch.no_grad():
             model.optimizer.apply([w.value.grad for w in model.weights], model.weights)
     del replica  # if it outlives the group, torch can deadlock while freeing it
@@ -91,10 +89,9 @@ def main() -> None:
     arguments = parser.parse_args()
     keras.utils.set_random_seed(0)
     train = {"tensorflow": train_tensorflow, "jax": train_jax, "torch": train_torch}
-    data = make_data()
-    model, replicas = train[keras.config.backend()](data, arguments.cpu_devices)
+    model, replicas = train[keras.config.backend()](make_batches(), arguments.cpu_devices)
     if os.environ.get("RANK", "0") == "0":
-        error = np.mean((model.predict(data[0], BATCH, verbose=0) - data[1]) ** 2)
+        error = model.evaluate(make_batches(), verbose=0)
         print(f"{replicas} replicas, {STEPS} steps: mean squared error {error:.4f}")
         if arguments.save:
             model.save(arguments.save)

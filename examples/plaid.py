@@ -17,7 +17,7 @@ CLASSES, BATCH = 11, 32
 
 
 def build_model() -> keras.Model:
-    """The fully convolutional network of Wang, Yan and Oates (2017). It knows nothing of padding."""
+    """The fully convolutional network of Wang, Yan and Oates (2017), unaware of padding."""
     layers = [keras.Input((None, 1))]
     for filters, width in (128, 8), (256, 5), (128, 3):
         layers.append(keras.layers.Conv1D(filters, width, padding="same"))

@@ -8,7 +8,7 @@ import sys
 import keras
 import numpy as np
 
-from keras_seqops import layers, ops
+from keras_seqops import layers, ops, unpad
 from tests import reference
 
 GRID, ROWS, WIDTH = (5, 7), 40, 9
@@ -78,6 +78,8 @@ def apply_layers(cells, lengths, mask, x, sized):
         "SequencePool_axis": layers.SequencePool("sum", axis=-1)(masked),
         "SequenceSoftmax_log": layers.SequenceSoftmax(log=True)([x, lengths]),
         "Unpack_places": layers.Unpack()(pair, mask=mask)[0],
+        "PerSequence": layers.PerSequence(keras.layers.MaxPooling1D(2, 1, "same"))(masked),
+        "PerSequence_packed": layers.PerSequence(keras.layers.Cropping1D((1, 0)), rows)(pair)[0],
         "Diag": matrices,
         "Diag_extract": layers.Diag(1)(matrices),
         "Ravel": flat,
@@ -93,6 +95,7 @@ def expected_outputs(cells, lengths, mask, x, sized):
     masked = reference.sequence_mask(x, -2.5, mask=mask)
     at_end, in_places = np.arange(x.shape[1]) < lengths[:, None], np.zeros_like(x)
     in_places[mask] = x[at_end]
+    following = reference.sequence_shift(x, -1, -np.inf, mask=mask)
     return {
         "SequenceMask": masked,
         "SequenceLengths": lengths,
@@ -137,6 +140,10 @@ def expected_outputs(cells, lengths, mask, x, sized):
         "SequencePool_axis": reference.sequence_mask(x, mask=mask).sum(2),
         "SequenceSoftmax_log": reference.sequence_softmax(x, True, lengths=lengths),
         "Unpack_places": in_places,
+        "PerSequence": reference.sequence_mask(np.maximum(masked, following), mask=mask),
+        "PerSequence_packed": reference.sequence_slice(
+            values, np.minimum(lengths, 1), np.maximum(lengths - 1, 0), rows, offsets=offsets
+        )[0],
         "Diag": np.apply_along_axis(np.diag, -1, x, 1),
         "Diag_extract": x,
         "Ravel": np.ravel_multi_index(tuple(np.moveaxis(cells, -1, 0)), GRID).astype("int32"),
@@ -165,6 +172,7 @@ def apply_ops(cells, lengths, mask, x):
         "pack_runs": ops.pack_runs(x, cells[..., 0], size=ROWS, count=ROWS).offsets,
         "position_ids_mask": ops.position_ids(mask=mask),
         "position_ids_pair": ops.position_ids(ops.Packed(values, offsets)),
+        "sequence_attention": ops.sequence_attention(*[matrices] * 3, lengths, window=2),
         "pack": values,
         "unpack": ops.unpack(values, offsets, size=WIDTH, value=7).values,
         "lengths_to_mask": ops.lengths_to_mask(lengths, WIDTH),
@@ -181,6 +189,18 @@ def apply_ops(cells, lengths, mask, x):
     return {f"op_{name}": result for name, result in results.items()}
 
 
+def apply_converted(lengths, x):
+    """With every option of `unpad` between them."""
+    steps, n = keras.Input((None, 3), name="steps"), keras.Input((), dtype="int32", name="n")
+    y = keras.layers.Conv1D(2, 3, 2, "same")(steps)
+    y = keras.layers.MultiHeadAttention(2, 2)(y, y)
+    counted = keras.Model([steps, n], [y, y[:, -1] + keras.ops.cast(n[:, None], "float32")])
+    plain = keras.Sequential([keras.Input((None, 3)), keras.layers.GlobalMaxPooling1D()])
+    y, last = unpad(counted, lengths={"steps": "n"}, size=ROWS)([x, lengths])
+    largest = unpad(plain, value=np.nan)(ops.sequence_mask(x, lengths, value=np.nan))
+    return {"unpad_steps": y, "unpad_last": last, "unpad_value": largest}
+
+
 def build_model(sized=True, with_ops=False):
     """Its inputs and outputs are lists, in the order of the names that it also returns."""
     inputs = {
@@ -192,7 +212,9 @@ def build_model(sized=True, with_ops=False):
     # The weight starts as the identity, so that training can run and the reference still holds.
     dense = keras.layers.Dense(3, use_bias=False, kernel_initializer="identity")
     given = {**inputs, "x": dense(inputs["x"])}
-    outputs = {**apply_layers(**given, sized=sized), **(apply_ops(**given) if with_ops else {})}
+    outputs = apply_layers(**given, sized=sized)
+    if with_ops:
+        outputs |= apply_ops(**given) | apply_converted(given["lengths"], given["x"])
     return keras.Model(list(inputs.values()), list(outputs.values())), list(outputs)
 
 

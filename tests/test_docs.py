@@ -2,29 +2,32 @@
 
 import doctest
 import importlib
+import inspect
 import pkgutil
 import re
 
-import keras
-import numpy as np
 import pytest
 
 import keras_seqops
-from keras_seqops import layers, ops
-from tests.frameworks import BACKEND, show
+from keras_seqops import data, layers, ops
+from tests.frameworks import BACKEND, once_per_backend
 from tests.processes import ROOT
 
-PUBLIC = [getattr(package, name) for package in (ops, layers) for name in package.__all__]
+pytestmark = once_per_backend
+PUBLIC = [getattr(package, name) for package in (ops, layers, data) for name in package.__all__]
+PUBLIC += [keras_seqops.unpad, keras_seqops.audit, keras_seqops.kernels.use]
 WITH_EXAMPLES = [item for item in PUBLIC if item not in (ops.Packed, ops.Padded)]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-@pytest.mark.parametrize(
-    "item", [*WITH_EXAMPLES, keras_seqops.kernels.use], ids=lambda item: item.__name__
-)
-def test_docstring(item):
-    names = {"keras": keras, "np": np, "ops": ops, "show": show, item.__name__: item}
-    test = doctest.DocTestParser().get_doctest(item.__doc__, names, item.__name__, None, None)
+@pytest.mark.parametrize("item", WITH_EXAMPLES, ids=lambda item: item.__name__)
+def test_a_docstring_explains_each_argument_and_its_example_runs_when_pasted(item):
+    text = inspect.getdoc(item)
+    described = re.findall(r"^    \**(\w+):", text.partition("Args:")[2], re.MULTILINE)
+    signature = inspect.signature(item.__init__ if inspect.isclass(item) else item)
+    assert set(signature.parameters) - {"self", "kwargs"} <= set(described)
+    assert "Returns:" in text
+    test = doctest.DocTestParser().get_doctest(text, {}, item.__name__, None, None)
     failed, attempted = doctest.DocTestRunner().run(test)
     assert attempted > 0
     assert failed == 0
@@ -33,6 +36,7 @@ def test_docstring(item):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
 )
+@pytest.mark.slow
 def test_page(page, tmp_path, monkeypatch):
     """A block that starts with `# tensorflow backend` runs only there."""
     monkeypatch.chdir(tmp_path)

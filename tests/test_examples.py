@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from examples import grid_covariance, japanese_vowels, packed_encoder
-from tests.frameworks import needs_autodiff, numpy, once_per_backend
+from examples import grid_covariance, japanese_vowels, plaid
+from tests.frameworks import needs_autodiff, numpy, once_per_backend, only
 
 pytestmark = once_per_backend
 
@@ -26,13 +26,15 @@ def test_the_vowel_model_reaches_96_percent(capsys):
     assert all(float(row.split()[-2].rstrip("%")) >= 96 for row in rows)
 
 
-def test_the_packed_encoder_gives_the_outputs_of_the_padded_one():
-    inputs, _, rows = packed_encoder.make_data(batches=1)
-    encoder, twin = packed_encoder.Encoder(), packed_encoder.Encoder()
-    packed, padded = encoder.packed_model(rows + 5), twin.padded_model()
-    twin.copy_weights(encoder)
-    ours, theirs = (model.predict(inputs, verbose=0) for model in (packed, padded))
-    np.testing.assert_allclose(ours, theirs, atol=1e-5, equal_nan=False)
+@only("torch")
+@pytest.mark.slow
+def test_the_plaid_model_is_audited_converted_and_trained(capsys):
+    plaid.main(epochs=2)
+    output = capsys.readouterr().out
+    assert "reads the padding" in output
+    accuracies = {line.split()[-2] for line in output.splitlines() if line.startswith("padded")}
+    assert len(accuracies) == 1
+    assert float(accuracies.pop().rstrip("%")) > 20  # of 11 kinds
 
 
 @needs_autodiff

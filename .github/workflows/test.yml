@@ -22,7 +22,7 @@ jobs:
           - test-slow
           - test-install
           - test-oldest
-          - test-keras-3.15
+          - test-keras-3.15 test-hub
     env:
       # The CPU build of torch; the default one is several GB.
       PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu

@@ -72,7 +72,9 @@ def to_list(
 
     Args:
         x: An array or a tensor, padded or packed; or `Padded` or `Packed`.
-        lengths, mask, offsets: Where the sequences are; at most one. A Keras mask is not read.
+        lengths: The steps of each sequence, (batch,), for data padded at the end.
+        mask: True on the real steps, (batch, time), for padding anywhere. A Keras mask is not read.
+        offsets: Where each packed sequence starts, and the last one ends: (batch + 1,).
         axis: The time axis of padded data, 1 or 0.
 
     Returns:

@@ -15,15 +15,24 @@ _blocks: dict[object, tuple[int, Mode]] = {}
 def use(mode: Mode) -> Iterator[None]:
     """Sets the kernel mode inside a `with` block, over `KERAS_SEQOPS_KERNELS`.
 
-    - `"auto"`: kernels, if built, in eager calls and in `fit`, `evaluate` and `predict`;
-    - `"always"`: also in your own `tf.function`, and an error if they cannot load;
-    - `"off"`: the portable path only.
-
     No mode emits a custom op under XLA or for an export. A function keeps the mode that it was
     traced in. A thread without a block of its own follows the newest of any thread.
 
-    >>> with use("off"):
-    ...     show(ops.sequence_last([[1, 2, 3]], [2]))
+    Args:
+        mode: `"auto"` uses the kernels, if built, in eager calls and in `fit`, `evaluate` and
+            `predict`. `"always"` uses them in your own `tf.function` too, and raises if they cannot
+            load. `"off"` takes the portable path.
+
+    Returns:
+        A context manager.
+
+    Example:
+
+    >>> import keras
+    >>> from keras_seqops import kernels, ops
+    >>> with kernels.use("off"):
+    ...     y = ops.sequence_last([[1, 2, 3]], [2])
+    >>> keras.ops.convert_to_numpy(y).tolist()
     [2]
     """
     block = object()

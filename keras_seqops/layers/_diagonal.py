@@ -14,8 +14,6 @@ DiagMode = Literal["auto", "embed", "extract"]
 class Diag(OpLayer):
     """Builds a matrix from each vector, or extracts a diagonal from each matrix.
 
-    The Keras mask is kept if the axes that it covers are.
-
     Args:
         k: The diagonal, counted up from the main one.
         mode: `"embed"` builds from the last axis and `"extract"` reads the last two. `"auto"`
@@ -24,11 +22,16 @@ class Diag(OpLayer):
     Call arguments:
         inputs: A tensor with a batch axis.
 
+    Returns:
+        The matrices or diagonals. The Keras mask is kept if the axes that it covers are.
+
     Example:
 
-    >>> show(Diag()(np.array([[1, 2]])))
+    >>> import keras, numpy as np
+    >>> from keras_seqops import layers
+    >>> keras.ops.convert_to_numpy(layers.Diag()(np.array([[1, 2]]))).tolist()
     [[[1, 0], [0, 2]]]
-    >>> show(Diag(k=1)(np.array([[[1, 2], [3, 4]]])))
+    >>> keras.ops.convert_to_numpy(layers.Diag(k=1)(np.array([[[1, 2], [3, 4]]]))).tolist()
     [[2]]
     """
 

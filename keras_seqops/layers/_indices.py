@@ -33,22 +33,26 @@ class IndexLayer(OpLayer):
 
 @register
 class Ravel(IndexLayer):
-    """Turns coordinates (batch, ..., ndim) into flat indices (batch, ...). Not a flatten.
-
-    The Keras mask is kept if the axes that it covers are, and masked steps may hold anything.
+    """Turns coordinates into flat indices. It is not a flatten.
 
     Args:
-        shape: The grid that the coordinates lie in. Its slowest-varying dimension may be -1.
+        shape: The grid. Its slowest-varying dimension may be -1.
         axis: The axis of the coordinates.
-        mode: `"raise"`, `"wrap"` or `"clip"`, for coordinates outside `shape`.
+        mode: For coordinates outside `shape`: `"wrap"`, `"clip"`, or `"raise"`, which gives -1
+            where the values cannot be seen.
         order: `"C"` (row-major) or `"F"`.
 
     Call arguments:
-        inputs: Whole numbers.
+        inputs: Whole numbers (batch, ..., ndim). Masked steps may hold anything.
+
+    Returns:
+        Integers (batch, ...). The Keras mask is kept if the axes that it covers are.
 
     Example:
 
-    >>> show(Ravel((3, 4))(np.array([[1, 3], [2, 0]])))
+    >>> import keras, numpy as np
+    >>> from keras_seqops import layers
+    >>> keras.ops.convert_to_numpy(layers.Ravel((3, 4))(np.array([[1, 3], [2, 0]]))).tolist()
     [7, 8]
     """
 
@@ -72,21 +76,24 @@ class Ravel(IndexLayer):
 
 @register
 class Unravel(IndexLayer):
-    """Turns flat indices (batch, ...) into coordinates (batch, ..., ndim).
-
-    The Keras mask is kept if the axes that it covers are, and masked steps may hold anything.
+    """Turns flat indices into coordinates.
 
     Args:
-        shape: The grid that the indices lie in. Its slowest-varying dimension may be -1.
+        shape: The grid. Its slowest-varying dimension may be -1.
         axis: Where the axis of the coordinates goes.
         order: `"C"` (row-major) or `"F"`.
 
     Call arguments:
-        inputs: Whole numbers.
+        inputs: Whole numbers (batch, ...). Masked steps may hold anything.
+
+    Returns:
+        Integers (batch, ..., ndim). The Keras mask is kept if the axes that it covers are.
 
     Example:
 
-    >>> show(Unravel((3, 4))(np.array([7, 8])))
+    >>> import keras, numpy as np
+    >>> from keras_seqops import layers
+    >>> keras.ops.convert_to_numpy(layers.Unravel((3, 4))(np.array([7, 8]))).tolist()
     [[1, 3], [2, 0]]
     """
 

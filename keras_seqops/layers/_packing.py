@@ -13,21 +13,26 @@ from keras_seqops.layers._sequences import (
 
 @register
 class Pack(SequenceLayer):
-    """Drops the padding and puts the sequences end to end: `(values, offsets)`.
+    """Drops the padding and puts the sequences end to end.
 
     Args:
-        size: Rows of the output. Without it they are exact, or batch * time under a compiler
-            that needs static shapes.
-        axis: The time axis of the input, 1 or 0.
+        size: The rows of the result; those past the last sequence are zeros. Without it they are
+            exact, or batch * time under a compiler that needs static shapes.
+        axis: The time axis of padded data, 1 or 0.
 
     Call arguments:
-        inputs: `x` with its Keras mask, `[x, lengths]` or `[x, mask]`.
+        inputs: `x` with its Keras mask, `[x, lengths]`, `[x, mask]`, or a `Padded`.
+
+    Returns:
+        `Packed(values, offsets)`.
 
     Example:
 
-    >>> values, offsets = Pack(size=4)([np.array([[1, 2, 9], [3, 9, 9]]), [2, 1]])
-    >>> show(values), show(offsets)
-    ([1, 2, 3, 0], [0, 2, 3])
+    >>> import keras, numpy as np
+    >>> from keras_seqops import layers
+    >>> values, offsets = layers.Pack(size=4)([np.array([[1, 2, 9], [3, 9, 9]]), [2, 1]])
+    >>> keras.ops.convert_to_numpy(values).tolist()
+    [1, 2, 3, 0]
     """
 
     _options = ("size", "axis")
@@ -44,22 +49,29 @@ class Pack(SequenceLayer):
 
 @register
 class Unpack(SequenceLayer):
-    """Pads packed sequences at the end: `(values, lengths)`, the values with a Keras mask.
+    """Pads packed sequences.
 
     Args:
-        size: Time steps of the output; by default the longest. A compiler that needs static
-            shapes needs it.
-        value: What the padding holds.
-        axis: The time axis of the output, 1 or 0.
+        size: The width of the result; by default that of the longest, or of `mask`. A compiler that
+            needs static shapes needs one of the two.
+        value: What the padding holds. The data's dtype must be able to hold it.
+        axis: The time axis of the result, 1 or 0.
 
     Call arguments:
-        inputs: `[values, offsets]`.
+        inputs: A `Packed`, or `[values, offsets]`.
+        mask: The places of the steps, (batch, time), to undo a `Pack` under that mask.
+
+    Returns:
+        `Padded(values, lengths)`, padded at the end; with `mask`, `(values, mask)`. The values have
+        a Keras mask.
 
     Example:
 
-    >>> values, lengths = Unpack()([np.array([1, 2, 3]), [0, 2, 3]])
-    >>> show(values), show(lengths)
-    ([[1, 2], [3, 0]], [2, 1])
+    >>> import keras, numpy as np
+    >>> from keras_seqops import layers
+    >>> values, lengths = layers.Unpack()([np.array([1, 2, 3]), [0, 2, 3]])
+    >>> keras.ops.convert_to_numpy(values).tolist()
+    [[1, 2], [3, 0]]
     """
 
     _options = ("size", "value", "axis")

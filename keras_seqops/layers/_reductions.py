@@ -19,19 +19,29 @@ from keras_seqops.ops._reductions import PoolMode
 
 @register
 class SequencePool(RowEachLayer):
-    """Reduces the valid steps of each sequence, or gives 0 for an empty one: (batch, ...).
+    """Reduces the steps of each sequence to one.
 
     Args:
-        mode: `"sum"`, `"mean"`, `"sqrt"` (the sum over the root of the length), `"max"`, `"min"`.
-        axis: The time axis, 1 or 0.
-        packed: Whether the input is `[values, offsets]`.
+        mode: `"sum"`, `"mean"`, `"sqrt"` (the sum over the root of the length), `"max"`, `"min"`,
+            `"var"`, `"std"` (both over n) or `"logsumexp"`.
+        axis: The time axis of padded data. From 2 on, all axes before it are batch.
+        packed: Whether a list of two is `[values, offsets]`. A `Packed` needs no such flag.
 
     Call arguments:
-        inputs: `x` with its Keras mask, `[x, lengths]`, `[x, mask]` or `[values, offsets]`.
+        inputs: `x` with its Keras mask, `[x, lengths]`, `[x, mask]`, or a `Padded` or `Packed`.
+        weights: One number for each step, for sum, mean, var and std. The last three divide by the
+            total of the weights, and give 0 if that is 0.
+
+    Returns:
+        (batch, ...), with 0 for an empty sequence. With `axis` of 2 or more, it has the Keras mask
+        of the sequences that are not empty.
 
     Example:
 
-    >>> show(SequencePool(packed=True)([np.array([1.0, 2.0, 5.0]), [0, 2, 2, 3]]))
+    >>> import keras, numpy as np
+    >>> from keras_seqops import layers, ops
+    >>> y = layers.SequencePool()(ops.Packed(np.array([1.0, 2.0, 5.0]), [0, 2, 2, 3]))
+    >>> keras.ops.convert_to_numpy(y).tolist()
     [1.5, 0.0, 5.0]
     """
 
@@ -65,18 +75,25 @@ class SequencePool(RowEachLayer):
 
 @register
 class SequenceSoftmax(SameStepsLayer):
-    """Softmax over the valid steps of each sequence, for each feature. Padding gives 0.
+    """Softmax over the steps of each sequence, for each feature. Padding gives 0.
 
     Args:
-        axis: The time axis, 1 or 0.
-        packed: Whether the input is `[values, offsets]`.
+        axis: The time axis of padded data. From 2 on, all axes before it are batch.
+        packed: Whether a list of two is `[values, offsets]`. A `Packed` needs no such flag.
+        log: Whether to give the logarithm.
 
     Call arguments:
-        inputs: `x` with its Keras mask, `[x, lengths]`, `[x, mask]` or `[values, offsets]`.
+        inputs: `x` with its Keras mask, `[x, lengths]`, `[x, mask]`, or a `Padded` or `Packed`.
+
+    Returns:
+        A tensor like `x`, with the Keras mask of the real steps if it is padded.
 
     Example:
 
-    >>> show(SequenceSoftmax()([np.array([[3.0, 3.0, 9.0]]), [2]]))
+    >>> import keras, numpy as np
+    >>> from keras_seqops import layers
+    >>> y = layers.SequenceSoftmax()([np.array([[3.0, 3.0, 9.0]]), [2]])
+    >>> keras.ops.convert_to_numpy(y).tolist()
     [[0.5, 0.5, 0.0]]
     """
 
@@ -95,20 +112,27 @@ class SequenceSoftmax(SameStepsLayer):
 
 @register
 class SequenceExpand(SizedLayer):
-    """Puts row b of `x` (batch, ...) at each step of sequence b, and zeros in the padding.
+    """Repeats one row for each sequence at all its steps. Padding holds 0.
 
     Args:
-        size: Time steps of the output, or rows if packed. A compiler that needs static shapes
-            needs it, unless the input has a mask.
-        axis: The time axis of the output, 1 or 0.
-        packed: Whether the input is `[x, offsets]` and the output packed.
+        size: The width of a padded result, or the rows of a packed one. A compiler that needs
+            static shapes needs it, unless the input has a mask or a pair.
+        axis: The time axis of a padded result, 1 or 0.
+        packed: Whether the input is `[x, offsets]`.
 
     Call arguments:
-        inputs: `[x, lengths]`, `[x, mask]` or `[x, offsets]`.
+        inputs: `x` (batch, ...) in a list with lengths, a mask, offsets, or a `Padded` or `Packed`
+            to be like.
+
+    Returns:
+        The steps, with the Keras mask of the real steps if it is padded.
 
     Example:
 
-    >>> show(SequenceExpand(size=3)([np.array([7, 8]), [1, 2]]))
+    >>> import keras, numpy as np
+    >>> from keras_seqops import layers
+    >>> y = layers.SequenceExpand(size=3)([np.array([7, 8]), [1, 2]])
+    >>> keras.ops.convert_to_numpy(y).tolist()
     [[7, 0, 0], [8, 8, 0]]
     """
 

@@ -37,25 +37,29 @@ class ResizingLayer(SizedLayer):
 
 @register
 class SequenceSlice(ResizingLayer):
-    """Takes `count[b]` steps from step `start[b]` of each sequence.
-
-    Gives `(values, lengths)`, the values with a Keras mask, or `(values, offsets)` if packed.
+    """Takes a range of steps from each sequence.
 
     Args:
-        size: Time steps of the output (by default the input's), or rows if packed.
-        axis: The time axis, 1 or 0.
+        size: The width of a padded result, or the rows of a packed one. By default a padded one is
+            as wide as `x`.
+        axis: The time axis of padded data, 1 or 0.
         packed: Whether the input is `[values, offsets, start, count]`.
 
     Call arguments:
-        inputs: `[x, start, count]` with the Keras mask of `x`, or `[x, lengths, start, count]`,
-            where a mask or offsets may stand for the lengths. `start` and `count` may each be
-            one integer for all.
+        inputs: `[x, start, count]`, where `x` has a Keras mask or is a pair; or `[x, lengths,
+            start, count]`, where a mask may stand for the lengths. `start` and `count` are each
+            (batch,), or one integer for all.
+
+    Returns:
+        `Packed` for packed data. Otherwise `Padded`, whose values have a Keras mask.
 
     Example:
 
-    >>> values, lengths = SequenceSlice(size=2)([np.array([[1, 2, 3], [4, 5, 6]]), 1, [2, 1]])
-    >>> show(values), show(lengths)
-    ([[2, 3], [5, 0]], [2, 1])
+    >>> import keras, numpy as np
+    >>> from keras_seqops import layers
+    >>> x = np.array([[1, 2, 3], [4, 5, 6]])
+    >>> keras.ops.convert_to_numpy(layers.SequenceSlice(size=2)([x, 1, [2, 1]]).values).tolist()
+    [[2, 3], [5, 0]]
     """
 
     @property
@@ -82,14 +86,29 @@ class SequenceSlice(ResizingLayer):
 
 @register
 class SequenceTruncate(ResizingLayer):
-    """Keeps the first or last `limit` steps of each sequence. A shorter one stays whole.
+    """Keeps the first or last steps of each sequence. A shorter one stays whole.
+
+    Args:
+        limit: The most steps to keep.
+        keep: `"first"` or `"last"`.
+        size: The width of a padded result, or the rows of a packed one. By default a padded one is
+            `limit` wide.
+        axis: The time axis of padded data, 1 or 0.
+        packed: Whether a list of two is `[values, offsets]`. A `Packed` needs no such flag.
 
     Call arguments:
-        inputs: Sequences.
+        inputs: `x` with its Keras mask, `[x, lengths]`, `[x, mask]`, or a `Padded` or `Packed`.
+
+    Returns:
+        `Packed` for packed data. Otherwise `Padded`, whose values have a Keras mask. For `x` alone,
+        just those values, so that it fits a `Sequential`.
 
     Example:
 
-    >>> show(SequenceTruncate(2, "last")(np.array([[1, 2, 3]])))
+    >>> import keras, numpy as np
+    >>> from keras_seqops import layers
+    >>> y = layers.SequenceTruncate(2, "last")(np.array([[1, 2, 3]]))
+    >>> keras.ops.convert_to_numpy(y).tolist()
     [[2, 3]]
     """
 
@@ -118,23 +137,27 @@ class SequenceTruncate(ResizingLayer):
 class SequenceConcat(ResizingLayer):
     """Joins sequence b of each input, in order, with no padding between them.
 
-    Gives `(values, lengths)`, the values with a Keras mask, or `(values, offsets)` if packed.
-
     Args:
-        size: Time steps of the output (by default those of all inputs), or rows if packed.
-        axis: The time axis, 1 or 0.
-        packed: Whether each input is `[values, offsets]`.
+        size: The width of a padded result, or the rows of a packed one. By default a padded one is
+            as wide as all inputs.
+        axis: The time axis of padded data, 1 or 0.
+        packed: Whether a list of two is `[values, offsets]`. A `Packed` needs no such flag.
 
     Call arguments:
-        inputs: A list, each entry `x` with its Keras mask, `[x, lengths]`, `[x, mask]` or
-            `[values, offsets]`.
+        inputs: A list. Each entry is `x` with its Keras mask, `[x, lengths]`, `[x, mask]`, or a
+            `Padded` or `Packed`.
+
+    Returns:
+        `Packed` for packed data. Otherwise `Padded`, whose values have a Keras mask.
 
     Example:
 
+    >>> import keras, numpy as np
+    >>> from keras_seqops import layers
     >>> question, answer = np.array([[1, 2, 9]]), np.array([[3]])
-    >>> values, lengths = SequenceConcat()([[question, [2]], answer])
-    >>> show(values), show(lengths)
-    ([[1, 2, 3, 0]], [3])
+    >>> values, lengths = layers.SequenceConcat()([[question, [2]], answer])
+    >>> keras.ops.convert_to_numpy(values).tolist()
+    [[1, 2, 3, 0]]
     """
 
     @property

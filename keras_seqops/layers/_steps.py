@@ -19,18 +19,24 @@ from keras_seqops.ops._steps import Padding
 
 @register
 class SequenceMask(SameStepsLayer):
-    """Sets the padding to `value`, and gives the output the Keras mask of the valid steps.
+    """Sets the padding to a value, and attaches the Keras mask of the real steps.
 
     Args:
-        value: What the padding becomes. The data's dtype must be able to hold it.
-        axis: The time axis, 1 or 0.
+        value: What the padding holds. The data's dtype must be able to hold it.
+        axis: The time axis of padded data. From 2 on, all axes before it are batch.
 
     Call arguments:
-        inputs: `x` with its Keras mask, `[x, lengths]` or `[x, mask]`.
+        inputs: `x` with its Keras mask, `[x, lengths]`, `[x, mask]`, or a `Padded`.
+
+    Returns:
+        A tensor like `x`.
 
     Example:
 
-    >>> show(SequenceMask(value=-1)([np.array([[1, 2, 3], [4, 5, 6]]), [2, 1]]))
+    >>> import keras, numpy as np
+    >>> from keras_seqops import layers
+    >>> y = layers.SequenceMask(value=-1)([np.array([[1, 2, 3], [4, 5, 6]]), [2, 1]])
+    >>> keras.ops.convert_to_numpy(y).tolist()
     [[1, 2, -1], [4, -1, -1]]
     """
 
@@ -48,18 +54,24 @@ class SequenceMask(SameStepsLayer):
 
 @register
 class SequenceFirst(RowEachLayer):
-    """Takes the first valid step of each sequence, or 0 for an empty one: (batch, ...).
+    """Takes the first step of each sequence.
 
     Args:
-        axis: The time axis, 1 or 0.
-        packed: Whether the input is `[values, offsets]`.
+        axis: The time axis of padded data. From 2 on, all axes before it are batch.
+        packed: Whether a list of two is `[values, offsets]`. A `Packed` needs no such flag.
 
     Call arguments:
-        inputs: `x` with its Keras mask, `[x, lengths]`, `[x, mask]` or `[values, offsets]`.
+        inputs: `x` with its Keras mask, `[x, lengths]`, `[x, mask]`, or a `Padded` or `Packed`.
+
+    Returns:
+        (batch, ...), with 0 for an empty sequence.
 
     Example:
 
-    >>> show(SequenceFirst()([np.array([[1, 2, 3]]), [[False, True, True]]]))
+    >>> import keras, numpy as np
+    >>> from keras_seqops import layers
+    >>> y = layers.SequenceFirst()([np.array([[1, 2, 3]]), [[False, True, True]]])
+    >>> keras.ops.convert_to_numpy(y).tolist()
     [2]
     """
 
@@ -73,18 +85,24 @@ class SequenceFirst(RowEachLayer):
 
 @register
 class SequenceLast(RowEachLayer):
-    """Takes the last valid step of each sequence, or 0 for an empty one: (batch, ...).
+    """Takes the last step of each sequence.
 
     Args:
-        axis: The time axis, 1 or 0.
-        packed: Whether the input is `[values, offsets]`.
+        axis: The time axis of padded data. From 2 on, all axes before it are batch.
+        packed: Whether a list of two is `[values, offsets]`. A `Packed` needs no such flag.
 
     Call arguments:
-        inputs: `x` with its Keras mask, `[x, lengths]`, `[x, mask]` or `[values, offsets]`.
+        inputs: `x` with its Keras mask, `[x, lengths]`, `[x, mask]`, or a `Padded` or `Packed`.
+
+    Returns:
+        (batch, ...), with 0 for an empty sequence.
 
     Example:
 
-    >>> show(SequenceLast()([np.array([[1, 2, 3], [4, 5, 6]]), [2, 3]]))
+    >>> import keras, numpy as np
+    >>> from keras_seqops import layers
+    >>> y = layers.SequenceLast()([np.array([[1, 2, 3], [4, 5, 6]]), [2, 3]])
+    >>> keras.ops.convert_to_numpy(y).tolist()
     [2, 6]
     """
 
@@ -98,18 +116,24 @@ class SequenceLast(RowEachLayer):
 
 @register
 class SequenceReverse(SameStepsLayer):
-    """Reverses the valid steps of each sequence. Padding stays where it is.
+    """Reverses each sequence within its own places. Padding stays where it is.
 
     Args:
-        axis: The time axis, 1 or 0.
-        packed: Whether the input is `[values, offsets]`.
+        axis: The time axis of padded data. From 2 on, all axes before it are batch.
+        packed: Whether a list of two is `[values, offsets]`. A `Packed` needs no such flag.
 
     Call arguments:
-        inputs: `x` with its Keras mask, `[x, lengths]`, `[x, mask]` or `[values, offsets]`.
+        inputs: `x` with its Keras mask, `[x, lengths]`, `[x, mask]`, or a `Padded` or `Packed`.
+
+    Returns:
+        A tensor like `x`, with the Keras mask of the real steps if it is padded.
 
     Example:
 
-    >>> show(SequenceReverse()([np.array([[1, 2, 9], [4, 5, 6]]), [2, 3]]))
+    >>> import keras, numpy as np
+    >>> from keras_seqops import layers
+    >>> y = layers.SequenceReverse()([np.array([[1, 2, 9], [4, 5, 6]]), [2, 3]])
+    >>> keras.ops.convert_to_numpy(y).tolist()
     [[2, 1, 9], [6, 5, 4]]
     """
 
@@ -123,14 +147,25 @@ class SequenceReverse(SameStepsLayer):
 
 @register
 class SequenceShift(SameStepsLayer):
-    """Moves each sequence `steps` later, within its own places.
+    """Moves each sequence within its own places, as for next-step labels.
+
+    Args:
+        steps: How far to move. 1 turns `a b c` into `value a b`, and -1 into `b c value`.
+        value: What the freed steps and the padding hold.
+        axis: The time axis of padded data. From 2 on, all axes before it are batch.
+        packed: Whether a list of two is `[values, offsets]`. A `Packed` needs no such flag.
 
     Call arguments:
-        inputs: Sequences.
+        inputs: `x` with its Keras mask, `[x, lengths]`, `[x, mask]`, or a `Padded` or `Packed`.
+
+    Returns:
+        A tensor like `x`, with the Keras mask of the real steps if it is padded.
 
     Example:
 
-    >>> show(SequenceShift()([np.array([[1, 2, 9]]), [2]]))
+    >>> import keras, numpy as np
+    >>> from keras_seqops import layers
+    >>> keras.ops.convert_to_numpy(layers.SequenceShift()([np.array([[1, 2, 9]]), [2]])).tolist()
     [[0, 1, 0]]
     """
 
@@ -154,18 +189,25 @@ class SequenceShift(SameStepsLayer):
 
 @register
 class SequenceAlign(SequenceLayer):
-    """Closes the gaps in each sequence and pads it on one side. The Keras mask moves with it.
+    """Closes the gaps in each sequence, and puts all its padding on one side.
 
     Args:
-        padding: `"post"` puts zeros after each sequence, `"pre"` before it.
-        axis: The time axis, 1 or 0.
+        padding: `"post"` puts the padding after each sequence, `"pre"` before it.
+        axis: The time axis of padded data, 1 or 0.
+        value: What the padding holds. The data's dtype must be able to hold it.
 
     Call arguments:
-        inputs: `x` with its Keras mask, `[x, lengths]` or `[x, mask]`.
+        inputs: `x` with its Keras mask, `[x, lengths]`, `[x, mask]`, or a `Padded`.
+
+    Returns:
+        A tensor like `x`, with its new Keras mask.
 
     Example:
 
-    >>> show(SequenceAlign("pre")([np.array([[1, 2, 9]]), [2]]))
+    >>> import keras, numpy as np
+    >>> from keras_seqops import layers
+    >>> y = layers.SequenceAlign("pre")([np.array([[1, 2, 9]]), [2]])
+    >>> keras.ops.convert_to_numpy(y).tolist()
     [[0, 1, 2]]
     """
 
@@ -193,17 +235,26 @@ class SequenceAlign(SequenceLayer):
 
 @register
 class SequenceLengths(OpLayer):
-    """Counts the valid steps of each sequence, as int32 (batch,).
+    """Counts the real steps of each sequence.
 
-    Call it before a layer that drops the Keras mask; `SequenceMask` restores the mask afterwards.
+    Another layer will take these lengths to mean that the padding is at the end.
+
+    Args:
+        **kwargs: Those of any layer, such as `name`.
 
     Call arguments:
-        inputs: `x` (batch, time, ...) with a Keras mask. Without one, every step counts.
+        inputs: `x` with its Keras mask, or a `Padded` or `Packed`. Without a mask, every step
+            counts.
+
+    Returns:
+        int32 (batch,).
 
     Example:
 
+    >>> import keras, numpy as np
+    >>> from keras_seqops import layers
     >>> x = keras.layers.Masking()(np.array([[[1.0], [2.0], [0.0]]]))
-    >>> show(SequenceLengths()(x))
+    >>> keras.ops.convert_to_numpy(layers.SequenceLengths()(x)).tolist()
     [2]
     """
 

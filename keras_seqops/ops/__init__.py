@@ -7,7 +7,8 @@ with at most one of:
 - `mask`, shaped like the first two axes of the data, for padding anywhere;
 - `offsets`, shape (batch + 1,), for packed data (rows, ...).
 
-With none of them every step is valid. `axis=0` means that padded data is (time, batch, ...).
+A `Padded` or `Packed` stands for data with its lengths or offsets. With none of these, every step
+is real. `axis=0` means that padded data is (time, batch, ...).
 """
 
 from keras_seqops._core.pairs import Packed, Padded

@@ -39,7 +39,9 @@ def sequence_attention(
         key: Like `query`, with its heads or a divisor of them. For cross-attention, a `Packed` or
             `Padded` with lengths of its own.
         value: Like `key`; its features may differ.
-        lengths, mask, offsets: Where the sequences of `query` are; at most one.
+        lengths: The steps of each sequence, (batch,), for data padded at the end.
+        mask: True on the real steps, (batch, time), for padding anywhere.
+        offsets: Where each packed sequence starts, and the last one ends: (batch + 1,).
         causal: Whether a step sees only itself and earlier ones.
         window: If given, a step sees only those less than `window` steps away.
         scale: What the scores are multiplied by; by default 1 over the root of the features.
@@ -54,11 +56,12 @@ def sequence_attention(
 
     Example:
 
-    >>> import numpy as np
+    >>> import keras, numpy as np
     >>> from keras_seqops import ops
     >>> x = np.zeros((3, 1, 4), "float32")
     >>> value = np.array([2, 4, 7], "float32").reshape(3, 1, 1)
-    >>> show(ops.sequence_attention(x, x, value, offsets=[0, 2, 3]))
+    >>> y = ops.sequence_attention(x, x, value, offsets=[0, 2, 3])
+    >>> keras.ops.convert_to_numpy(y).tolist()
     [[[3.0]], [[3.0]], [[7.0]]]
     """
     queries = read_sequences(query, lengths, mask, offsets, 1, "query")

@@ -12,13 +12,25 @@ from keras_seqops._layout import Tensor
 
 @op
 def diag(x: Any, k: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
-    """Builds a matrix from a vector, or extracts diagonal `k` of `axis1` and `axis2`, as last axis.
+    """Builds a matrix from a vector, or extracts a diagonal from a tensor of higher rank.
 
-    `k` counts up from the main diagonal. One that misses a non-empty matrix is an error.
+    Args:
+        x: A vector, or a tensor with two or more axes.
+        k: The diagonal, counted up from the main one. One that misses a non-empty matrix is an
+            error.
+        axis1: The axis of the rows, when extracting.
+        axis2: That of the columns.
 
-    >>> show(diag([1, 2], k=1))
+    Returns:
+        The matrix; or the other axes of `x`, and then the diagonal.
+
+    Example:
+
+    >>> import keras
+    >>> from keras_seqops import ops
+    >>> keras.ops.convert_to_numpy(ops.diag([1, 2], k=1)).tolist()
     [[0, 1, 0], [0, 0, 2], [0, 0, 0]]
-    >>> show(diag([[1, 2, 3], [4, 5, 6]], k=1))
+    >>> keras.ops.convert_to_numpy(ops.diag([[1, 2, 3], [4, 5, 6]], k=1)).tolist()
     [2, 6]
     """
     x, k = arguments.read_data("x", x), arguments.read_shift("k", k)
@@ -46,9 +58,20 @@ def diag(x: Any, k: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
 
 @op
 def diag_embed(x: Any, k: int = 0) -> Tensor:
-    """Puts the last axis of `x` on diagonal `k` of matrices: (..., n) to (..., n + |k|, n + |k|).
+    """Puts the last axis on a diagonal of new matrices.
 
-    >>> show(diag_embed([[1, 2], [3, 4]]))
+    Args:
+        x: (..., n).
+        k: The diagonal, counted up from the main one.
+
+    Returns:
+        (..., n + |k|, n + |k|).
+
+    Example:
+
+    >>> import keras
+    >>> from keras_seqops import ops
+    >>> keras.ops.convert_to_numpy(ops.diag_embed([[1, 2], [3, 4]])).tolist()
     [[[1, 0], [0, 2]], [[3, 0], [0, 4]]]
     """
     return _embed(arguments.read_data("x", x), arguments.read_shift("k", k))

@@ -27,12 +27,24 @@ def ravel_multi_index(
     mode: OutsideMode = "raise",
     order: Order = "C",
 ) -> Tensor:
-    """The flat index of each set of coordinates along `axis`, as in NumPy. Not a flatten.
+    """Turns coordinates into flat indices, as in NumPy. It is not a flatten.
 
-    The slowest-varying dimension of `shape` may be -1. A coordinate outside `shape` is wrapped or
-    clipped if `mode` says so; otherwise it raises, or gives -1 where it cannot be seen.
+    Args:
+        indices: Whole numbers, with one for each dimension of `shape` along `axis`.
+        shape: The grid. Its slowest-varying dimension may be -1.
+        axis: The axis of the coordinates.
+        mode: For coordinates outside `shape`: `"wrap"`, `"clip"`, or `"raise"`, which gives -1
+            where the values cannot be seen.
+        order: `"C"` (row-major) or `"F"`.
 
-    >>> show(ravel_multi_index([[1, 2], [3, 0]], (3, 4)))
+    Returns:
+        `indices` without `axis`, in int32 unless the grid needs int64.
+
+    Example:
+
+    >>> import keras
+    >>> from keras_seqops import ops
+    >>> keras.ops.convert_to_numpy(ops.ravel_multi_index([[1, 2], [3, 0]], (3, 4))).tolist()
     [7, 8]
     """
     return ravel(indices, shape, axis, mode, order)
@@ -42,12 +54,23 @@ def ravel_multi_index(
 def unravel_index(
     indices: Any, shape: Sequence[int], *, axis: int = 0, order: Order = "C"
 ) -> Tensor:
-    """The coordinates of each flat index, along a new `axis`, as in NumPy.
+    """Turns flat indices into coordinates, as in NumPy.
 
-    The slowest-varying dimension of `shape` may be -1. An index outside `shape` raises, or gives
-    -1 for every coordinate where it cannot be seen.
+    Args:
+        indices: Whole numbers. One outside `shape` raises, or gives -1 for every coordinate where
+            the values cannot be seen.
+        shape: The grid. Its slowest-varying dimension may be -1.
+        axis: Where the axis of the coordinates goes.
+        order: `"C"` (row-major) or `"F"`.
 
-    >>> show(unravel_index([7, 8], (3, 4)))
+    Returns:
+        `indices` with that axis added, in int32 unless the grid needs int64.
+
+    Example:
+
+    >>> import keras
+    >>> from keras_seqops import ops
+    >>> keras.ops.convert_to_numpy(ops.unravel_index([7, 8], (3, 4))).tolist()
     [[1, 2], [3, 0]]
     """
     return unravel(indices, shape, axis, order)

@@ -15,9 +15,20 @@ from keras_seqops._primitives.rows import PackedRows, PaddedRows, clamp, lengths
 
 @op
 def lengths_to_mask(lengths: Any, size: int | None = None) -> Tensor:
-    """A boolean mask (batch, size) of sequences padded at the end; `size` defaults to the longest.
+    """The mask of sequences that are padded at the end.
 
-    >>> show(lengths_to_mask([2, 0], 3))
+    Args:
+        lengths: The steps of each sequence, (batch,); or a `Padded`.
+        size: The width; by default that of a `Padded`, or else the longest length.
+
+    Returns:
+        Booleans (batch, size).
+
+    Example:
+
+    >>> import keras
+    >>> from keras_seqops import ops
+    >>> keras.ops.convert_to_numpy(ops.lengths_to_mask([2, 0], 3)).tolist()
     [[True, True, False], [False, False, False]]
     """
     outline = FromLengths.read(lengths, size)
@@ -28,9 +39,19 @@ def lengths_to_mask(lengths: Any, size: int | None = None) -> Tensor:
 
 @op
 def mask_to_lengths(mask: Any) -> Tensor:
-    """The number of valid steps in each row of `mask` (batch, time), wherever they lie.
+    """Counts the real steps of each sequence, wherever they lie.
 
-    >>> show(mask_to_lengths([[0, 1, 1], [1, 0, 0]]))
+    Args:
+        mask: True on the real steps, (batch, time).
+
+    Returns:
+        int32 (batch,).
+
+    Example:
+
+    >>> import keras
+    >>> from keras_seqops import ops
+    >>> keras.ops.convert_to_numpy(ops.mask_to_lengths([[0, 1, 1], [1, 0, 0]])).tolist()
     [2, 1]
     """
     outline = FromMask.read(mask)
@@ -41,9 +62,19 @@ def mask_to_lengths(mask: Any) -> Tensor:
 
 @op
 def lengths_to_offsets(lengths: Any) -> Tensor:
-    """The offsets of sequences of these lengths, packed.
+    """The offsets that sequences have when packed.
 
-    >>> show(lengths_to_offsets([2, 0, 3]))
+    Args:
+        lengths: The steps of each sequence, (batch,); or a `Padded`.
+
+    Returns:
+        int32 (batch + 1,).
+
+    Example:
+
+    >>> import keras
+    >>> from keras_seqops import ops
+    >>> keras.ops.convert_to_numpy(ops.lengths_to_offsets([2, 0, 3])).tolist()
     [0, 2, 2, 5]
     """
     lengths = arguments.read_vector("lengths", lengths)
@@ -62,7 +93,18 @@ def lengths_to_offsets(lengths: Any) -> Tensor:
 def offsets_to_lengths(offsets: Any) -> Tensor:
     """The length of each packed sequence.
 
-    >>> show(offsets_to_lengths([0, 2, 2, 5]))
+    Args:
+        offsets: Where each packed sequence starts, and the last one ends: (batch + 1,); or a
+            `Packed`.
+
+    Returns:
+        int32 (batch,).
+
+    Example:
+
+    >>> import keras
+    >>> from keras_seqops import ops
+    >>> keras.ops.convert_to_numpy(ops.offsets_to_lengths([0, 2, 2, 5])).tolist()
     [2, 0, 3]
     """
     outline = FromOffsets.read(offsets, None)
@@ -73,9 +115,21 @@ def offsets_to_lengths(offsets: Any) -> Tensor:
 
 @op
 def segment_ids(offsets: Any, size: int | None = None) -> Tensor:
-    """The sequence that each of `size` packed rows belongs to; -1 for padding rows.
+    """The sequence that each packed row belongs to.
 
-    >>> show(segment_ids([0, 2, 2, 3], 4))
+    Args:
+        offsets: Where each packed sequence starts, and the last one ends: (batch + 1,); or a
+            `Packed`.
+        size: The number of rows; by default those of a `Packed`, or else the last offset.
+
+    Returns:
+        int32 (size,), with -1 for spare rows.
+
+    Example:
+
+    >>> import keras
+    >>> from keras_seqops import ops
+    >>> keras.ops.convert_to_numpy(ops.segment_ids([0, 2, 2, 3], 4)).tolist()
     [0, 0, 2, -1]
     """
     outline = FromOffsets.read(offsets, size)
@@ -87,10 +141,26 @@ def segment_ids(offsets: Any, size: int | None = None) -> Tensor:
 
 @op
 def position_ids(offsets: Any = None, size: int | None = None, *, mask: Any = None) -> Tensor:
-    """The step that each of `size` packed rows is in its sequence; 0 for padding rows.
+    """The number of each step within its sequence.
 
-    >>> show(position_ids([0, 2, 3, 5]))
+    Args:
+        offsets: Where each packed sequence starts, and the last one ends: (batch + 1,); or a
+            `Packed`.
+        size: The number of rows; by default those of a `Packed`, or else the last offset. With
+            `mask`, the width.
+        mask: For padded data, in place of `offsets`: true on the real steps, (batch, time).
+
+    Returns:
+        int32 (size,), or (batch, time) for a mask. Padding gives 0.
+
+    Example:
+
+    >>> import keras
+    >>> from keras_seqops import ops
+    >>> keras.ops.convert_to_numpy(ops.position_ids([0, 2, 3, 5])).tolist()
     [0, 1, 0, 0, 1]
+    >>> keras.ops.convert_to_numpy(ops.position_ids(mask=[[0, 1, 1]])).tolist()
+    [[0, 0, 1]]
     """
     if (offsets is None) == (mask is None):
         raise ValueError("`position_ids` needs either `offsets` or `mask`.")

@@ -23,12 +23,26 @@ def pack(
 ) -> Packed:
     """Drops the padding and puts the sequences end to end.
 
-    `size` is the number of rows; those past the last sequence are zeros. Without it the result is
-    exact, or has batch * time rows under a compiler that needs static shapes.
+    Args:
+        x: Padded data (batch, time, ...), or a `Padded`.
+        lengths: The steps of each sequence, (batch,), for data padded at the end.
+        mask: True on the real steps, (batch, time), for padding anywhere.
+        size: The rows of the result; those past the last sequence are zeros. Without it they are
+            exact, or batch * time under a compiler that needs static shapes.
+        axis: The time axis of padded data, 1 or 0.
 
-    >>> values, offsets = pack([[1, 2, 9], [3, 9, 9]], [2, 1])
-    >>> show(values), show(offsets)
-    ([1, 2, 3], [0, 2, 3])
+    Returns:
+        `Packed(values, offsets)`.
+
+    Example:
+
+    >>> import keras
+    >>> from keras_seqops import ops
+    >>> values, offsets = ops.pack([[1, 2, 9], [3, 9, 9]], [2, 1])
+    >>> keras.ops.convert_to_numpy(values).tolist()
+    [1, 2, 3]
+    >>> keras.ops.convert_to_numpy(offsets).tolist()
+    [0, 2, 3]
     """
     size = arguments.read_size(size)
     given = read_sequences(x, lengths, mask, None, axis)
@@ -47,13 +61,27 @@ def unpack(
     axis: int = 1,
     mask: Any = None,
 ) -> Padded | tuple[Tensor, Tensor]:
-    """Pads packed sequences at the end with `value`, to `size` steps or to the longest.
+    """Pads packed sequences.
 
-    A compiler that needs static shapes needs `size`.
+    Args:
+        values: (rows, ...), or a `Packed`.
+        offsets: Where each packed sequence starts, and the last one ends: (batch + 1,).
+        size: The width of the result; by default that of the longest, or of `mask`. A compiler that
+            needs static shapes needs one of the two.
+        value: What the padding holds. The data's dtype must be able to hold it.
+        axis: The time axis of the result, 1 or 0.
+        mask: The places of the steps, (batch, time), to undo `pack(mask=)`.
 
-    >>> values, lengths = unpack([1, 2, 3], [0, 2, 3], size=3, value=-1)
-    >>> show(values), show(lengths)
-    ([[1, 2, -1], [3, -1, -1]], [2, 1])
+    Returns:
+        `Padded(values, lengths)`, padded at the end; with `mask`, `(values, mask)`.
+
+    Example:
+
+    >>> import keras
+    >>> from keras_seqops import ops
+    >>> values, lengths = ops.unpack([1, 2, 3], [0, 2, 3], size=3, value=-1)
+    >>> keras.ops.convert_to_numpy(values).tolist()
+    [[1, 2, -1], [3, -1, -1]]
     """
     if offsets is None:
         raise TypeError("`offsets` must have shape (batch + 1,); received None.")
@@ -77,9 +105,26 @@ def unpack(
 def pack_runs(x: Any, ids: Any, *, size: int | None = None, count: int | None = None) -> Packed:
     """Packs each run of one nonzero id within a row as a sequence.
 
-    >>> values, offsets = pack_runs([[5, 6, 7, 9], [8, 9, 9, 9]], [[1, 1, 2, 0], [2, 0, 0, 0]])
-    >>> show(values), show(offsets)
-    ([5, 6, 7, 8], [0, 2, 3, 4])
+    That reads several documents in a row, or word pieces by their word.
+
+    Args:
+        x: (batch, time, ...).
+        ids: (batch, time), with 0 in the padding.
+        size: The rows of the result; those past the last sequence are zeros. Without it they are
+            exact, or batch * time under a compiler that needs static shapes.
+        count: The number of sequences; the spare ones are empty. Without it that is exact, which a
+            compiler that needs static shapes refuses.
+
+    Returns:
+        `Packed(values, offsets)`.
+
+    Example:
+
+    >>> import keras
+    >>> from keras_seqops import ops
+    >>> x, ids = [[5, 6, 7, 9], [8, 9, 9, 9]], [[1, 1, 2, 0], [2, 0, 0, 0]]
+    >>> keras.ops.convert_to_numpy(ops.pack_runs(x, ids).offsets).tolist()
+    [0, 2, 3, 4]
     """
     size, count = arguments.read_size(size), arguments.read_size(count, "count")
     given = read_sequences(x, None, None, None, 1)

@@ -35,12 +35,30 @@ def sequence_pool(
     axis: int = 1,
     weights: Any = None,
 ) -> Tensor:
-    """Reduces the valid steps of each sequence to shape (batch, ...); 0 for an empty one.
+    """Reduces the steps of each sequence to one.
 
-    `mode` is `"sum"`, `"mean"`, `"sqrt"` (the sum over the root of the length), `"max"` or `"min"`.
     Half types accumulate in float32. On a tie the first step gets the gradient.
 
-    >>> show(sequence_pool([[-1.0, -2.0, 9.0], [9.0, 9.0, 9.0]], [2, 0], mode="max"))
+    Args:
+        x: Padded data (batch, time, ...), packed data (rows, ...), or a `Padded` or `Packed`.
+        lengths: The steps of each sequence, (batch,), for data padded at the end.
+        mask: True on the real steps, (batch, time), for padding anywhere.
+        offsets: Where each packed sequence starts, and the last one ends: (batch + 1,).
+        mode: `"sum"`, `"mean"`, `"sqrt"` (the sum over the root of the length), `"max"`, `"min"`,
+            `"var"`, `"std"` (both over n) or `"logsumexp"`.
+        axis: The time axis of padded data. From 2 on, all axes before it are batch.
+        weights: One number for each step, for sum, mean, var and std. The last three divide by the
+            total of the weights, and give 0 if that is 0.
+
+    Returns:
+        (batch, ...), with 0 for an empty sequence.
+
+    Example:
+
+    >>> import keras
+    >>> from keras_seqops import ops
+    >>> y = ops.sequence_pool([[-1.0, -2.0, 9.0], [9.0, 9.0, 9.0]], [2, 0], mode="max")
+    >>> keras.ops.convert_to_numpy(y).tolist()
     [-1.0, 0.0]
     """
     arguments.read_choice("mode", mode, PoolMode)
@@ -72,11 +90,26 @@ def sequence_softmax(
     axis: int = 1,
     log: bool = False,
 ) -> Tensor:
-    """Softmax over the valid steps of each sequence, for each feature. Padding gives 0.
+    """Softmax over the steps of each sequence, for each feature.
 
-    Stable at any logit: an infinite one counts as the largest finite value.
+    It is stable at any logit: an infinite one counts as the largest finite value.
 
-    >>> show(sequence_softmax([[1000.0, 1000.0, 9.0]], [2]))
+    Args:
+        x: Padded data (batch, time, ...), packed data (rows, ...), or a `Padded` or `Packed`.
+        lengths: The steps of each sequence, (batch,), for data padded at the end.
+        mask: True on the real steps, (batch, time), for padding anywhere.
+        offsets: Where each packed sequence starts, and the last one ends: (batch + 1,).
+        axis: The time axis of padded data. From 2 on, all axes before it are batch.
+        log: Whether to give the logarithm.
+
+    Returns:
+        A tensor like `x`, with 0 in the padding.
+
+    Example:
+
+    >>> import keras
+    >>> from keras_seqops import ops
+    >>> keras.ops.convert_to_numpy(ops.sequence_softmax([[1000.0, 1000.0, 9.0]], [2])).tolist()
     [[0.5, 0.5, 0.0]]
     """
     log = arguments.read_flag("log", log)
@@ -95,15 +128,26 @@ def sequence_expand(
     size: int | None = None,
     axis: int = 1,
 ) -> Tensor:
-    """Puts `x[b]` at each step of sequence b, and zeros in the padding.
+    """Repeats one row for each sequence at all its steps.
 
-    The result is packed if `offsets` are given. Without `size` it is as wide as `mask`, or else
-    exact, which a compiler that needs static shapes refuses.
+    Args:
+        x: (batch, ...).
+        lengths: The steps of each sequence, (batch,); or a `Padded` or `Packed` to be like.
+        mask: True where the steps are to be, (batch, time).
+        offsets: Where each packed sequence starts, and the last one ends: (batch + 1,).
+        size: The width of the result, or its rows. Without it the result is as wide as `mask`, or
+            else exact, which a compiler that needs static shapes refuses.
+        axis: The time axis of a padded result, 1 or 0.
 
-    >>> show(sequence_expand([7, 8], [1, 3]))
+    Returns:
+        Packed values if there are `offsets`, or else padded ones. Padding holds 0.
+
+    Example:
+
+    >>> import keras
+    >>> from keras_seqops import ops
+    >>> keras.ops.convert_to_numpy(ops.sequence_expand([7, 8], [1, 3])).tolist()
     [[7, 0, 0], [8, 8, 8]]
-    >>> show(sequence_expand([7, 8], offsets=[0, 1, 4]))
-    [7, 8, 8, 8]
     """
     require_at_most_one(lengths, mask, offsets)
     axis = arguments.read_time_axis(axis)

@@ -40,14 +40,29 @@ def sequence_slice(
     size: int | None = None,
     axis: int = 1,
 ) -> Padded | Packed:
-    """Takes `count[b]` steps from step `start[b]` of each sequence. Each may be one integer.
+    """Takes a range of steps from each sequence.
 
-    Packed data gives `Packed`. Padded data gives `Padded`, with zeros at the end, as wide as `x`
-    unless `size` is given.
+    Args:
+        x: Padded data (batch, time, ...), packed data (rows, ...), or a `Padded` or `Packed`.
+        lengths: The steps of each sequence, (batch,), for data padded at the end.
+        start: The first step to take: (batch,), or one integer for all.
+        count: How many to take, likewise. The range must lie within its sequence.
+        mask: True on the real steps, (batch, time), for padding anywhere.
+        offsets: Where each packed sequence starts, and the last one ends: (batch + 1,).
+        size: The width of a padded result, or the rows of a packed one.
+        axis: The time axis of padded data, 1 or 0.
 
-    >>> values, offsets = sequence_slice([1, 2, 3, 4, 5], offsets=[0, 3, 5], start=1, count=[2, 0])
-    >>> show(values), show(offsets)
-    ([2, 3], [0, 2, 2])
+    Returns:
+        `Packed` for packed data. Otherwise `Padded`, with zeros at the end, by default as wide as
+        `x`.
+
+    Example:
+
+    >>> import keras
+    >>> from keras_seqops import ops
+    >>> y = ops.sequence_slice([[1, 2, 3], [4, 5, 9]], [3, 2], start=1, count=[2, 1])
+    >>> keras.ops.convert_to_numpy(y.values).tolist()
+    [[2, 3, 0], [5, 0, 0]]
     """
     size = arguments.read_size(size)
     given = read_sequences(x, lengths, mask, offsets, axis)
@@ -77,11 +92,29 @@ def sequence_truncate(
     size: int | None = None,
     axis: int = 1,
 ) -> Padded | Packed:
-    """Keeps the first or last `limit` steps of each sequence. A shorter one stays whole.
+    """Keeps the first or last steps of each sequence. A shorter one stays whole.
 
-    >>> values, lengths = sequence_truncate([[1, 2, 3], [4, 9, 9]], [3, 1], limit=2, keep="last")
-    >>> show(values), show(lengths)
-    ([[2, 3], [4, 0]], [2, 1])
+    Args:
+        x: Padded data (batch, time, ...), packed data (rows, ...), or a `Padded` or `Packed`.
+        lengths: The steps of each sequence, (batch,), for data padded at the end.
+        limit: The most steps to keep.
+        keep: `"first"` or `"last"`.
+        mask: True on the real steps, (batch, time), for padding anywhere.
+        offsets: Where each packed sequence starts, and the last one ends: (batch + 1,).
+        size: The width of a padded result, or the rows of a packed one.
+        axis: The time axis of padded data, 1 or 0.
+
+    Returns:
+        `Packed` for packed data. Otherwise `Padded`, with zeros at the end, by default `limit`
+        wide.
+
+    Example:
+
+    >>> import keras
+    >>> from keras_seqops import ops
+    >>> y = ops.sequence_truncate([[1, 2, 3], [4, 9, 9]], [3, 1], limit=2, keep="last")
+    >>> keras.ops.convert_to_numpy(y.values).tolist()
+    [[2, 3], [4, 0]]
     """
     size, limit = arguments.read_size(size), read_limit(limit)
     arguments.read_choice("keep", keep, Keep)
@@ -113,14 +146,27 @@ def sequence_concat(
     size: int | None = None,
     axis: int = 1,
 ) -> Padded | Packed:
-    """Joins sequence b of each of `xs`, in order, with no padding between them.
+    """Joins sequence b of each input, in order, with no padding between them.
 
-    `lengths`, `mask` or `offsets` is a list with an entry for each of `xs`. Packed data gives
-    `Packed`. Padded data gives `Padded`, as wide as `xs` together unless `size` is given.
+    Args:
+        xs: A list of padded data, of packed data, or of `Padded` or `Packed`.
+        lengths: A list with the lengths of each of `xs`; None for one without padding.
+        mask: Likewise, with masks.
+        offsets: Likewise, with offsets.
+        size: The width of a padded result, or the rows of a packed one.
+        axis: The time axis of padded data, 1 or 0.
 
-    >>> values, lengths = sequence_concat([[[1, 9], [2, 3]], [[4], [5]]], [[1, 2], [1, 0]])
-    >>> show(values), show(lengths)
-    ([[1, 4, 0], [2, 3, 0]], [2, 2])
+    Returns:
+        `Packed` for packed data. Otherwise `Padded`, with zeros at the end, by default as wide as
+        all `xs`.
+
+    Example:
+
+    >>> import keras
+    >>> from keras_seqops import ops
+    >>> y = ops.sequence_concat([[[1, 9], [2, 3]], [[4], [5]]], [[1, 2], [1, 0]])
+    >>> keras.ops.convert_to_numpy(y.values).tolist()
+    [[1, 4, 0], [2, 3, 0]]
     """
     size = arguments.read_size(size)
     parts = _read_parts(xs, lengths, mask, offsets, axis)

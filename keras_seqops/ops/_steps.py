@@ -19,9 +19,24 @@ Padding = Literal["post", "pre"]
 def sequence_mask(
     x: Any, lengths: Any = None, *, mask: Any = None, value: Any = 0, axis: int = 1
 ) -> Tensor:
-    """Sets the padding of `x` to `value`, which the dtype of `x` must be able to hold.
+    """Sets the padding to a value.
 
-    >>> show(sequence_mask([[1, 2, 3], [4, 5, 6]], [2, 1], value=-1))
+    Args:
+        x: Padded data (batch, time, ...), or a `Padded`.
+        lengths: The steps of each sequence, (batch,), for data padded at the end.
+        mask: True on the real steps, (batch, time), for padding anywhere.
+        value: What the padding holds. The data's dtype must be able to hold it.
+        axis: The time axis of padded data. From 2 on, all axes before it are batch.
+
+    Returns:
+        A tensor like `x`.
+
+    Example:
+
+    >>> import keras
+    >>> from keras_seqops import ops
+    >>> y = ops.sequence_mask([[1, 2, 3], [4, 5, 6]], [2, 1], value=-1)
+    >>> keras.ops.convert_to_numpy(y).tolist()
     [[1, 2, -1], [4, -1, -1]]
     """
     x = arguments.read_data("x", x)
@@ -40,9 +55,24 @@ def sequence_mask(
 def sequence_first(
     x: Any, lengths: Any = None, *, mask: Any = None, offsets: Any = None, axis: int = 1
 ) -> Tensor:
-    """The first valid step of each sequence, shape (batch, ...); 0 for an empty one.
+    """Takes the first step of each sequence.
 
-    >>> show(sequence_first([[1, 2, 3], [4, 5, 6]], mask=[[0, 1, 1], [0, 0, 0]]))
+    Args:
+        x: Padded data (batch, time, ...), packed data (rows, ...), or a `Padded` or `Packed`.
+        lengths: The steps of each sequence, (batch,), for data padded at the end.
+        mask: True on the real steps, (batch, time), for padding anywhere.
+        offsets: Where each packed sequence starts, and the last one ends: (batch + 1,).
+        axis: The time axis of padded data. From 2 on, all axes before it are batch.
+
+    Returns:
+        (batch, ...), with 0 for an empty sequence.
+
+    Example:
+
+    >>> import keras
+    >>> from keras_seqops import ops
+    >>> y = ops.sequence_first([[1, 2, 3], [4, 5, 6]], mask=[[0, 1, 1], [0, 0, 0]])
+    >>> keras.ops.convert_to_numpy(y).tolist()
     [2, 0]
     """
     given = read_sequences(x, lengths, mask, offsets, axis, any_axis=True)
@@ -53,12 +83,26 @@ def sequence_first(
 def sequence_last(
     x: Any, lengths: Any = None, *, mask: Any = None, offsets: Any = None, axis: int = 1
 ) -> Tensor:
-    """The last valid step of each sequence, shape (batch, ...); 0 for an empty one.
+    """Takes the last step of each sequence.
 
-    >>> show(sequence_last([[1, 2, 3], [4, 5, 6]], [2, 3]))
+    Args:
+        x: Padded data (batch, time, ...), packed data (rows, ...), or a `Padded` or `Packed`.
+        lengths: The steps of each sequence, (batch,), for data padded at the end.
+        mask: True on the real steps, (batch, time), for padding anywhere.
+        offsets: Where each packed sequence starts, and the last one ends: (batch + 1,).
+        axis: The time axis of padded data. From 2 on, all axes before it are batch.
+
+    Returns:
+        (batch, ...), with 0 for an empty sequence.
+
+    Example:
+
+    >>> import keras
+    >>> from keras_seqops import ops
+    >>> keras.ops.convert_to_numpy(ops.sequence_last([[1, 2, 3], [4, 5, 6]], [2, 3])).tolist()
     [2, 6]
-    >>> show(sequence_last([1, 2, 3, 4, 5], offsets=[0, 2, 2, 5]))
-    [2, 0, 5]
+    >>> keras.ops.convert_to_numpy(ops.sequence_last([1, 2, 3], offsets=[0, 2, 2, 3])).tolist()
+    [2, 0, 3]
     """
     given = read_sequences(x, lengths, mask, offsets, axis, any_axis=True)
     return row_each_spec(given) if is_symbolic(x) else given.apply(_last)
@@ -68,9 +112,23 @@ def sequence_last(
 def sequence_reverse(
     x: Any, lengths: Any = None, *, mask: Any = None, offsets: Any = None, axis: int = 1
 ) -> Tensor:
-    """Reverses the valid steps of each sequence. Padding stays where it is.
+    """Reverses each sequence within its own places.
 
-    >>> show(sequence_reverse([[1, 2, 9], [4, 5, 6]], [2, 3]))
+    Args:
+        x: Padded data (batch, time, ...), packed data (rows, ...), or a `Padded` or `Packed`.
+        lengths: The steps of each sequence, (batch,), for data padded at the end.
+        mask: True on the real steps, (batch, time), for padding anywhere.
+        offsets: Where each packed sequence starts, and the last one ends: (batch + 1,).
+        axis: The time axis of padded data. From 2 on, all axes before it are batch.
+
+    Returns:
+        A tensor like `x`. Padding stays where it is.
+
+    Example:
+
+    >>> import keras
+    >>> from keras_seqops import ops
+    >>> keras.ops.convert_to_numpy(ops.sequence_reverse([[1, 2, 9], [4, 5, 6]], [2, 3])).tolist()
     [[2, 1, 9], [6, 5, 4]]
     """
     given = read_sequences(x, lengths, mask, offsets, axis, any_axis=True)
@@ -88,9 +146,26 @@ def sequence_shift(
     offsets: Any = None,
     axis: int = 1,
 ) -> Tensor:
-    """Moves each sequence `steps` later, within its own places.
+    """Moves each sequence within its own places, as for next-step labels.
 
-    >>> show(sequence_shift([1, 2, 3, 4, 5], offsets=[0, 3, 5], steps=-1, value=-100))
+    Args:
+        x: Padded data (batch, time, ...), packed data (rows, ...), or a `Padded` or `Packed`.
+        lengths: The steps of each sequence, (batch,), for data padded at the end.
+        steps: How far to move. 1 turns `a b c` into `value a b`, and -1 into `b c value`.
+        value: What the freed steps and the padding hold.
+        mask: True on the real steps, (batch, time), for padding anywhere.
+        offsets: Where each packed sequence starts, and the last one ends: (batch + 1,).
+        axis: The time axis of padded data. From 2 on, all axes before it are batch.
+
+    Returns:
+        A tensor like `x`. No step crosses into another sequence.
+
+    Example:
+
+    >>> import keras
+    >>> from keras_seqops import ops
+    >>> y = ops.sequence_shift([1, 2, 3, 4, 5], offsets=[0, 3, 5], steps=-1, value=-100)
+    >>> keras.ops.convert_to_numpy(y).tolist()
     [2, 3, -100, 5, -100]
     """
     steps = arguments.read_shift("steps", steps)
@@ -109,13 +184,26 @@ def sequence_align(
     axis: int = 1,
     value: Any = 0,
 ) -> tuple[Tensor, Tensor]:
-    """Closes the gaps in each sequence and puts zeros after (`"post"`) or before (`"pre"`) it.
+    """Closes the gaps in each sequence, and puts all its padding on one side.
 
-    Returns the values and their mask.
+    Args:
+        x: Padded data (batch, time, ...), or a `Padded`.
+        lengths: The steps of each sequence, (batch,), for data padded at the end.
+        mask: True on the real steps, (batch, time), for padding anywhere.
+        padding: `"post"` puts the padding after each sequence, `"pre"` before it.
+        axis: The time axis of padded data, 1 or 0.
+        value: What the padding holds. The data's dtype must be able to hold it.
 
-    >>> values, mask = sequence_align([[1, 9, 2]], mask=[[1, 0, 1]], padding="pre")
-    >>> show(values), show(mask)
-    ([[0, 1, 2]], [[False, True, True]])
+    Returns:
+        The values, like `x`, and their boolean mask.
+
+    Example:
+
+    >>> import keras
+    >>> from keras_seqops import ops
+    >>> values, mask = ops.sequence_align([[1, 9, 2]], mask=[[1, 0, 1]], padding="pre")
+    >>> keras.ops.convert_to_numpy(values).tolist()
+    [[0, 1, 2]]
     """
     to_end = arguments.read_choice("padding", padding, Padding) == "pre"
     given = read_sequences(x, lengths, mask, None, axis)

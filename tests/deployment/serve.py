@@ -29,7 +29,8 @@ def onnx(path, inputs):
 def litert(path, inputs):
     from ai_edge_litert.interpreter import Interpreter  # which has no Flex delegate
 
-    return in_order(Interpreter(path).get_signature_runner("serving_default")(**inputs))
+    function = Interpreter(path).get_signature_runner("serving_default")
+    return in_order(function(**{name: inputs[name] for name in function.get_input_details()}))
 
 
 def in_order(results):

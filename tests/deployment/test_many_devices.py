@@ -89,7 +89,7 @@ def test_two_replicas_match_one(tmp_path):
     keras.utils.set_random_seed(0)
     model = many_devices.build_model()
     before = model.get_weights()
-    many_devices.fit(model, many_devices.make_data())
+    many_devices.fit(model, many_devices.make_batches())
     theirs = keras.saving.load_model(tmp_path / "two.keras").get_weights()
     assert np.abs(model.get_weights()[0] - before[0]).max() > 1e-2
     for one, two in zip(model.get_weights(), theirs, strict=True):

@@ -22,6 +22,7 @@ from tests.frameworks import (
 )
 
 SEQUENCE_LAYERS = {"".join(word.title() for word in op.split("_")): op for op in cases.LAYOUTS}
+LAYERS = [name for name in layers.__all__ if name != "PerSequence"]  # see tests/models
 WITHOUT_MASK = ("sequence_first", "sequence_last", "sequence_pool", "pack")
 
 
@@ -185,7 +186,7 @@ def check(use, outputs):
 
 
 def test_every_layer_is_covered():
-    assert {name for name, _ in FORMS} == set(layers.__all__)
+    assert {name for name, _ in FORMS} == set(LAYERS)
 
 
 @pytest.mark.parametrize(("name", "form"), FORMS)
@@ -238,7 +239,7 @@ def test_gradient(name):
     assert_same(vjp(function, x, tensor(cotangent))[1], expected, 1e-5)
 
 
-@pytest.mark.parametrize("name", layers.__all__)
+@pytest.mark.parametrize("name", LAYERS)
 def test_config_and_registration(name):
     use = make(*next(pair for pair in FORMS if pair[0] == name))
     layer = use.layer(name="mine")

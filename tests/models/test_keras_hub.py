@@ -1,15 +1,17 @@
-"""keras-hub's backbones attach no mask, and count positions from the start of the padding."""
+"""keras-hub's backbones attach no mask, and count positions from the start of the padding.
 
+`make test-hub` runs these, in an environment that keras-hub imports in.
+"""
+
+import keras
 import numpy as np
 import pytest
 
-from keras_seqops import audit
-from tests.frameworks import once_per_backend
+from keras_seqops import audit, layers
 from tests.models.alone import assert_row, flat, pad, randomize, real_steps, tokens
 from tests.models.test_architectures import converted, whole
 
 keras_hub = pytest.importorskip("keras_hub")
-pytestmark = once_per_backend
 
 SIZES = {"num_layers": 2, "num_heads": 2, "hidden_dim": 4, "intermediate_dim": 6}
 
@@ -44,3 +46,31 @@ def test_a_sequence_beyond_the_table_of_positions_is_refused():
         converted(model, mask="padding_mask")(
             inputs_of(model, np.ones((1, 5), "int32"), np.ones((1, 5)))
         )
+
+
+@pytest.mark.slow
+def test_the_embeddings_of_minilm(capsys):
+    from examples import sentence_embeddings
+
+    sentence_embeddings.main(count=32)
+    rows = [line.split() for line in capsys.readouterr().out.splitlines() if line[:6] == "padded"]
+    assert len(rows) == 2
+    assert all(float(ours) < 1e-4 < float(stock) for *_, ours, stock in rows)
+
+
+@pytest.mark.slow
+def test_the_last_token_of_distilgpt2_under_left_padding():
+    from examples.sentence_embeddings import tokenized
+
+    name = "distilbert/distilgpt2"
+    backbone = keras_hub.models.Backbone.from_preset(f"hf://{name}")
+    given = backbone.input
+    model = keras.Model(given, layers.SequenceLast()([backbone(given), given["padding_mask"]]))
+    sequences = [np.int32(ids) for ids in tokenized(name, 3)]
+    mask = real_steps([len(ids) for ids in sequences], 131, "pre")
+    x = inputs_of(model, pad(sequences, mask, 50256), mask)
+    found = converted(model, mask="padding_mask").predict_on_batch(x)
+    for y, ids in zip(found, sequences, strict=True):
+        alone = backbone.predict_on_batch(inputs_of(model, ids[None], np.ones((1, len(ids)))))
+        assert_row(y, alone[0, -1], mask[0], tolerance=1e-4)
+    assert abs(model.predict_on_batch(x) - found).max() > 1

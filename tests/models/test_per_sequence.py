@@ -14,6 +14,7 @@ from tests.frameworks import (
     needs_autodiff,
     numpy,
     once_per_backend,
+    only,
     show,
     tensor,
     vjp,
@@ -234,3 +235,37 @@ class Running(kl.Layer):
 def test_any_other_layer_is_refused_by_name(make):
     with pytest.raises(ValueError, match="culprit"):
         layers.PerSequence(make(name="culprit"))(keras.Input((5, 2), batch_size=2))
+
+
+@only("torch")
+def test_long_sequences_which_convolutions_leave_transposed():
+    windows = [kl.Conv1D(64, 4, 2, "same"), kl.MaxPooling1D(3, 2, "same"), kl.Conv1D(64, 3)]
+    model = keras.Sequential([keras.Input((None, 2)), *windows, kl.GlobalAveragePooling1D()])
+    lengths, wrapper = [901, 0, 5, 702], layers.PerSequence(randomize(model))
+    sequences, mask, ones = (
+        floats(lengths, 2),
+        real_steps(lengths, 903),
+        np.ones((4, 64), "float32"),
+    )
+    y, gradient = vjp(lambda x: wrapper([x, mask]), *tensor([pad(sequences, mask, np.nan), ones]))
+    for i in 0, 3:
+        expected = vjp(model, *tensor([sequences[i][None], ones[:1]]))
+        assert_row(numpy(y)[i], numpy(expected[0])[0], mask[i])
+        assert_row(numpy(gradient)[i], numpy(expected[1])[0], mask[i])
+    assert not numpy(y)[1:3].any()
+
+
+@once_per_backend
+def test_shapes_and_saving_with_arguments_and_pairs(tmp_path):
+    x, n, state = keras.Input((7, 2)), keras.Input((), dtype="int32"), keras.Input((3,))
+    shorter = layers.PerSequence(kl.Conv1D(2, 3, 2))([x, n])
+    rows = layers.PerSequence(kl.MultiHeadAttention(1, 2))(ops.pack(shorter), use_causal_mask=True)
+    last = layers.PerSequence(kl.GRU(3), packed=True)(list(rows), initial_state=state)
+    model = randomize(keras.Model([x, n, state], [shorter.values, last]))
+    assert model.output_shape == [(None, 3, 2), (None, 3)]
+    model.save(tmp_path / "model.keras")
+    given = [floats([2], 7, 2)[0], np.int32([7, 2]), floats([2], 3)[0]]
+    found = keras.saving.load_model(tmp_path / "model.keras").predict_on_batch(given)
+    for a, b in zip(found, model.predict_on_batch(given), strict=True):
+        np.testing.assert_allclose(a, b, atol=1e-6)
+    np.testing.assert_array_equal(found[1][1], given[2][1])  # too short, and so empty

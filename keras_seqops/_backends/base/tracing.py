@@ -36,6 +36,10 @@ class Tracing:
         """Whether `keras.ops.dot_product_attention` may have a kernel of its own for `x`."""
         return False
 
+    def lies_by_column(self, x: Tensor) -> bool:
+        """Whether `x` is a transposed view of a matrix in host memory."""
+        return False
+
     def outside_traces(self) -> contextlib.AbstractContextManager[Any]:
         """A block whose constants have values, even while a program is being traced."""
         return contextlib.nullcontext()

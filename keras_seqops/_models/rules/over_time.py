@@ -13,6 +13,7 @@ from keras_seqops._models.planner import Planner
 from keras_seqops._models.program import Unknown
 from keras_seqops._models.rules.stepwise import as_axes, stepwise
 from keras_seqops._models.table import rule
+from keras_seqops._primitives import by_column
 
 _MODES = {
     "Sum": "sum", "Mean": "mean", "Max": "max", "Amax": "max", "Min": "min", "Amin": "min",
@@ -61,7 +62,11 @@ def _pool(plan: Planner, call: Call, mode: Any, axes: set[int], keeps: bool) -> 
         x = arrays.cast(x, dtype)
         if others:
             x = getattr(keras.ops, mode)(x, axis=others, keepdims=True)
-        rows = ops.sequence_pool(to_rows(x, axis), offsets=run[timeline].layout.tensor, mode=mode)
+        rows, layout = to_rows(x, axis), run[timeline].layout
+        if mode == "mean":
+            rows = by_column.mean(rows, layout)
+        else:
+            rows = ops.sequence_pool(rows, offsets=layout.tensor, mode=mode)
         result = arrays.expand_dims(rows, axis)
         for gone in () if keeps else sorted(axes, reverse=True):
             result = arrays.squeeze(result, gone)

@@ -16,7 +16,7 @@ from keras_seqops._models.program import Unknown
 from keras_seqops._models.rules.stepwise import require_stepwise_activation
 from keras_seqops._models.table import rule
 from keras_seqops._models.timelines import Resize
-from keras_seqops._primitives.move import move
+from keras_seqops._primitives.by_column import moved
 from keras_seqops._primitives.rows import clamp
 
 
@@ -118,10 +118,10 @@ def _on_gapped_row(
         gapped, offsets = _gapped_layout(source, row)
 
         def through(rows: Tensor, fill: float, spare: float) -> Tensor:
-            result = layer(from_rows(move(rows, source.layout, gapped, fill), axis))
+            result = layer(from_rows(moved(rows, source.layout, gapped, fill), axis))
             result = to_rows(result, axis)
             placed = packed(source.batch, arrays.shape(result)[0], offsets * row.given)
-            return move(result, placed, target.layout, spare)
+            return moved(result, placed, target.layout, spare)
 
         rows = through(arrays.cast(to_rows(x, axis), dtype), fill, 0)
         if averages:  # the gaps must not count

@@ -18,7 +18,7 @@ def attend_by_sequence(plan: Plan, query: Tensor, key: Tensor, value: Tensor) ->
     if options.dropout or options.window is not None or key.shape[2] != value.shape[2]:
         return by_sequence.attend(plan, query, key, value)
     ours, theirs = plan.queries.tensor.tolist(), plan.keys.tensor.tolist()
-    results = [query.new_zeros((ours[0], *value.shape[1:]))]
+    results = [query.new_zeros((1, ours[0], *value.shape[1:]))]
     for q, k, v in zip(
         _split(query, ours), _split(key, theirs), _split(value, theirs), strict=True
     ):
@@ -28,14 +28,15 @@ def attend_by_sequence(plan: Plan, query: Tensor, key: Tensor, value: Tensor) ->
             )
         else:
             y = q @ k.mT @ v  # zeros that still have a gradient
-        results.append(y[0].transpose(0, 1))
-    return torch.cat([*results, query.new_zeros((len(query) - ours[-1], *value.shape[1:]))])
+        results.append(y.transpose(1, 2))
+    results.append(query.new_zeros((1, len(query) - ours[-1], *value.shape[1:])))
+    return torch.cat(results, 1).squeeze(0)
 
 
 def _split(x: Tensor, offsets: list[int]) -> list[Tensor]:
     """Unlike a slice for each sequence, this has one gradient for all."""
     sizes = [b - a for a, b in zip([0, *offsets], [*offsets, len(x)], strict=True)]
-    return [part.transpose(0, 1)[None] for part in x.split(sizes)[1:-1]]
+    return [part.transpose(1, 2) for part in x[None].split(sizes, 1)[1:-1]]
 
 
 _ARGUMENTS = (
