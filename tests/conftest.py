@@ -1,3 +1,4 @@
+import collections
 import os
 from unittest import mock
 
@@ -10,6 +11,8 @@ import pytest
 
 from keras_seqops.kernels._library import Library, load
 from tests.frameworks import BACKEND, KERNELS_ON
+
+MODELS_PER_QUICK_ONE = {"jax": 9, "tensorflow": 5 if KERNELS_ON else 11}.get(BACKEND, 1)
 
 
 def pytest_configure():
@@ -38,7 +41,13 @@ def kernel_calls():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    # Each torch.compile takes a second or more.
+    seen = collections.Counter()
     for item in items:
+        # Each torch.compile takes a second or more.
         if getattr(item, "callspec", None) and item.callspec.params.get("compiler") == "compile":
             item.add_marker(pytest.mark.slow)
+        # So does each whole model where it is compiled. A sample of those is quick enough.
+        if item.path.parent.name == "models" and not item.get_closest_marker("slow"):
+            seen[item.path] += 1
+            if seen[item.path] % MODELS_PER_QUICK_ONE:
+                item.add_marker(pytest.mark.slow)

@@ -4,6 +4,8 @@ Packed data has a batch axis of 1 and its rows on the time axis, since stock lay
 when they are built. Spare rows hold anything finite, and get a gradient of 0.
 """
 
+from collections.abc import Callable
+
 import keras
 
 from keras_seqops import _overflow
@@ -36,6 +38,18 @@ def from_rows(rows: Tensor, axis: int = 1) -> Tensor:
     return moved_axis(arrays.expand_dims(rows, 0), 1, axis)
 
 
+def in_halves(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+    """Calls it on packed data folded into a batch of 2, if that is faster.
+
+    On a CPU, XLA takes thirty times as long for the gradient of a scale if the batch is 1.
+    """
+    rows = arrays.shape(tensors[0])[1]
+    if not (tracing.under_xla() and isinstance(rows, int) and rows % 2 == 0):
+        return function(*tensors)
+    result = function(*(arrays.reshape(x, (2, rows // 2, *arrays.shape(x)[2:])) for x in tensors))
+    return arrays.reshape(result, (1, rows, *arrays.shape(result)[2:]))
+
+
 class Frame:
     """The sequences of one timeline, end to end from row 0."""
 
@@ -48,6 +62,8 @@ class Frame:
         self.lengths, self.batch, self.known_width = lengths, batch, width
         self.is_exact = exact is not None  # then only a batch without steps has a spare row
         self.rows = at_least(bound if exact is None else exact, 1)
+        if isinstance(self.rows, int) and not self.is_exact:
+            self.rows += self.rows % 2  # for `in_halves`
         self.layout = packed(batch, self.rows, offsets)
         self.places: Layout | None = None  # where the steps came from
 

@@ -7,7 +7,7 @@ import pytest
 from keras_seqops import ops
 from keras_seqops._backends import loops, tracing
 from keras_seqops._backends.base.loops import Shapes
-from keras_seqops._primitives.attention import by_sequence, by_tile
+from keras_seqops._primitives.attention import by_sequence, by_size, by_tile
 from tests import cases, processes, reference
 from tests.frameworks import (
     BACKEND,
@@ -36,6 +36,7 @@ def small_blocks(monkeypatch):
     """So that sequences of a few steps span several."""
     monkeypatch.setattr(by_sequence, "BLOCK", 4)
     monkeypatch.setattr(by_tile, "TILE", 4)
+    monkeypatch.setattr(by_size, "SIZES", (2, 4))
 
 
 @pytest.fixture(params=["looped", "padded", "padded and fused"])

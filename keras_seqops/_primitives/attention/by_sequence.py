@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from keras_seqops._backends import arrays, loops
 from keras_seqops._backends.base.autodiff import Gradient, Keeps
 from keras_seqops._backends.base.loops import Tensors
-from keras_seqops._dtypes import FLOAT_MAX
 from keras_seqops._layout import Size, Tensor
+from keras_seqops._primitives.attention import block
 from keras_seqops._primitives.attention.plan import Plan
 from keras_seqops._primitives.dispatch import Primitive, apply
 
@@ -25,11 +25,13 @@ class _Span(NamedTuple):
     stop: Size
 
     def of(self, x: Tensor) -> Tensor:
-        """These rows, with the heads first."""
-        return _swapped(x[self.origin + self.start : self.origin + self.stop])
+        return block.swapped(x[self.origin + self.start : self.origin + self.stop])
 
     def steps(self) -> Tensor:
         return arrays.arange(self.stop - self.start, "int32") + self.start
+
+    def real(self) -> None:
+        return None
 
 
 def attend(plan: Plan, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -40,17 +42,16 @@ def attend(plan: Plan, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
 def forward(plan: Plan, query: Tensor, key: Tensor, value: Tensor) -> Tensors:
     ours, theirs, count = _offsets(plan)
 
-    def block(queries: _Span, keys: _Span) -> Tensors:
-        weights, kept = _weights(plan, queries.of(query), keys.of(key), queries, keys)
-        return [_swapped(arrays.matmul(plan.options.dropped(weights, kept), keys.of(value)))]
+    def one(queries: _Span, keys: _Span) -> Tensors:
+        return [block.forward(plan, queries, keys, [query, key, value])]
 
     def sequence(b: Any) -> Tensors:
         queries, keys = _whole(ours, b), _whole(theirs, b)
         return loops.either(
             queries.stop <= BLOCK,
-            lambda: block(queries, keys),
+            lambda: one(queries, keys),
             lambda: loops.join(
-                lambda i: block(*_part(plan, queries, keys, i)), _blocks(queries), [value]
+                lambda i: one(*_part(plan, queries, keys, i)), _blocks(queries), [value]
             ),
         )
 
@@ -61,25 +62,15 @@ def forward(plan: Plan, query: Tensor, key: Tensor, value: Tensor) -> Tensors:
 def backward(plan: Plan, dy: Tensor, query: Tensor, key: Tensor, value: Tensor) -> Tensors:
     ours, theirs, count = _offsets(plan)
 
-    def block(queries: _Span, keys: _Span) -> Tensors:
-        q, k, g = queries.of(query), keys.of(key), queries.of(dy)
-        weights, kept = _weights(plan, q, k, queries, keys)
-        used = plan.options.dropped(weights, kept)
-        products = used * arrays.matmul(g, keys.of(value), turn_b=True)
-        scores = products - weights * arrays.expand_dims(arrays.sum(products, 2), 2)
-        parts = (
-            arrays.matmul(scores, k),
-            arrays.matmul(scores, q, True),
-            arrays.matmul(used, g, True),
-        )
-        return [_swapped(part) for part in parts]
+    def one(queries: _Span, keys: _Span) -> Tensors:
+        return block.backward(plan, queries, keys, dy, [query, key, value])
 
     def in_blocks(queries: _Span, keys: _Span) -> Tensors:
         lengths = queries.stop, keys.stop, keys.stop
 
         def add(i: Any, totals: Tensors) -> Tensors:
             rows, seen = _part(plan, queries, keys, i)
-            parts = zip(totals, block(rows, seen), (rows, seen, seen), lengths, strict=True)
+            parts = zip(totals, one(rows, seen), (rows, seen, seen), lengths, strict=True)
             return [total + arrays.pad_rows(x, s.start, n - s.stop) for total, x, s, n in parts]
 
         zeros = [
@@ -89,9 +80,7 @@ def backward(plan: Plan, dy: Tensor, query: Tensor, key: Tensor, value: Tensor) 
 
     def sequence(b: Any) -> Tensors:
         spans = _whole(ours, b), _whole(theirs, b)
-        return loops.either(
-            spans[0].stop <= BLOCK, lambda: block(*spans), lambda: in_blocks(*spans)
-        )
+        return loops.either(spans[0].stop <= BLOCK, lambda: one(*spans), lambda: in_blocks(*spans))
 
     dq, dk, dv = loops.join(sequence, count, [query, key, value])
     return [_in_place(dq, ours, query), _in_place(dk, theirs, key), _in_place(dv, theirs, value)]
@@ -128,28 +117,6 @@ def _part(plan: Plan, queries: _Span, keys: _Span, i: Any) -> tuple[_Span, _Span
     if window is not None:
         keys = keys._replace(start=arrays.smallest(queries.start - (window - 1), keys.stop))
     return queries, keys
-
-
-def _weights(plan: Plan, q: Tensor, k: Tensor, queries: _Span, keys: _Span) -> Tensors:
-    """The softmax (heads, queries, keys), and what dropout keeps of it."""
-    options, scores, kept = plan.options, arrays.matmul(q, k, turn_b=True), None
-    if options.sees_all:
-        weights = arrays.softmax_last(scores)
-    else:
-        dtype = arrays.dtype(scores)
-        seen = options.sees(queries.steps()[None, :, None], keys.steps()[None, None])
-        lowest = arrays.constant(-FLOAT_MAX[dtype], dtype)
-        weights = arrays.softmax_last(arrays.where(seen, scores, lowest))
-        if options.window is not None:  # a query may see nothing
-            weights = weights * arrays.cast(seen, dtype)
-    if options.dropout:
-        ours, theirs = queries.of(plan.query_noise), keys.of(plan.key_noise)
-        kept = options.kept(ours[:, :, None], theirs[:, None])
-    return weights, kept
-
-
-def _swapped(x: Tensor) -> Tensor:
-    return arrays.transpose(x, (1, 0, *range(2, len(x.shape))))
 
 
 def _in_place(rows: Tensor, offsets: Any, like: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Attention in tiles of rows, for static shapes.
+"""Attention in tiles of rows, for long sequences under static shapes.
 
 Each tile of queries loops over just the tiles of keys that it sees, with a running softmax. The
 counts of those loops depend on the data, so a compiled program skips the padding too.
@@ -30,9 +30,10 @@ class Tiles(NamedTuple):
     key_noise: Tensor
 
 
-def attend(plan: Plan, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+def attend(plan: Plan, query: Tensor, key: Tensor, value: Tensor, chosen: Tensor) -> Tensor:
+    """The sequences that are not `chosen` give 0."""
     ours, theirs, options = PackedRows(plan.queries), PackedRows(plan.keys), plan.options
-    low, high = _seen_rows(ours, theirs, options)
+    low, high = (arrays.select(ours.spread(chosen), x) for x in _seen_rows(ours, theirs, options))
     # A weight of 0 would carry NaN from one sequence into the others of its tile.
     rows, heads, features = arrays.shape(value)
     sound = arrays.equal(
