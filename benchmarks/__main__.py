@@ -69,7 +69,7 @@ def main() -> None:
     parser.add_argument(
         "--no-compilers", dest="compilers", action="store_false", help="skip XLA and torch.compile"
     )
-    parser.add_argument("--batches", type=int, default=6, help="in one pass of a whole model")
+    parser.add_argument("--batches", type=int, default=5, help="in one pass of a whole model")
     parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results")
     arguments = parser.parse_args()
     arguments.out.mkdir(parents=True, exist_ok=True)

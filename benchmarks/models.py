@@ -1,7 +1,7 @@
 """Whole models: `unpad` on mixed batches, beside the stock model on dense, sorted and padded ones.
 
-Each figure is for one pass over the same sequences. A dense batch has as many real steps as the
-mean mixed one, in rows of equal length.
+Each figure is the mean over batches of the same sequences. A dense batch has as many real steps
+as the mean mixed one, in rows of equal length.
 """
 
 import argparse
@@ -74,12 +74,17 @@ def passes(sequences: list[np.ndarray], value: float) -> tuple[dict[str, list[np
     width = round(len(steps) / len(sequences))
     dense = np.resize(steps, (len(mixed), BATCH, width, *steps.shape[1:]))
     batches = [mixed[i] for i in range(len(mixed))]
-    return {
-        "unpad": batches,
-        "dense": list(dense),
-        "sorted": [data.pad(by_length[i : i + BATCH])[0] for i in range(0, len(by_length), BATCH)],
-        "padded": [np.nan_to_num(x) for x in batches[:1]],  # all cost the same
-    }, mixed.size
+    return (
+        {
+            "unpad": batches[:2],  # all have nearly as many steps
+            "dense": list(dense[:2]),
+            "sorted": [
+                data.pad(by_length[i : i + BATCH])[0] for i in range(0, len(by_length), BATCH)
+            ],
+            "padded": [np.nan_to_num(x) for x in batches[:1]],  # all cost the same
+        },
+        mixed.size,
+    )
 
 
 def compare(

@@ -155,7 +155,7 @@ class Builder:
     def ones(self, timeline: Timeline, shape: Any) -> Slot:
         """The mask of a timeline."""
         return self.emit(
-            lambda run: arrays.full((1, run[timeline].rows), True, "bool"),
+            lambda run: from_rows(arrays.full((run[timeline].rows,), True, "bool")),
             like=Value(tuple(shape[:2]), "bool"),
             reach=Reach.STEP,
             times={1: timeline},
@@ -182,16 +182,18 @@ class Builder:
             reach=Reach.POSITION,
         )
 
-    def by_position(self, table: Any, axis: int, timeline: Timeline, name: str) -> Slot:
-        """Packed, from a tensor with a batch axis of 1 or none, whose `axis` counts positions."""
-        count = table.shape[axis]
+    def by_position(self, table: Any, rank: int, axis: int, timeline: Timeline, name: str) -> Slot:
+        """Packed, from a tensor that broadcasts to `rank` and has positions on `axis` of that."""
+        ones = (1,) * (rank - len(table.shape))
+        like = Value((*ones, *table.shape), keras.backend.standardize_dtype(table.dtype))
+        count = like.shape[axis]
         if count is not None:
-            self.require_positions(timeline, int(count), name)
+            self.require_positions(timeline, count, name)
 
         def gather(run: Run, table: Tensor) -> Tensor:
             table, positions = arrays.convert(table), run[timeline].positions()
-            positions = positions if count is None else arrays.clip(positions, 0, int(count) - 1)
-            return arrays.take(table, positions, axis)
+            rows = to_rows(arrays.reshape(table, (*ones, *arrays.shape(table))), axis)
+            positions = positions if count is None else arrays.clip(positions, 0, count - 1)
+            return from_rows(arrays.take(rows, positions), axis)
 
-        like = Value(tuple(table.shape), keras.backend.standardize_dtype(table.dtype))
         return self.emit(gather, table, like=like, reach=Reach.POSITION)

@@ -1,10 +1,9 @@
 """Where the sequences of each timeline lie, while one batch runs.
 
-Packed data has a batch axis of 1 and its rows on the time axis, since stock layers fix their axes
-when they are built. Spare rows hold anything finite, and get a gradient of 0.
+Packed data keeps its batch and time axes, since stock layers fix their axes when they are built.
+Its rows fill a batch of 1, or of 2 under XLA. Spare rows hold anything finite, and get a
+gradient of 0.
 """
-
-from collections.abc import Callable
 
 import keras
 
@@ -12,6 +11,7 @@ from keras_seqops import _overflow
 from keras_seqops._backends import arrays, tracing
 from keras_seqops._dtypes import FLOAT_MAX
 from keras_seqops._layout import Layout, Size, Tensor, packed, padded
+from keras_seqops._models.private import is_building
 from keras_seqops._models.timelines import Resize, Timeline
 from keras_seqops._overflow import Overflow
 from keras_seqops._primitives import reduce
@@ -34,20 +34,16 @@ def to_rows(x: Tensor, axis: int = 1) -> Tensor:
     return arrays.flatten_steps(moved_axis(x, axis, 1))
 
 
-def from_rows(rows: Tensor, axis: int = 1) -> Tensor:
+def as_one_row(rows: Tensor, axis: int = 1) -> Tensor:
     return moved_axis(arrays.expand_dims(rows, 0), 1, axis)
 
 
-def in_halves(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
-    """Calls it on packed data folded into a batch of 2, if that is faster.
-
-    On a CPU, XLA takes thirty times as long for the gradient of a scale if the batch is 1.
-    """
-    rows = arrays.shape(tensors[0])[1]
-    if not (tracing.under_xla() and isinstance(rows, int) and rows % 2 == 0):
-        return function(*tensors)
-    result = function(*(arrays.reshape(x, (2, rows // 2, *arrays.shape(x)[2:])) for x in tensors))
-    return arrays.reshape(result, (1, rows, *arrays.shape(result)[2:]))
+def from_rows(rows: Tensor, axis: int = 1) -> Tensor:
+    """On a CPU, XLA takes thirty times as long for the gradient of a scale if the batch is 1."""
+    count, *features = arrays.shape(rows)
+    if not (tracing.under_xla() and isinstance(count, int) and count % 2 == 0):
+        return as_one_row(rows, axis)
+    return moved_axis(arrays.reshape(rows, (2, count // 2, *features)), 1, axis)
 
 
 class Frame:
@@ -63,7 +59,7 @@ class Frame:
         self.is_exact = exact is not None  # then only a batch without steps has a spare row
         self.rows = at_least(bound if exact is None else exact, 1)
         if isinstance(self.rows, int) and not self.is_exact:
-            self.rows += self.rows % 2  # for `in_halves`
+            self.rows += self.rows % 2  # for `from_rows`
         self.layout = packed(batch, self.rows, offsets)
         self.places: Layout | None = None  # where the steps came from
 
@@ -179,7 +175,7 @@ class Run:
         counts = arrays.as_index(counts)
         known = tracing.host_values(counts, wait=False)
         if known is not None:
-            if known.max(initial=0) > limit:
+            if known.max(initial=0) > limit and not is_building():
                 _overflow.report(kind.name, limit, known.max(), where)
             return counts
         counts = tracing.watch(counts, limit, kind)

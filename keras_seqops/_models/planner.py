@@ -33,6 +33,11 @@ class FoundPadding(Exception):
         self.found = found
 
 
+def _only_marks_padding(masks: Any) -> bool:
+    slots = [mask for mask in keras.tree.flatten(masks) if mask is not None]
+    return bool(slots) and all(getattr(mask, "ones", False) for mask in slots)
+
+
 class Planner(Builder):
     def __init__(
         self,
@@ -97,6 +102,12 @@ class Planner(Builder):
             raise Unknown
         if not (has_time or (rule.sees_plain if rule else blocks.may_open(layer))):
             return self.run_plain(call)
+        if (
+            rule
+            and _only_marks_padding(call.kwargs.get("mask"))
+            and package_of(type(layer)) == "keras"
+        ):
+            call = dataclasses.replace(call, kwargs={**call.kwargs, "mask": None})
         regularizes = has_time and getattr(layer, "activity_regularizer", None) is not None
         if regularizes:
             call = dataclasses.replace(

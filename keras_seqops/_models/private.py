@@ -1,6 +1,6 @@
 """All that we use of Keras's and keras-hub's layers that is not public. Any of it may go away.
 
-A layer then runs padded, or is unknown.
+A layer then runs padded, or is unknown, and the error of a `size` may come too early.
 """
 
 from collections.abc import Callable
@@ -10,6 +10,12 @@ import keras
 
 from keras_seqops._layout import Tensor
 from keras_seqops._models.twins import fixed, twin
+
+
+def is_building() -> bool:
+    """On torch, Keras may find a model's shapes by running it on a batch of ones."""
+    with keras.SymbolicScope() as scope:
+        return getattr(scope, "original_scope", None) is not None
 
 
 class AttentionParts(NamedTuple):

@@ -29,6 +29,7 @@ class Slot(Value):
 
     times: Times = dataclasses.field(default_factory=dict)
     ones: bool = False  # true on every real step, so as a mask it only marks the padding
+    some: bool = False  # true in some feature of every real step
     never: Any = None  # a value that no real step has in all its features
     causal: bool = False  # an attention mask to which the causal one is to be added
     # For a plain slot:

@@ -18,9 +18,6 @@ _step = threading.local()
 class UnpaddedModel(keras.Model):
     """An ordinary functional model in all else."""
 
-    def __init__(self, inputs: Any, outputs: Any, name: str | None = None, **kwargs: Any) -> None:
-        super().__init__(inputs=inputs, outputs=outputs, name=name, **kwargs)
-
     def compute_loss(
         self,
         x: Any = None,

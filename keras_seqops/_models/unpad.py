@@ -11,7 +11,7 @@ from keras_seqops._core import arguments
 from keras_seqops._layout import Tensor
 from keras_seqops._models.conversion import Conversion
 from keras_seqops._models.graph import Call, Value, is_graph_model, record
-from keras_seqops._models.masks import WithMask
+from keras_seqops._models.keras_versions import models_override_training, with_symbolic_mask
 from keras_seqops._models.padding import NO_PADDING, declared_padding, named_input
 from keras_seqops._models.planner import FoundPadding, Planner
 from keras_seqops._models.program import Unknown
@@ -150,7 +150,11 @@ class Unpadded(keras.layers.Layer):
         self.model = model
         self.supports_masking = self.built = True
         with tracing.outside_traces():
-            self._conversion = Conversion(record(model.inputs, model.outputs))
+            graph = record(model.inputs, model.outputs)
+            for call in graph.calls:
+                if "training" in call.kwargs and models_override_training():
+                    del call.kwargs["training"]
+            self._conversion = Conversion(graph)
             self._options = _Options(mask, lengths, value, size)
             inputs = self._named_inputs()
             self._conversion.plan(self._declared(inputs), _read_sizes(inputs, size))
@@ -219,7 +223,7 @@ def _read_sizes(inputs: dict[str, Value], size: Any) -> dict[Value, int]:
 
 def _spec(x: Value, has_mask: bool) -> Tensor:
     spec = keras.KerasTensor(x.shape, x.dtype)
-    return WithMask()([spec, keras.KerasTensor(x.shape[:2], "bool")]) if has_mask else spec
+    return with_symbolic_mask(spec, 2) if has_mask else spec
 
 
 @keras.saving.register_keras_serializable(package="keras_seqops")

@@ -14,9 +14,10 @@ from keras_seqops._core.symbolic import errors_named
 from keras_seqops._layout import Kind, Tensor
 from keras_seqops._models import blocks
 from keras_seqops._models.conversion import placed
-from keras_seqops._models.frames import Run, to_rows
+from keras_seqops._models.frames import Run, from_rows, to_rows
 from keras_seqops._models.graph import Call, StandIns
-from keras_seqops._models.masks import WithMask, with_mask
+from keras_seqops._models.keras_versions import with_symbolic_mask
+from keras_seqops._models.masks import with_mask
 from keras_seqops._models.planner import Planner
 from keras_seqops._models.program import Program, Slot
 from keras_seqops._models.rules.recurrent import require_stateless
@@ -159,7 +160,7 @@ class PerSequence(SequenceLayer):
         frame = run[plan.root]
 
         def pack(x: Tensor) -> Tensor:
-            return arrays.expand_dims(move(x, sequences.layout(), frame.layout), 0)
+            return from_rows(move(x, sequences.layout(), frame.layout))
 
         x = pack(sequences.x)
         x = x if given.fine_mask is None else with_mask(x, pack(given.fine_mask))
@@ -228,7 +229,7 @@ class PerSequence(SequenceLayer):
         values = spec(shape, slot.dtype)
         if list(slot.times) != [1]:
             return values
-        values = WithMask()([values, spec(shape[: max(slot.mask_rank, 2)], "bool")])
+        values = with_symbolic_mask(values, max(slot.mask_rank, 2))
         if given.where.get("lengths") is not None:
             return ops.Padded(values, spec((batch,), "int32"))
         return (values, spec(shape[:2], "bool")) if self._has_mask(inputs) else values

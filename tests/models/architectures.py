@@ -191,7 +191,7 @@ def wavenet(x):
 def speech(x):
     y = kl.Reshape((-1, 3, 1))(x)
     y = kl.BatchNormalization()(kl.Conv2D(2, (3, 2), strides=(2, 1), padding="same")(y))
-    y = kl.AveragePooling2D((2, 2), strides=(1, 2), padding="same")(y)
+    y = kl.MaxPooling2D((2, 2), strides=(1, 2), padding="same")(y)
     return kl.Bidirectional(kl.LSTM(2, return_sequences=True), "sum")(kl.Reshape((-1, 4))(y))
 
 

@@ -23,9 +23,9 @@ from tests.models.architectures import ON_FLOATS, ON_TOKENS
 LENGTHS = [6, 0, 3, 6]
 
 
-def converted(model, **options):
+def converted(model, may_warn=False, **options):
     with warnings.catch_warnings():
-        warnings.filterwarnings("error", "`unpad`")
+        warnings.filterwarnings("ignore" if may_warn else "error", "`unpad`")
         return unpad(model, **options)
 
 

@@ -4,6 +4,7 @@ import pytest
 from keras import layers as kl
 
 from keras_seqops import audit, data, layers, unpad
+from keras_seqops._models.keras_versions import graphs_hold_masks
 from tests.frameworks import once_per_backend
 from tests.models.alone import floats, pad, randomize, real_steps, tokens
 from tests.models.architectures import ON_FLOATS, ON_TOKENS
@@ -57,6 +58,7 @@ def test_a_batch_without_padding_is_enough():
     ]
 
 
+@pytest.mark.skipif(graphs_hold_masks(), reason="this Keras keeps each mask in the graph")
 def test_attention_erases_the_mask_of_its_input():
     x = keras.Input((None,), dtype="int32")
     y = kl.Embedding(20, 3, mask_zero=True)(x)

@@ -7,6 +7,7 @@ from keras import layers as kl
 from keras import ops as ko
 
 from keras_seqops import layers, unpad
+from keras_seqops._models.keras_versions import graphs_hold_masks
 from tests.frameworks import BACKEND, STATIC_COMPILER, compiled, once_per_backend, show, tensor
 from tests.models.alone import (
     assert_row,
@@ -74,7 +75,9 @@ def test_words_within_sentences_keep_their_own_mask():
         layers.SequencePool(axis=2)(words),
     ]
     model = keras.Model(x, [layers.SequencePool()(each) for each in sentences])
-    assert [show(y) for y in converted(model)(tensor(np.int32([[[4, 0], [0, 0]]])))] == [[[4]]] * 2
+    assert [
+        show(y) for y in converted(model, graphs_hold_masks())(tensor(np.int32([[[4, 0], [0, 0]]])))
+    ] == [[[4]]] * 2
 
 
 def cure(layer, pool):
@@ -217,7 +220,7 @@ def test_lengths_that_differ_only_sometimes_are_checked_in_each_batch():
 
 
 def test_a_masked_step_that_is_not_padding_is_ambiguous():
-    ours = converted(mean_model(first=kl.Masking()), value=9)
+    ours = converted(mean_model(first=kl.Masking()), graphs_hold_masks(), value=9)
     with pytest.raises(ValueError, match="own mask leaves out 1 steps"):
         ours(steps([1, 0, 2, 9]))
 

@@ -6,6 +6,7 @@ import pytest
 from keras import layers as kl
 
 from keras_seqops import data, layers, ops
+from keras_seqops._models.keras_versions import average_skips_padding
 from tests.frameworks import (
     BACKEND,
     COMPILERS,
@@ -85,6 +86,8 @@ WINDOWS = [
     "draws", [1 if BACKEND == "jax" else 6, pytest.param(15, marks=pytest.mark.slow)]
 )
 def test_windows(kind, draws):
+    if "Average" in kind and not average_skips_padding():
+        pytest.skip("this Keras counts the padding of a window, and the layer is refused")
     rng = np.random.default_rng([draws, len(kind)])
     features = (3, 2) if kind.endswith("2D") else (2,)
     sequences = floats([3, 0, 12, 1, 10, 2, 9], *features)
@@ -150,18 +153,16 @@ def test_other_layers(name):
 @pytest.mark.parametrize("compiler", ["eager", *COMPILERS])
 def test_gradients(compiler):
     stack = [kl.Conv1D(4, 3, 2, "same"), kl.MaxPooling1D(2, 1, "same"), kl.GroupNormalization(2)]
-    model = keras.Sequential(
-        [keras.Input((None, 4)), *stack, Block(), kl.AveragePooling1D(2, 1, "same")]
-    )
+    model = keras.Sequential([keras.Input((None, 4)), *stack, Block(), kl.AveragePooling1D(2, 1)])
     wrapper, lengths = layers.PerSequence(randomize(model)), np.array([5, 0, 5], "int32")
     wrapper([keras.Input((None, 4)), keras.Input((), dtype="int32")])
     sequences, mask = floats(lengths, 4), real_steps(lengths, 8)
-    x, cotangent = pad(sequences, mask, np.nan), floats([3], 4, 4)[0]
+    x, cotangent = pad(sequences, mask, np.nan), floats([3], 3, 4)[0]
     _, gradient = compiled_vjp(
         lambda x, n: wrapper([x, n]), compiler, *tensor([x, cotangent, lengths])
     )
     for i in 0, 2:
-        _, expected = vjp(model, tensor(sequences[i][None]), tensor(cotangent[i : i + 1, :3]))
+        _, expected = vjp(model, tensor(sequences[i][None]), tensor(cotangent[i : i + 1, :2]))
         assert_row(numpy(gradient)[i], numpy(expected)[0], mask[i])
     assert not numpy(gradient)[1].any()
 

@@ -6,6 +6,7 @@ import pytest
 from keras import layers as kl
 
 from keras_seqops import unpad
+from keras_seqops._models.keras_versions import models_override_training
 from tests.frameworks import keras_mask, needs_autodiff, numpy, once_per_backend, show, tensor
 from tests.models.alone import flat, floats, pad, randomize, real_steps, run_alone, tokens
 from tests.models.architectures import ON_FLOATS, ON_TOKENS, Block, Positions, Scaled
@@ -92,7 +93,8 @@ def test_training_reaches_the_inside_of_a_block():
         keras.Model(x, [Moody()(x), Moody()(x, training=True), kl.Dropout(0.999999)(x)]), value=0
     )
     x = tensor(np.float32([[[1], [3], [0]]]))
-    assert [show(y[0, :, 0]) for y in ours(x)] == [[-1, 1, 0], [2, 6, 0], [1, 3, 0]]
+    fixed = [-1, 1, 0] if models_override_training() else [2, 6, 0]
+    assert [show(y[0, :, 0]) for y in ours(x)] == [[-1, 1, 0], fixed, [1, 3, 0]]
     assert [show(y[0, :, 0]) for y in ours(x, training=True)] == [[2, 6, 0], [2, 6, 0], [0, 0, 0]]
 
 

@@ -30,6 +30,7 @@ _KEEP_ONES = {
     "ConvertToTensor",
     "Copy",
     "LogicalAnd",
+    "LogicalOr",
     "Minimum",
     "Multiply",
     "StopGradient",
@@ -51,9 +52,11 @@ def _elementwise(plan: Planner, call: Call) -> Any:
         operands = map_values(plan.made_safe, operands)
     given = Call(operation, *_with_leaves(call, operands), call.outputs)
     ones = kind in _KEEP_ONES and all(getattr(x, "ones", False) for x in leaves)
+    some = _tests_for_padding(kind, leaves)
     facts: dict[str, Any] = {
         "times": times,
-        "ones": ones or kind == "OnesLike" or _marks_padding(kind, leaves),
+        "ones": ones or kind == "OnesLike" or (some and call.outputs.rank == 2),
+        "some": some,
     }
     if kind in ("Cast", "ConvertToTensor"):
         facts.update(never=call.x.never, source=call.x.source)
@@ -75,10 +78,10 @@ def _with_leaves(call: Call, leaves: list[Any]) -> tuple[tuple[Any, ...], dict[s
     return args, {name: x if x is None else next(new) for name, x in call.kwargs.items()}
 
 
-def _marks_padding(kind: str, leaves: list[Any]) -> bool:
+def _tests_for_padding(kind: str, leaves: list[Any]) -> bool:
     x, other = leaves[0], leaves[-1]
     is_test = kind == "NotEqual" and isinstance(x, Slot) and isinstance(other, (int, float))
-    return is_test and x.rank == 2 and x.never == other
+    return is_test and x.never == other
 
 
 @rule("keras", "Add Subtract Multiply Average Maximum Minimum")
@@ -145,4 +148,4 @@ def _on_rows(plan: Planner, x: Any, axis: int, rank: int, timeline: Timeline, na
     # Broadcasting would lay the batch axis of a shorter shape over another.
     if isinstance(x, Slot) and not x.is_table and 0 < len(shape) < rank and shape[0] != 1:
         raise Unknown
-    return plan.by_position(x, len(shape) + axis, timeline, name) if has_steps else x
+    return plan.by_position(x, rank, rank + axis, timeline, name) if has_steps else x

@@ -8,7 +8,7 @@ import keras
 from keras_seqops._backends import arrays
 from keras_seqops._layout import INT32_MAX, Kind, Layout, Tensor, packed, padded
 from keras_seqops._models import private
-from keras_seqops._models.frames import Frame, Run, from_rows, to_rows
+from keras_seqops._models.frames import Frame, Run, as_one_row, from_rows, to_rows
 from keras_seqops._models.graph import Call, Value, map_values
 from keras_seqops._models.masks import mask_of
 from keras_seqops._models.planner import Planner
@@ -133,8 +133,8 @@ def _on_rows(
 def _selected(frame: Frame, mask: Tensor, tensors: list[Tensor]) -> tuple[list[Tensor], Layout]:
     """Just the rows where `mask` is true."""
     kept = arrays.cast(arrays.reshape(mask, (frame.rows,)), "bool") & frame.valid()
-    source = Layout(Kind.MASK, 1, (1, frame.rows), from_rows(kept))
-    rows = [to_rows(move(from_rows(x), source, padded(1, frame.rows, 1))) for x in tensors]
+    source = Layout(Kind.MASK, 1, (1, frame.rows), as_one_row(kept))
+    rows = [to_rows(move(as_one_row(x), source, padded(1, frame.rows, 1))) for x in tensors]
     offsets = arrays.offsets_from(arrays.as_index(frame.count(kept)))
     return rows, packed(frame.batch, frame.rows, offsets)
 

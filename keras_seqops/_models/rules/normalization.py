@@ -8,7 +8,7 @@ import keras
 from keras_seqops._backends import arrays
 from keras_seqops._layout import Tensor
 from keras_seqops._models import private
-from keras_seqops._models.frames import Run, in_halves
+from keras_seqops._models.frames import Run, from_rows
 from keras_seqops._models.graph import Call
 from keras_seqops._models.masks import mask_of, with_mask
 from keras_seqops._models.planner import Planner
@@ -34,13 +34,11 @@ def _batch_normalization(plan: Planner, call: Call) -> Any:
         frame = run[timeline]
         if frame.is_exact or not layer.trainable:
             return layer(x, training=True)
-        shape = [frame.rows if i == axis else 1 for i in range(len(x.shape)) if i != channels]
-        mask, own = arrays.reshape(frame.valid(), shape), mask_of(x) if has_fine_mask else None
-        if axis == 1 and own is None:
-            result = in_halves(
-                lambda x, mask: (masked or layer)(x, training=True, mask=mask), x, mask
-            )
-            return arrays.alias(result)
+        valid = arrays.reshape(frame.valid(), (frame.rows, *[1] * (len(x.shape) - 3)))
+        mask, own = (
+            from_rows(valid, axis - (channels < axis)),
+            mask_of(x) if has_fine_mask else None,
+        )
         mask = mask if own is None else mask & own
         return with_mask((masked or layer)(x, training=True, mask=mask), own)
 

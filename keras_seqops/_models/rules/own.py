@@ -32,6 +32,8 @@ class _Own(NamedTuple):
 
 def _read(call: Call) -> _Own:
     operation = call.operation
+    if any(mask.rank > 2 for mask in values_in(call.named.get("mask"))):
+        raise Unknown
     if isinstance(operation, keras.Layer):
         x, where, _ = operation._given(call.x, call.named.get("mask"))
         weights = call.x.get("weights") if isinstance(call.x, dict) else None
@@ -131,7 +133,7 @@ def _only_padding(plan: Planner, call: Call) -> Any:
 
 @rule("keras_seqops", "SequenceLengths")
 def _lengths(plan: Planner, call: Call) -> Any:
-    if not isinstance(call.x, Slot) or call.x.axis != 1 or len(call.inputs) > 1:
+    if not isinstance(call.x, Slot) or call.x.axis != 1 or not all(x.ones for x in call.inputs[1:]):
         raise Unknown
     timeline = call.x.timeline
     return plan.emit(lambda run: arrays.cast(run[timeline].lengths, "int32"), like=call.outputs)
@@ -236,11 +238,18 @@ def _from_mask(plan: Planner, call: Call) -> Any:
     )
 
 
+def _all_steps(plan: Planner, call: Call) -> Any:
+    if call.x.axis != 1 or call.outputs.rank != 2:
+        raise Unknown
+    return plan.ones(call.x.timeline, call.outputs.shape)
+
+
 _OPS = {
     **dict.fromkeys(["sequence_pool", "sequence_first", "sequence_last"], _row_each),
     **dict.fromkeys(["sequence_reverse", "sequence_softmax", "sequence_shift"], _same_steps),
     **dict.fromkeys(["sequence_mask", "sequence_align"], _only_padding),
     **dict.fromkeys(["mask_to_lengths", "position_ids"], _from_mask),
+    "all_steps": _all_steps,
     "pack": _pack,
     "sequence_attention": _attention,
 }

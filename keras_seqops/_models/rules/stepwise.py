@@ -9,7 +9,7 @@ import numpy as np
 from keras_seqops._backends import arrays
 from keras_seqops._layout import Tensor
 from keras_seqops._models import blocks
-from keras_seqops._models.frames import Run, from_rows, in_halves, to_rows
+from keras_seqops._models.frames import Run, from_rows, to_rows
 from keras_seqops._models.graph import Call, Value, map_values
 from keras_seqops._models.masks import mask_of, with_mask
 from keras_seqops._models.padding import holds_other_than
@@ -82,12 +82,7 @@ def _dense(plan: Planner, call: Call) -> Any:
 
 @rule("keras", "LayerNormalization RMSNormalization UnitNormalization")
 def _along_its_axes(plan: Planner, call: Call) -> Any:
-    layer, x, axes = call.operation, call.x, as_axes(call.operation.axis)
-    if list(x.times) != [1] or x.has_fine_mask or any(axis % x.rank < 2 for axis in axes):
-        return stepwise(plan, call, *axes)
-    return plan.emit(
-        lambda _, x: in_halves(layer, x), x, like=call.outputs, reach=Reach.STEP, times=x.times
-    )
+    return stepwise(plan, call, *as_axes(call.operation.axis))
 
 
 @rule("keras", "Normalization")

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 from keras_seqops._backends import arrays, tracing
 from keras_seqops._layout import Layout, Tensor, packed
-from keras_seqops._models.frames import Frame, Run, from_rows, to_rows
+from keras_seqops._models.frames import Frame, Run, as_one_row, from_rows, to_rows
 from keras_seqops._models.graph import Call
+from keras_seqops._models.keras_versions import average_skips_padding
 from keras_seqops._models.planner import Planner
 from keras_seqops._models.program import Unknown
 from keras_seqops._models.rules.stepwise import require_stepwise_activation
@@ -63,7 +64,10 @@ def _max_pooling(plan: Planner, call: Call) -> Any:
 
 @rule("keras", "AveragePooling1D AveragePooling2D")
 def _average_pooling(plan: Planner, call: Call) -> Any:
-    return _slide(plan, call, averages=call.operation.padding == "same")
+    is_same = call.operation.padding == "same"
+    if is_same and not average_skips_padding():
+        raise Unknown
+    return _slide(plan, call, averages=is_same)
 
 
 def _slide(plan: Planner, call: Call, fill: float = 0, averages: bool = False) -> Any:
@@ -118,7 +122,7 @@ def _on_gapped_row(
         gapped, offsets = _gapped_layout(source, row)
 
         def through(rows: Tensor, fill: float, spare: float) -> Tensor:
-            result = layer(from_rows(moved(rows, source.layout, gapped, fill), axis))
+            result = layer(as_one_row(moved(rows, source.layout, gapped, fill), axis))
             result = to_rows(result, axis)
             placed = packed(source.batch, arrays.shape(result)[0], offsets * row.given)
             return moved(result, placed, target.layout, spare)

@@ -1,0 +1,48 @@
+"""What differs between versions of Keras, found by trying it."""
+
+import functools
+
+import keras
+import numpy as np
+
+from keras_seqops._backends import tracing
+from keras_seqops._layout import Tensor
+from keras_seqops._models.graph import record
+from keras_seqops._models.masks import WithMask
+
+
+@functools.cache
+def graphs_hold_masks() -> bool:
+    """Whether a Keras mask becomes an argument of the next call, and so part of the graph."""
+    x = keras.Input((1, 1), dtype="float32", name="x")
+    y = keras.layers.Masking(dtype="float32", name="masking")(x)
+    y = keras.layers.GlobalAveragePooling1D(dtype="float32", name="mean")(y)
+    return "mask" in record([x], y).calls[-1].kwargs
+
+
+def with_symbolic_mask(x: Tensor, rank: int) -> Tensor:
+    """Shows that a result will have a mask. A graph could not compute this one."""
+    mask = keras.KerasTensor(x.shape[:rank], "bool")
+    return x if graphs_hold_masks() else WithMask()([x, mask])
+
+
+@functools.cache
+def models_override_training() -> bool:
+    """Whether the `training` given to a model wins over that given to a layer within it."""
+
+    class Flag(keras.layers.Layer):
+        def call(self, x: Tensor, training: bool = False) -> Tensor:
+            return x + float(training)
+
+    x = keras.Input((1,), dtype="float32", name="x")
+    model = keras.Model(x, Flag(dtype="float32", name="flag")(x, training=False), name="model")
+    return keras.ops.convert_to_numpy(model(np.zeros((1, 1), "float32"), training=True)).any()
+
+
+@functools.cache
+def average_skips_padding() -> bool:
+    """Whether "same" average pooling counts only the steps that there are."""
+    with tracing.outside_traces():
+        x = np.arange(1, 6, dtype="float32").reshape(1, 5, 1)
+        y = keras.ops.average_pool(x, 4, 4, "same", "channels_last")
+        return np.allclose(keras.ops.convert_to_numpy(y).ravel(), [2, 4.5])
