@@ -152,10 +152,10 @@ def _inline(plan: "Planner", call: Call, graph: Graph, in_block: bool) -> Any:
 
 def _mask_slot(plan: "Planner", x: Slot) -> Slot:
     is_padding = list(x.times) == [1] and x.mask_rank == 2
-    return plan.ones(x.timeline, x.shape) if is_padding else _keras_mask(plan, x)
+    return plan.ones(x.timeline, x.shape) if is_padding else _attached_mask(plan, x)
 
 
-def _keras_mask(plan: "Planner", x: Slot) -> Slot:
+def _attached_mask(plan: "Planner", x: Slot) -> Slot:
     def read(_: Run, tensor: Tensor) -> Tensor:
         mask, shape = mask_of(tensor), arrays.shape(tensor)[: x.mask_rank]
         return arrays.full(shape, True, "bool") if mask is None else mask
@@ -202,7 +202,7 @@ def _run_whole(plan: "Planner", call: Call, graph: Graph) -> Any:
         if on_rows:
             slot.times = times
         if slot.mask_rank == 2 and list(times) == [1]:
-            mask = _keras_mask(plan, slot)
+            mask = _attached_mask(plan, slot)
             plan.require_unmasked(mask if on_rows else plan.packed(mask, times), call.name)
         slots.append(plan.without_mask(slot) if on_rows else plan.packed(slot, times))
     return keras.tree.pack_sequence_as(results, slots)

@@ -122,10 +122,11 @@ def _warn(core: "Unpadded") -> None:
             "change the results. `keras_seqops.audit` shows whether it does."
         )
     described = conversion.described
+    widths = {(x.shape[1], 3) for x in described} | {(None, 2), (None, 3)}
     names = [
         name
         for name, x in core._named_inputs().items()
-        if x.rank in (2, 3) and x.shape[1] is None and x not in described
+        if (*x.shape[1:2], x.rank) in widths and x not in described
     ]
     if names:
         notes.append(f"`unpad` found no padding for the inputs {names}, so all their steps count.")

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from keras_seqops import audit, layers
-from tests.models.alone import assert_row, flat, pad, randomize, real_steps, tokens
+from tests.models.alone import assert_row, flat, pad, randomize, real_steps, run_alone, tokens
 from tests.models.test_architectures import converted, whole
 
 keras_hub = pytest.importorskip("keras_hub")
@@ -31,6 +31,20 @@ def test_a_backbone_under_left_padding(name):
         alone = flat(whole(model)(inputs_of(model, ids[None], np.ones((1, len(ids))))))
         for y, expected in zip(outputs, alone, strict=True):
             assert_row(y[i], expected[0], mask[i])
+
+
+def test_an_encoder_and_a_decoder_under_keras_masks():
+    hub = keras_hub.layers
+    given = [keras.Input((None,), dtype="int32") for _ in range(2)]
+    source = hub.TokenAndPositionEmbedding(20, 8, 4, mask_zero=True)(given[0])
+    target = keras.layers.Embedding(20, 4, mask_zero=True)(given[1])
+    target = keras.layers.Add()([target, hub.SinePositionEncoding()(target)])
+    y = hub.TransformerDecoder(6, 2)(target, hub.TransformerEncoder(6, 2)(source))
+    model, parts = randomize(keras.Model(given, y)), [tokens([2, 4]), tokens([3, 1], 1)]
+    masks = real_steps([2, 4], 5, "pre"), real_steps([3, 1], 4, "pre")
+    found = converted(model).predict_on_batch(list(map(pad, parts, masks)))
+    for i in 0, 1:
+        assert_row(found[i], *run_alone(whole(model), parts[0][i], parts[1][i]), masks[1][i])
 
 
 @pytest.mark.slow

@@ -171,8 +171,9 @@ def test_unknown_layers_run_padded_at_the_end_with_their_mask_and_one_warning_na
     assert show(ours(steps([9, 1, 2]))[0]) == [[4]]
 
 
-def test_an_input_without_known_padding_is_named():
-    a, b = keras.Input((None, 1), name="a"), keras.Input((None, 1), name="b")
+@pytest.mark.parametrize("width", [None, 4])
+def test_an_input_without_known_padding_is_named(width):
+    a, b = keras.Input((width, 1), name="a"), keras.Input((width, 1), name="b")
     with pytest.warns(UserWarning, match=r"no padding for the inputs \['b'\]"):
         unpad(keras.Model([a, b], kl.GRU(1)(kl.Masking()(a)) + kl.GRU(1)(b)))
 

@@ -128,3 +128,15 @@ def test_a_converted_model_converts_again():
     ours = unpad(randomize(ON_FLOATS["fcn"]()), value=-1)
     x = tensor(pad(floats(LENGTHS, 3), real_steps(LENGTHS, 6), -1))
     np.testing.assert_allclose(numpy(unpad(ours, size=9)(x)), numpy(ours(x)), atol=1e-6)
+
+
+@once_per_backend
+def test_frozen_layers_and_an_input_that_only_gives_the_lengths_survive_saving(tmp_path):
+    x, n = keras.Input((None, 1), name="x"), keras.Input((), dtype="int32", name="n")
+    y = kl.Dense(1)(kl.Conv1D(2, 2, trainable=False)(x))
+    ours = unpad(keras.Model([x, n], keras.ops.max(y, axis=1)), lengths="n")
+    ours.save(tmp_path / "model.keras")
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    assert len(loaded.trainable_weights) == len(ours.trainable_weights) == 2
+    given = [floats([2], 4, 1)[0], np.int32([4, 2])]
+    np.testing.assert_allclose(loaded.predict_on_batch(given), ours.predict_on_batch(given))
