@@ -18,6 +18,7 @@ ACTIVE_BACKEND = $(VENV)/.has-$(KERAS_BACKEND) $(if $(HAS_GPU),$(FOR_GPU_$(KERAS
 EVERYTHING = $(addprefix $(VENV)/.has-,tensorflow jax torch examples test)
 # keras-hub's release does not import on Keras 3.16.
 WITH_HUB = VENV=.venv-keras-3.15 CONSTRAINTS=tests/constraints-keras-3.15.txt
+HUB_BACKENDS ?= torch jax tensorflow
 
 .PHONY: demo embeddings test test-slow test-precision test-install test-oldest test-keras-3.15 test-hub test-numpy \
 	test-cuda-build test-gpu benchmark lint kernels
@@ -31,15 +32,18 @@ embeddings:
 	$(MAKE) $(WITH_HUB) $(addprefix .venv-keras-3.15/.has-,$(KERAS_BACKEND) hub)
 	.venv-keras-3.15/bin/python examples/sentence_embeddings.py
 
+# All cases with torch's kernels. The other runs compile a lot, and take a share of each test's.
+EVERY ?= $(if $(filter torch-always-% numpy-%,$*),1,$(if $(filter jax-%,$*),12,5))
 test: kernels
 	$(MAKE) -j2 --output-sync --no-print-directory $(addprefix pytest-,$(RUNS))
 
 # Builds, other processes, torch.compile, exports and the examples' accuracy.
 test-slow:
-	$(MAKE) test RUNS="torch-always-x64 tensorflow-always-x64 torch-off-x64 jax-off-x64" ARGS="-m slow"
+	$(MAKE) test RUNS="tensorflow-always-x64 jax-off-x64 torch-off-x64 torch-always-x64" EVERY=1 ARGS="-m slow"
 
+# All cases in every run.
 test-precision:
-	$(MAKE) test RUNS="$(OTHER_PRECISION)"
+	$(MAKE) test RUNS="$(OTHER_PRECISION)" EVERY=1
 
 test-install: $(VENV)/.has-torch $(VENV)/.has-test
 	KERAS_BACKEND=torch KERAS_SEQOPS_KERNELS=off $(PYTEST) -m install tests/deployment/test_install.py
@@ -52,16 +56,15 @@ test-keras-3.15:
 
 # Downloads two small pretrained models.
 test-hub:
-	$(MAKE) $(WITH_HUB) $(addprefix .venv-keras-3.15/.has-,tensorflow jax torch hub test)
-	$(MAKE) $(WITH_HUB) $(addprefix pytest-,$(addsuffix -off-default,torch jax tensorflow)) \
-		ARGS="-m '' tests/models/test_keras_hub.py"
+	$(MAKE) $(WITH_HUB) $(addprefix .venv-keras-3.15/.has-,$(HUB_BACKENDS) hub test)
+	$(MAKE) $(WITH_HUB) $(HUB_BACKENDS:%=pytest-%-off-default) ARGS="-m '' tests/models/test_keras_hub.py"
 
 test-numpy: $(EVERYTHING) pytest-numpy-off-x64
 
 # Fails, where `kernels` would go on without CUDA, unless nvcc builds the op and TensorFlow loads it.
 test-cuda-build: $(EVERYTHING) $(VENV)/.has-cuda
 	$(PY) -m keras_seqops build --arch 75
-	$(MAKE) pytest-tensorflow-always-x64 ARGS="tests/kernels -k cuda_build"
+	$(MAKE) pytest-tensorflow-always-x64 EVERY=1 ARGS="tests/kernels -m '' -k cuda_build"
 
 # Needs a GPU, a torch built for it, and compute-sanitizer from the CUDA toolkit.
 test-gpu: $(FOR_GPU_tensorflow) kernels
@@ -69,7 +72,7 @@ test-gpu: $(FOR_GPU_tensorflow) kernels
 	$(PY) -c "import tensorflow as tf; assert tf.config.list_physical_devices('GPU'), 'TensorFlow sees no GPU'"
 	$(PY) -m keras_seqops check
 	$(MAKE) pytest-torch-always-x64 ARGS="tests/kernels -m 'not slow'"
-	$(MAKE) pytest-tensorflow-always-x64 ARGS="tests/kernels/test_parity.py tests/ops/test_against_reference.py"
+	$(MAKE) pytest-tensorflow-always-x64 EVERY=1 ARGS="tests/kernels/test_parity.py tests/ops/test_against_reference.py"
 	for backend in torch tensorflow; do for tool in memcheck racecheck; do \
 		KERAS_BACKEND=$$backend KERAS_SEQOPS_KERNELS=always KERAS_X64_MODE=explicit_x64 \
 		PYTORCH_NO_CUDA_MEMORY_CACHING=1 TF_GPU_ALLOCATOR=cuda_malloc \
@@ -92,7 +95,7 @@ kernels: $(EVERYTHING)
 pytest-%: export OMP_WAIT_POLICY = passive
 pytest-%:
 	KERAS_BACKEND=$(word 1,$(subst -, ,$*)) KERAS_SEQOPS_KERNELS=$(word 2,$(subst -, ,$*)) \
-		$(if $(findstring -x64,$*),KERAS_X64_MODE=explicit_x64) $(PYTEST) $(ARGS)
+		$(if $(findstring -x64,$*),KERAS_X64_MODE=explicit_x64) $(PYTEST) --every $(EVERY) $(ARGS)
 
 $(PY):
 	$(PYTHON) -m venv $(VENV)

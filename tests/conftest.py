@@ -1,10 +1,13 @@
 import collections
+import gc
 import os
 from unittest import mock
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 # The tests compile thousands of tiny programs, and do not care how fast those run.
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+# The frameworks keep millions of objects, which each full collection would visit.
+gc.set_threshold(100_000, 50, 100)
 
 import keras
 import pytest
@@ -13,6 +16,10 @@ from keras_seqops.kernels._library import Library, load
 from tests.frameworks import BACKEND, KERNELS_ON
 
 MODELS_PER_QUICK_ONE = {"jax": 9, "tensorflow": 5 if KERNELS_ON else 11}.get(BACKEND, 1)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--every", type=int, default=1, help="run only every nth case of each test")
 
 
 def pytest_configure():
@@ -40,7 +47,7 @@ def kernel_calls():
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     seen = collections.Counter()
     for item in items:
         # Each torch.compile takes a second or more.
@@ -51,3 +58,9 @@ def pytest_collection_modifyitems(items):
             seen[item.path] += 1
             if seen[item.path] % MODELS_PER_QUICK_ONE:
                 item.add_marker(pytest.mark.slow)
+
+    def is_sampled(item):
+        seen[item.function] += 1
+        return (seen[item.function] - 1) % config.option.every == 0
+
+    items[:] = [item for item in items if item.path.parent.name == "models" or is_sampled(item)]

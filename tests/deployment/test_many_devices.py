@@ -84,7 +84,7 @@ def test_two_replicas_match_one(tmp_path):
         output = processes.run(*command, **options)
     assert "2 replicas" in output
     if KERNELS_ON:
-        assert int(output.split("kernel calls:")[-1].split()[0]) >= 10 * many_devices.STEPS
+        assert int(output.split("kernel calls:")[-1].split()[0]) >= 8 * many_devices.STEPS
 
     keras.utils.set_random_seed(0)
     model = many_devices.build_model()

@@ -44,10 +44,10 @@ def results(case, mode, cotangent=None):
         return numpy(y), numpy(gradient), cotangent
 
 
-def assert_parity(case):
+def assert_parity(case, tolerance=None):
     expected, expected_gradient, cotangent = results(case, "off")
     actual, gradient, _ = results(case, "always", cotangent)
-    assert_same(actual, expected, case.tolerance)
+    assert_same(actual, expected, tolerance or case.tolerance)
     if case.op in cases.MOVES:
         assert first(actual).tobytes() == first(expected).tobytes()
     if gradient is not None:
@@ -78,7 +78,9 @@ def test_skewed_packed_rows_with_ties(mode, row):
     op, options = (
         ("sequence_softmax", {}) if mode == "softmax" else ("sequence_pool", {"mode": mode})
     )
-    assert_parity(cases.Case(op, x, x, {"offsets": offsets}, options))
+    # The other modes sum whole numbers, in which the order makes no difference.
+    tolerance = 1e-4 if mode in ("var", "std") else None
+    assert_parity(cases.Case(op, x, x, {"offsets": offsets}, options), tolerance)
 
 
 @pytest.mark.parametrize(("op", "layout"), [pair for pair in cases.DISTINCT if pair[1] != "holes"])
