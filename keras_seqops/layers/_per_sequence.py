@@ -15,7 +15,7 @@ from keras_seqops._layout import Kind, Tensor
 from keras_seqops._models import blocks
 from keras_seqops._models.conversion import placed
 from keras_seqops._models.frames import Run, from_rows, to_rows
-from keras_seqops._models.graph import Call, StandIns
+from keras_seqops._models.graph import Call, Shape, StandIns
 from keras_seqops._models.keras_versions import with_symbolic_mask
 from keras_seqops._models.masks import with_mask
 from keras_seqops._models.planner import Planner
@@ -39,7 +39,7 @@ class _Plans:
     """By the shapes and options of a call. Not a dict, which Keras would track."""
 
     def __init__(self) -> None:
-        self.known: dict[str, _Plan] = {}
+        self.known: dict[Any, _Plan] = {}
 
 
 @register
@@ -129,22 +129,21 @@ class PerSequence(SequenceLayer):
         return self._given(inputs, None).where.get("mask") is not None
 
     def _plan(self, given: Given, inputs: Any, options: dict[str, Any]) -> _Plan:
-        def value(x: Any) -> Any:
-            return (
-                Slot((None, *arrays.static_shape(x)[1:]), arrays.dtype(x)) if _is_tensor(x) else x
-            )
-
         shape = arrays.static_shape(given.x)
         if len(shape) < 2 - given.is_packed:
             raise ValueError(f"`x` must have shape (batch, time, ...); received {shape}.")
         is_unrolled = getattr(getattr(self.layer, "forward_layer", self.layer), "unroll", False)
         width = shape[1] if is_unrolled and not given.is_packed else None
         mask_rank = 2 if given.fine_mask is None else len(given.fine_mask.shape)
-        x = Slot((None, width, *shape[2 - given.is_packed :]), arrays.dtype(given.x), mask_rank)
-        call = self._inner_call(x, inputs, options)
-        call.kwargs = keras.tree.map_structure(value, call.kwargs)
-        key = repr((call.args, call.kwargs))
+        form = (None, width, *shape[2 - given.is_packed :]), arrays.dtype(given.x), mask_rank
+        options = self._inner_call(None, inputs, options).kwargs
+        leaves = keras.tree.flatten(options)
+        key = form, tuple(options), tuple(_form(x) if _is_tensor(x) else x for x in leaves)
         if key not in self._plans.known:
+            slots = [Slot(*_form(x)) if _is_tensor(x) else x for x in leaves]
+            call = self._inner_call(
+                x := Slot(*form), None, keras.tree.pack_sequence_as(options, slots)
+            )
             with tracing.outside_traces():
                 self._plans.known[key] = _plan(call, x)
         return self._plans.known[key]
@@ -281,6 +280,10 @@ def _structured(like: Any, results: list[Any]) -> Any:
         if keras.tree.is_nested(like)
         else results[0]
     )
+
+
+def _form(x: Tensor) -> tuple[Shape, str]:
+    return (None, *arrays.static_shape(x)[1:]), arrays.dtype(x)
 
 
 def _is_tensor(x: Any) -> bool:
