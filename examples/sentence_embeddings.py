@@ -11,7 +11,6 @@ from pydoc_data.topics import topics
 import keras
 import keras_hub
 import numpy as np
-from tokenizers import Tokenizer
 
 import keras_seqops
 from keras_seqops import data
@@ -30,11 +29,10 @@ def build_model() -> keras.Model:
 def tokenized(name: str, count: int) -> list[list[int]]:
     paragraphs = sorted({p.strip() for text in topics.values() for p in text.split("\n\n")})
     prose = [p for p in paragraphs if p[:1].isupper() and p.endswith(".")]
-    tokenizer = Tokenizer.from_pretrained(name)
-    tokenizer.no_padding()
-    tokenizer.enable_truncation(LIMIT)
+    tokenizer = keras_hub.tokenizers.Tokenizer.from_preset(f"hf://{name}")
     chosen = np.random.default_rng(0).choice(prose, count, replace=False).tolist()
-    return [encoding.ids for encoding in tokenizer.encode_batch(chosen)]
+    start, end = tokenizer.start_token_id, tokenizer.end_token_id
+    return [[start, *ids[: LIMIT - 2], end] for ids in tokenizer(chosen)]
 
 
 def as_inputs(ids: np.ndarray) -> Batch:

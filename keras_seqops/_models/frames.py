@@ -35,7 +35,11 @@ def to_rows(x: Tensor, axis: int = 1) -> Tensor:
 
 
 def as_one_row(rows: Tensor, axis: int = 1) -> Tensor:
-    return moved_axis(arrays.expand_dims(rows, 0), 1, axis)
+    features = arrays.static_shape(rows)[1:]
+    if not all(features):
+        return moved_axis(arrays.expand_dims(rows, 0), 1, axis)
+    # LiteRT has a convolution only if a constant shows it the channels.
+    return moved_axis(arrays.reshape(rows, (1, -1, *features)), 1, axis)
 
 
 def from_rows(rows: Tensor, axis: int = 1) -> Tensor:
