@@ -38,6 +38,7 @@ def compare_models(arguments: argparse.Namespace, stem: Path) -> str:
     stem.with_suffix(".models.json").write_text(
         json.dumps([dataclasses.asdict(row) for row in rows])
     )
+    report.plot_models(stem.parent)
     conversion = f"Converting an encoder of 12 blocks takes {models.conversion_seconds():.1f} s."
     print(conversion)
     return f"{models.table(rows)}\n\n{conversion}"

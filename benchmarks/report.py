@@ -1,5 +1,6 @@
-"""The table and the plot of the sequence ops."""
+"""The table and the plot of the sequence ops, and the plot of whole models."""
 
+import json
 from pathlib import Path
 
 from benchmarks import measure
@@ -71,3 +72,33 @@ def plot(rows: list[Row], path: Path) -> None:
     figure.suptitle(f"Forward and gradient, {rows[0].dtype}: {measure.setting()}")
     panels[0].legend(fontsize="small")
     figure.savefig(path, dpi=80)
+
+
+def plot_models(folder: Path) -> None:
+    """One picture for all backends that have been run: time over that of a dense batch."""
+    from matplotlib.figure import Figure
+
+    rows = [
+        {**row, "backend": path.name.partition(".")[0]}
+        for path in sorted(folder.glob("*.models.json"))
+        for row in json.loads(path.read_text())
+        if row["step"] == "train"
+    ]
+    names = list(dict.fromkeys(row["model"] for row in rows))
+    figure = Figure((1.5 + 3.4 * len(names), 3.6), layout="constrained")
+    panels = figure.subplots(1, len(names), sharey=True, squeeze=False)[0]
+    colours = {"padded": "#9dbfd9", "sorted": "#30638e", "unpad": "#d1495b"}
+    backends = list(dict.fromkeys(row["backend"] for row in rows))
+    for panel, name in zip(panels, names, strict=True):
+        chosen = [row for row in rows if row["model"] == name]
+        for i, (form, colour) in enumerate(colours.items()):
+            places = [backends.index(row["backend"]) + (i - 1) * 0.27 for row in chosen]
+            ratios = [row["seconds"][form] / row["seconds"]["dense"] for row in chosen]
+            panel.bar_label(panel.barh(places, ratios, 0.27, color=colour, label=form), fmt="%.2f")
+        panel.set_yticks(range(len(backends)), backends)
+        panel.set(title=f"{name}, {chosen[0]['fill']:.0%} full", ylim=(len(backends) - 0.5, -0.5))
+        panel.margins(x=0.15)
+        panel.axvline(1, color="black", linewidth=0.8)
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=3)
+    figure.supxlabel("time of a training step over that of a dense batch (lower is better)")
+    figure.savefig(folder / "models.png", dpi=80)

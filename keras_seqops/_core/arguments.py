@@ -37,6 +37,11 @@ def as_array(name: str, value: Any) -> Tensor:
     """Something with a shape and a dtype. Host values stay on the host, to be checked there."""
     if isinstance(value, keras.Variable):
         return arrays.convert(value)
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        raise TypeError(
+            f"`{name}` is a NumPy masked array, whose mask would be lost. Pass `{name}.filled(0)`, "
+            f"and for data, the valid steps as `mask`: `~{name}.mask`, over batch and time."
+        )
     if arrays.is_tensor(value):
         arrays.require_dense(name, value)
         return value
@@ -46,11 +51,6 @@ def as_array(name: str, value: Any) -> Tensor:
         raise TypeError(f"`{name}` must be one tensor; received {type(value).__name__} data.")
     if isinstance(value, (list, tuple)) and value and arrays.is_tensor(value[0]):
         return _stack(name, value)
-    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
-        raise TypeError(
-            f"`{name}` is a NumPy masked array, whose mask would be lost. Pass `{name}.filled(0)`, "
-            f"and for data, the valid steps as `mask`: `~{name}.mask`, over batch and time."
-        )
     try:
         array = arrays.host_array(value)
     except ValueError as error:

@@ -76,6 +76,9 @@ class Positions(kl.Layer):
     def call(self, x):
         return self.tokens(x) + self.positions(ko.arange(ko.shape(x)[-1]))
 
+    def compute_output_shape(self, shape):
+        return (*shape, 4)
+
     def compute_mask(self, x, mask=None):
         return ko.not_equal(x, 0)
 
@@ -87,6 +90,9 @@ class Table(kl.Layer):
 
     def call(self, x):
         return self.table[: ko.shape(x)[1]]
+
+    def compute_output_shape(self, shape):
+        return shape[1:]
 
 
 @registered

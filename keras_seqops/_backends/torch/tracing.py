@@ -46,7 +46,11 @@ def is_exporting() -> bool:
     return torch.jit.is_tracing() or torch.compiler.is_exporting()
 
 
-@torch.library.custom_op("keras_seqops::check", mutates_args=["count"])
+@torch.library.custom_op(
+    "keras_seqops::check",
+    mutates_args=["count"],
+    schema="(str rule, str name, Tensor[] values, Tensor(a!) count) -> ()",
+)
 def _check(rule: str, name: str, values: list[torch.Tensor], count: torch.Tensor) -> None:
     pkgutil.resolve_name(rule)(name, *(value.cpu().numpy() for value in values))
     count += 1  # a compiler drops a call that changes nothing
