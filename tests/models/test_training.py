@@ -57,7 +57,7 @@ def test_losses_and_metrics_skip_the_padding(loss):
     model.compile("sgd", loss, metrics=["accuracy"])
     x = pad(tokens(LENGTHS), real_steps(LENGTHS, 6, "pre"))
     y = np.where(x, x, 7)
-    y = y if loss.startswith("sparse") else np.eye(20)[y]
+    y = y if loss.startswith("sparse") else np.eye(20, dtype="float32")[y]
     found, accuracy = unpad(model).train_on_batch(x, y)
     assert accuracy == 1
     assert found == pytest.approx(np.log(1 + 19 * np.exp(-9)), rel=1e-2)

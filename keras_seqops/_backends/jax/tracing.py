@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import take_current_trace
 
 from keras_seqops._backends import base
 from keras_seqops._backends.jax.watch import watched
@@ -56,7 +55,7 @@ class Tracing(base.Tracing):
     def fuses_attention(self, x: Tensor) -> bool:
         return jax.default_backend() != "cpu"
 
-    outside_traces = staticmethod(take_current_trace)
+    outside_traces = staticmethod(jax.core.eval_context)
 
     def fused(self, function: Callable[..., Tensor], *arguments: Any) -> Tensor:
         return _call(function, *split(arguments))

@@ -19,6 +19,7 @@ from keras_seqops._overflow import Overflow
 _checks_run = torch.zeros((), device="cpu")
 # Asking for an address to write to would carry out a lazy copy. Older versions know no other.
 address = getattr(torch.Tensor, "const_data_ptr", torch.Tensor.data_ptr)
+_in_torch_export = getattr(torch.compiler, "is_exporting", lambda: False)  # since 2.7
 
 
 def _has_memory(x: Tensor) -> bool:
@@ -43,7 +44,7 @@ def runs_eagerly(operands: Sequence[Tensor]) -> bool:
 
 
 def is_exporting() -> bool:
-    return torch.jit.is_tracing() or torch.compiler.is_exporting()
+    return torch.jit.is_tracing() or _in_torch_export()
 
 
 @torch.library.custom_op(
