@@ -32,7 +32,7 @@ OTHER_PARTS = {
 
 def compare_models(arguments: argparse.Namespace, stem: Path) -> str:
     rows = []
-    for row in models.rows(arguments):
+    for row in models.rows(arguments.models):
         rows.append(row)
         print(models.table([row]).splitlines()[-1], flush=True)
     stem.with_suffix(".models.json").write_text(
@@ -70,7 +70,6 @@ def main() -> None:
     parser.add_argument(
         "--no-compilers", dest="compilers", action="store_false", help="skip XLA and torch.compile"
     )
-    parser.add_argument("--batches", type=int, default=5, help="in one pass of a whole model")
     parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results")
     arguments = parser.parse_args()
     arguments.out.mkdir(parents=True, exist_ok=True)

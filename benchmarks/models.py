@@ -4,8 +4,8 @@ Each figure is the mean over batches of the same sequences. A dense batch has as
 as the mean mixed one, in rows of equal length.
 """
 
-import argparse
 import dataclasses
+import functools
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -67,21 +67,19 @@ def sentences(count: int, limit: int) -> list[np.ndarray]:
 
 
 def passes(sequences: list[np.ndarray], value: float) -> tuple[dict[str, list[np.ndarray]], int]:
-    """The batches of each form, and the `size` of the mixed ones."""
+    """A sample of each form's batches, and the `size` of the mixed ones."""
     mixed = data.Batches(sequences, batch_size=BATCH, shuffle=True, value=value, seed=0)
     by_length = sorted(sequences, key=len)
+    # The middle batch of each quarter. That spares sorting its widest batch.
+    starts = [len(mixed) * eighth // 8 * BATCH for eighth in (1, 3, 5, 7)]
     steps = np.concatenate(sequences)
-    width = round(len(steps) / len(sequences))
-    dense = np.resize(steps, (len(mixed), BATCH, width, *steps.shape[1:]))
-    batches = [mixed[i] for i in range(len(mixed))]
+    dense = np.resize(steps, (2, BATCH, round(len(steps) / len(sequences)), *steps.shape[1:]))
     return (
         {
-            "unpad": batches[:2],  # all have nearly as many steps
-            "dense": list(dense[:2]),
-            "sorted": [
-                data.pad(by_length[i : i + BATCH])[0] for i in range(0, len(by_length), BATCH)
-            ],
-            "padded": [np.nan_to_num(x) for x in batches[:1]],  # all cost the same
+            "unpad": [mixed[0], mixed[1]],  # all have nearly as many steps
+            "dense": list(dense),
+            "sorted": [data.pad(by_length[i : i + BATCH]).values for i in starts],
+            "padded": [np.nan_to_num(mixed[0])],
         },
         mixed.size,
     )
@@ -124,19 +122,17 @@ def _timed(call: Callable[[], Any]) -> float:
     return time.perf_counter() - start
 
 
-def rows(arguments: argparse.Namespace) -> Iterator[Row]:
-    count = BATCH * arguments.batches
-    for name in arguments.models:
+def rows(names: list[str]) -> Iterator[Row]:
+    for name in names:
         if name == "fcn":
             series = plaid.load()[0]
-            longest = max(series, key=len)
-            chosen = [series[i] for i in np.random.default_rng(0).permutation(len(series))[1:count]]
-            yield from compare("FCN on PLAID", plaid.build_model, [longest, *chosen], value=np.nan)
+            series = series[: len(series) // BATCH * BATCH]
+            yield from compare("FCN on PLAID", plaid.build_model, series, value=np.nan)
         else:
             limit = int(name.removeprefix("encoder-"))
-            yield from compare(
-                f"encoder, limit {limit}", lambda n=limit: encoder(n), sentences(count, limit)
-            )
+            blocks = BLOCKS if limit <= 128 else 2  # or a padded step would take half a minute
+            build = functools.partial(encoder, limit, blocks)
+            yield from compare(f"{blocks} blocks, limit {limit}", build, sentences(1024, limit))
 
 
 def table(found: list[Row]) -> str:
