@@ -10,7 +10,7 @@ from keras_seqops._audit.replay import Replay, flattened
 from keras_seqops._audit.report import Report
 from keras_seqops._core.pairs import Padded
 from keras_seqops._models.graph import is_graph_model, quietly
-from keras_seqops._models.unpad import Unpadded
+from keras_seqops._models.unpadded import Unpadded
 
 
 def audit(

@@ -131,11 +131,7 @@ class Planner(Builder):
         for slot in values_in(results):
             if slot.rank > 1 and kind != "RepeatVector" and (kind, slot.rank) != ("Dense", 2):
                 slot.origins, slot.history = origins, tuple(dict.fromkeys(history))
-            if kind in _SAME_DATA and package_of(type(call.operation)) in (
-                "op",
-                "keras",
-                "keras_seqops",
-            ):
+            if kind in _SAME_DATA and rule_for(call.operation):
                 slot.source, slot.offsets_of = inputs[0].source, inputs[0].offsets_of
         return results
 

@@ -99,3 +99,10 @@ def test_a_branch_of_a_keras_step_is_known_as_one():
     tf.function(one_step_on_data)(tf.constant(1))
     tf.function(look)(tf.constant(1))
     assert seen == [True, False]
+
+
+@only("jax")
+def test_without_jax_s_private_names_an_overflow_goes_unreported():
+    from keras_seqops._backends.jax import private
+
+    assert private.runs_here_on_one_cpu(object()) is False

@@ -140,3 +140,16 @@ def test_frozen_layers_and_an_input_that_only_gives_the_lengths_survive_saving(t
     assert len(loaded.trainable_weights) == len(ours.trainable_weights) == 2
     given = [floats([2], 4, 1)[0], np.int32([4, 2])]
     np.testing.assert_allclose(loaded.predict_on_batch(given), ours.predict_on_batch(given))
+
+
+@needs_autodiff
+@once_per_backend
+def test_a_model_that_was_compiled_with_a_custom_loss_converts():
+    def own_loss(y, predicted):
+        return keras.ops.abs(y - predicted)
+
+    model = keras.Sequential([keras.Input((None, 1)), kl.Masking(), kl.GlobalMaxPooling1D()])
+    model.compile("sgd", own_loss)
+    ours = unpad(model)
+    ours.compile("sgd", own_loss)
+    assert ours.test_on_batch(np.float32([[[-3], [0]]]), np.zeros((1, 1))) == 3
