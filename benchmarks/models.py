@@ -70,8 +70,7 @@ def passes(sequences: list[np.ndarray], value: float) -> tuple[dict[str, list[np
     """A sample of each form's batches, and the `size` of the mixed ones."""
     mixed = data.Batches(sequences, batch_size=BATCH, shuffle=True, value=value, seed=0)
     by_length = sorted(sequences, key=len)
-    # The middle batch of each quarter. That spares sorting its widest batch.
-    starts = [len(mixed) * eighth // 8 * BATCH for eighth in (1, 3, 5, 7)]
+    starts = _quarters(len(sequences))
     steps = np.concatenate(sequences)
     dense = np.resize(steps, (2, BATCH, round(len(steps) / len(sequences)), *steps.shape[1:]))
     return (
@@ -85,10 +84,29 @@ def passes(sequences: list[np.ndarray], value: float) -> tuple[dict[str, list[np
     )
 
 
+def scales(sequences: list, batches: dict[str, list[np.ndarray]], value: float) -> dict[str, float]:
+    """What brings the time of each sample to that of a batch with the mean of real steps."""
+    mean = BATCH * np.mean([len(x) for x in sequences])
+    by_length = sorted(map(len, sequences))
+    real = {
+        "unpad": np.mean([((x == x) & (x != value)).sum() for x in batches["unpad"]]),
+        "dense": batches["dense"][0].size,
+        "sorted": np.mean([sum(by_length[i : i + BATCH]) for i in _quarters(len(sequences))]),
+        "padded": mean,  # its time does not depend on them
+    }
+    return {form: float(mean / steps) for form, steps in real.items()}
+
+
+def _quarters(count: int) -> list[int]:
+    """Where the middle batch of each quarter starts. That spares sorting its widest batch."""
+    return [count // BATCH * eighth // 8 * BATCH for eighth in (1, 3, 5, 7)]
+
+
 def compare(
     name: str, build: Callable[[], keras.Model], sequences: list, **options: Any
 ) -> Iterator[Row]:
     batches, size = passes(sequences, options.get("value", 0))
+    scale = scales(sequences, batches, options.get("value", 0))
     # Each has a model of its own, or TensorFlow would give up static shapes for all of them.
     models = {form: build() for form in FORMS}
     models["unpad"] = unpad(models["unpad"], size=size if framework.NEEDS_SIZE else None, **options)
@@ -110,7 +128,7 @@ def compare(
             name,
             step,
             sum(map(len, sequences)) / len(sequences) / max(map(len, sequences)),
-            {form: float(np.mean([seconds[key] for key in keys[form]])) for form in FORMS},
+            {form: scale[form] * np.mean([seconds[key] for key in keys[form]]) for form in FORMS},
             {form: measure.peak_bytes(calls[keys[form][-1]]) for form in FORMS},
             {form: max(sum(first[k] - seconds[k] for k in keys[form]), 0) for form in FORMS},
         )
