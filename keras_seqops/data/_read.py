@@ -103,6 +103,10 @@ def is_arrow(x: Any) -> bool:
 def _from_items(name: str, sequences: Iterable[Any]) -> Ragged:
     items = []
     for i, item in enumerate(sequences):
+        # The checks below would take seconds for a million arrays.
+        if type(item) is np.ndarray and item.ndim and item.dtype.kind in "biuf":
+            items.append(item)
+            continue
         if (
             item is None
             or np.isscalar(item)
