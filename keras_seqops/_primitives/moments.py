@@ -33,8 +33,10 @@ def mean_and_variance(x: Tensor, layout: Layout, weights: Tensor = None) -> tupl
     estimate = arrays.stop_gradient(mean(arrays.stop_gradient(x), layout, weights))
     centred = fill_padding(x - rows_of(layout).spread(estimate), layout)
     error = mean(centred, layout, weights)
-    variance = mean(centred * centred, layout, weights) - error * error
-    return estimate + error, arrays.select(~(variance < 0), variance)
+    squares = mean(centred * centred, layout, weights)
+    variance = squares - error * error
+    # What rounding leaves of that difference is no variance, and its root would have a gradient.
+    return estimate + error, arrays.select(~(variance < 1e-6 * squares), variance)
 
 
 def _root(x: Tensor) -> Tensor:
