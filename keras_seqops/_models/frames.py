@@ -19,10 +19,6 @@ from keras_seqops._primitives.move import fill_padding, move
 from keras_seqops._primitives.rows import PackedRows, clamp, lengths_of, rows_of
 
 
-def at_least(size: Size, low: int) -> Size:
-    return arrays.smallest(size - low, size - low) + low
-
-
 def moved_axis(x: Tensor, source: int, target: int) -> Tensor:
     order = [axis for axis in range(len(x.shape)) if axis != source]
     order.insert(target, source)
@@ -61,7 +57,7 @@ class Frame:
         exact = tracing.exact_size(offsets[-1]) if may_be_exact else None
         self.lengths, self.batch, self.known_width = lengths, batch, width
         self.is_exact = exact is not None  # then only a batch without steps has a spare row
-        self.rows = at_least(bound if exact is None else exact, 1)
+        self.rows = arrays.at_least(bound if exact is None else exact, 1)
         if isinstance(self.rows, int) and not self.is_exact:
             self.rows += self.rows % 2  # for `from_rows`
         self.layout = packed(batch, self.rows, offsets)
@@ -79,14 +75,14 @@ class Frame:
                 arrays.extreme(arrays.at_least_one(self.lengths, 0), 0, "max")
             )
             if exact is not None:
-                return at_least(exact, 1)
-        return self.rows if self.known_width is None else at_least(self.known_width, 1)
+                return arrays.at_least(exact, 1)
+        return self.rows if self.known_width is None else arrays.at_least(self.known_width, 1)
 
     def resized(self, resize: Resize) -> "Frame":
         grown = clamp(self.lengths * resize.times + resize.plus)
         lengths = arrays.select(self.lengths > 0, arrays.quotient(grown, resize.over))
         bound = (self.rows * resize.times + self.batch * max(resize.plus, 0)) // resize.over
-        width = None if self.known_width is None else at_least(resize(self.known_width), 1)
+        width = None if self.known_width is None else arrays.at_least(resize(self.known_width), 1)
         if width is not None:
             bound = arrays.smallest(bound, self.batch * width)
         return Frame(lengths, self.batch, width, bound, self.is_exact)

@@ -1,6 +1,6 @@
 """The wrapper that makes a stock layer obey the one law."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 
@@ -12,34 +12,17 @@ from keras_seqops._core.sequences import Sequences, read_sequences
 from keras_seqops._core.sizes import packed_output, padded_output
 from keras_seqops._core.symbolic import errors_named
 from keras_seqops._layout import Kind, Tensor
-from keras_seqops._models import blocks
 from keras_seqops._models.conversion import placed
 from keras_seqops._models.frames import Run, from_rows, to_rows
-from keras_seqops._models.graph import Call, Shape, StandIns
 from keras_seqops._models.keras_versions import with_symbolic_mask
 from keras_seqops._models.masks import with_mask
-from keras_seqops._models.planner import Planner
-from keras_seqops._models.program import Program, Slot
-from keras_seqops._models.rules.recurrent import require_stateless
-from keras_seqops._models.table import rule_for
+from keras_seqops._models.one_layer import LayerPlan, LayerPlans, is_tensor
+from keras_seqops._models.program import Slot
 from keras_seqops._models.timelines import Timeline
 from keras_seqops._primitives.move import move
 from keras_seqops._primitives.rows import rows_of
 from keras_seqops.layers._base import detached, read_inputs, register, stand_ins
 from keras_seqops.layers._sequences import Given, SequenceLayer
-
-
-class _Plan(NamedTuple):
-    root: Timeline
-    outputs: Any  # the values that the layer gives in a stock model
-    programs: dict[bool, Program]  # by `training`
-
-
-class _Plans:
-    """By the shapes and options of a call. Not a dict, which Keras would track."""
-
-    def __init__(self) -> None:
-        self.known: dict[Any, _Plan] = {}
 
 
 @register
@@ -82,12 +65,9 @@ class PerSequence(SequenceLayer):
         super().__init__(1, packed, **kwargs)
         if not isinstance(layer, keras.Layer):
             raise TypeError(f"`layer` must be a Keras layer; received {layer!r}.")
-        if rule_for(layer) is None and not blocks.may_open(layer):
-            raise _refusal(layer, [layer.name])
-        require_stateless(layer)
+        self._plans = LayerPlans(layer)
         self.layer = layer
         self.size = arguments.read_size(size)
-        self._plans = _Plans()
 
     def build(self, input_shape: Any) -> None:
         while isinstance(input_shape, dict) or isinstance(input_shape[0], (list, tuple)):
@@ -98,37 +78,18 @@ class PerSequence(SequenceLayer):
     def _read_call(self, inputs: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         self.built = True  # the call builds the layer, since that may need its arguments
         inputs = self._recorded(inputs)
-        # Keras finds the mask of a call only if all its tensors are in one argument.
-        names = [
-            n
-            for n, x in kwargs.items()
-            if n != "mask" and any(map(_is_tensor, keras.tree.flatten(x)))
-        ]
-        if names and not isinstance(inputs, dict):
-            x, where, _ = self._given(inputs, None)
-            inputs = {
-                "values": x,
-                **{n: v for n, v in where.items() if n != "axis" and v is not None},
-            }
-        if names:
-            inputs = {
-                **inputs,
-                "arguments": {name: read_inputs(kwargs.pop(name)) for name in names},
-            }
-        return inputs, kwargs
-
-    def _inner_call(self, x: Any, inputs: Any, options: dict[str, Any]) -> Call:
-        layer = self.layer
-        options = {**options, **(inputs.get("arguments", {}) if isinstance(inputs, dict) else {})}
-        if isinstance(layer, (keras.layers.MultiHeadAttention, keras.layers.GroupQueryAttention)):
-            return Call(layer, (x,) if "value" in options else (x, x), options)
-        return Call(layer, ([x, x] if isinstance(layer, keras.layers.Attention) else x,), options)
+        tensors = {
+            name: read_inputs(kwargs.pop(name))
+            for name in list(kwargs)
+            if name != "mask" and any(map(is_tensor, keras.tree.flatten(kwargs[name])))
+        }
+        return self._joined(inputs, arguments=tensors) if tensors else inputs, kwargs
 
     def _has_mask(self, inputs: Any) -> bool:
         """Whether the call has the form `[x, mask]`."""
         return self._given(inputs, None).where.get("mask") is not None
 
-    def _plan(self, given: Given, inputs: Any, options: dict[str, Any]) -> _Plan:
+    def _plan(self, given: Given, inputs: Any, options: dict[str, Any]) -> LayerPlan:
         shape = arrays.static_shape(given.x)
         if len(shape) < 2 - given.is_packed:
             raise ValueError(f"`x` must have shape (batch, time, ...); received {shape}.")
@@ -136,17 +97,7 @@ class PerSequence(SequenceLayer):
         width = shape[1] if is_unrolled and not given.is_packed else None
         mask_rank = 2 if given.fine_mask is None else len(given.fine_mask.shape)
         form = (None, width, *shape[2 - given.is_packed :]), arrays.dtype(given.x), mask_rank
-        options = self._inner_call(None, inputs, options).kwargs
-        leaves = keras.tree.flatten(options)
-        key = form, tuple(options), tuple(_form(x) if _is_tensor(x) else x for x in leaves)
-        if key not in self._plans.known:
-            slots = [Slot(*_form(x)) if _is_tensor(x) else x for x in leaves]
-            call = self._inner_call(
-                x := Slot(*form), None, keras.tree.pack_sequence_as(options, slots)
-            )
-            with tracing.outside_traces():
-                self._plans.known[key] = _plan(call, x)
-        return self._plans.known[key]
+        return self._plans.get(form, _all_options(inputs, options))
 
     @tracing.as_written
     def call(
@@ -163,9 +114,9 @@ class PerSequence(SequenceLayer):
 
         x = pack(sequences.x)
         x = x if given.fine_mask is None else with_mask(x, pack(given.fine_mask))
-        others = keras.tree.flatten(self._inner_call(None, inputs, kwargs).kwargs)
+        others = keras.tree.flatten(_all_options(inputs, kwargs))
         program = plan.programs[bool(training)]
-        results = program(run, [x, *filter(_is_tensor, others)])
+        results = program(run, [x, *filter(is_tensor, others)])
         slots = keras.tree.flatten(program.outputs)
         results = [
             self._returned(run, inputs, given, *pair) for pair in zip(slots, results, strict=True)
@@ -246,31 +197,14 @@ class PerSequence(SequenceLayer):
         return cls(**{**config, "layer": keras.saving.deserialize_keras_object(config["layer"])})
 
 
-def _plan(call: Call, x: Slot) -> _Plan:
-    root, programs = Timeline(), {}
-    x.times = {1: root}
-    x.source = x
-    call.outputs = StandIns.of(call).outputs()
-    for training in False, True:
-        planner = Planner({}, {}, {}, training)
-        outputs = planner.call(call)
-        if planner.unknown:
-            raise _refusal(call.operation, planner.unknown)
-        others = [leaf for leaf in keras.tree.flatten(call.kwargs) if isinstance(leaf, Slot)]
-        programs[training] = Program([x, *others], planner.steps, outputs)
-    return _Plan(root, call.outputs, programs)
+def _all_options(inputs: Any, options: dict[str, Any]) -> dict[str, Any]:
+    """With those that hold tensors, which came in `inputs`."""
+    return {**options, **(inputs.get("arguments", {}) if isinstance(inputs, dict) else {})}
 
 
 def _sequences(x: Tensor, given: Given) -> Sequences:
     lengths, mask, offsets = map(given.where.get, ("lengths", "mask", "offsets"))
     return read_sequences(x, lengths, mask, offsets, 1)
-
-
-def _refusal(layer: keras.Layer, names: list[str]) -> Exception:
-    return ValueError(
-        f"PerSequence cannot wrap {type(layer).__name__} {layer.name!r}, because it does not know "
-        f"what {', '.join(dict.fromkeys(names))} does to a sequence."
-    )
 
 
 def _structured(like: Any, results: list[Any]) -> Any:
@@ -280,11 +214,3 @@ def _structured(like: Any, results: list[Any]) -> Any:
         if keras.tree.is_nested(like)
         else results[0]
     )
-
-
-def _form(x: Tensor) -> tuple[Shape, str]:
-    return (None, *arrays.static_shape(x)[1:]), arrays.dtype(x)
-
-
-def _is_tensor(x: Any) -> bool:
-    return hasattr(x, "shape") and hasattr(x, "dtype") and x.shape != ()

@@ -58,14 +58,7 @@ class SequencePool(RowEachLayer):
         inputs, kwargs = super()._read_call(inputs, kwargs)
         if weights is None:
             return inputs, kwargs
-        # Keras finds the mask of a call only if all its tensors are in one argument.
-        if not isinstance(inputs, dict):
-            x, where, _ = self._given(inputs, None)
-            inputs = {
-                "values": x,
-                **{n: v for n, v in where.items() if n != "axis" and v is not None},
-            }
-        return {**inputs, "weights": arguments.read_data("weights", weights)}, kwargs
+        return self._joined(inputs, weights=arguments.read_data("weights", weights)), kwargs
 
     def call(self, inputs: Any, mask: Any = None) -> Tensor:
         x, where, _ = self._given(inputs, mask)

@@ -103,6 +103,14 @@ class SequenceLayer(OpLayer):
                 return {"values": inputs[0], "mask": inputs[1]}
         return inputs
 
+    def _joined(self, inputs: Any, **tensors: Any) -> dict[str, Any]:
+        """Keras finds the mask of a call only if all its tensors are in one argument."""
+        if not isinstance(inputs, dict):
+            x, where, _ = self._given(inputs, None)
+            inputs = {n: where[n] for n in _DESCRIPTIONS if where.get(n) is not None}
+            inputs = {"values": x, **inputs}
+        return {**inputs, **tensors}
+
     def _given(self, inputs: Any, mask: Any) -> Given:
         if isinstance(inputs, dict):
             if "values" not in inputs:

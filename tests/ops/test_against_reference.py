@@ -65,10 +65,12 @@ def test_moves_take_every_dtype(dtype):
         assert_same(run(case), case.expected())
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float64", "int32", "uint8", "bool"])
+@pytest.mark.parametrize(
+    "dtype", ["float16", "bfloat16", "float64", "int32", "int64", "uint8", "bool"]
+)
 @pytest.mark.parametrize("layout", ["holes", "offsets"])
 def test_reductions_keep_the_dtype(dtype, layout):
-    if dtype == "float64" and not has_64_bits():
+    if dtype.endswith("64") and not has_64_bits():
         pytest.skip("64-bit types are off")
     is_float = "float" in dtype
     modes = cases.POOL_MODES if is_float else ["max", "min", "sum"][: 2 + (dtype != "bool")]

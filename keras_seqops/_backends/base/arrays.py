@@ -252,3 +252,6 @@ class Arrays:
         if isinstance(a, int) and isinstance(b, int):
             return max(min(a, b), 0)
         return ops.maximum(ops.minimum(a, b), 0)
+
+    def at_least(self, size: Size, low: int) -> Size:
+        return self.smallest(size - low, size - low) + low

@@ -35,8 +35,9 @@ class Arrays(base.Arrays):
         return jax.vmap(invert, 1 - axis, 1 - axis)(order)
 
     def extreme(self, x: Tensor, axis: int, mode: Extreme) -> Tensor:
-        # keras.ops refuses an empty tensor even if `axis` is not.
-        return getattr(jnp, mode)(self.at_least_one(x, axis), axis)
+        # keras.ops refuses an empty tensor even if `axis` is not, and jax.numpy an explicit int64.
+        reduce = jax.lax.reduce_max if mode == "max" else jax.lax.reduce_min
+        return reduce(self.at_least_one(x, axis), (axis % x.ndim,))
 
     def segment_reduce(self, x: Tensor, ids: Tensor, count: Size, mode: Combination) -> Tensor:
         # Older Keras has no segment_min.

@@ -28,7 +28,7 @@ def _loud(counts: Tensor, limit: int, kind: str) -> Tensor:
         return np.zeros((), bool)
 
     # The result depends on the callback's, so that it is not optimized away.
-    needed, flag = counts.max(initial=0), jax.ShapeDtypeStruct((), bool)
+    needed, flag = jax.lax.reduce_max(counts, range(counts.ndim)), jax.ShapeDtypeStruct((), bool)
     return counts + jax.lax.cond(
         needed > limit, lambda: jax.pure_callback(report, flag, needed), lambda: False
     ).astype(counts.dtype)

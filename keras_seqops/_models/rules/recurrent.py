@@ -7,7 +7,7 @@ import keras
 
 from keras_seqops._backends import arrays
 from keras_seqops._layout import INT32_MAX, Tensor, padded
-from keras_seqops._models.frames import Run, at_least, from_rows, to_rows
+from keras_seqops._models.frames import Run, from_rows, to_rows
 from keras_seqops._models.graph import Call, values_in
 from keras_seqops._models.planner import Planner
 from keras_seqops._models.program import Slot, Unknown
@@ -44,7 +44,7 @@ def _recurrent(plan: Planner, call: Call) -> Any:
 
     def recur(run: Run, x: Tensor, start: Any) -> list[Tensor]:
         frame = run[timeline]
-        width = at_least(frame.width, 1) if layer.unroll else frame.longest()
+        width = arrays.at_least(frame.width, 1) if layer.unroll else frame.longest()
         steps = arrays.clip(frame.lengths, 1, INT32_MAX)
         x = frame.unpack(x, target=frame.at_the_end(width))
         mask = frame.mask(padded(frame.batch, width, 1, steps))

@@ -92,11 +92,7 @@ def _offsets(plan: Plan) -> tuple[Any, Any, Size]:
         loops.counters(arrays.concatenate([side.tensor, side.tensor[-1:]], 0))
         for side in (plan.queries, plan.keys)
     )
-    return ours, theirs, _larger(plan.queries.batch, 1)
-
-
-def _larger(a: Size, b: Size) -> Size:
-    return a + b - arrays.smallest(a, b)
+    return ours, theirs, arrays.at_least(plan.queries.batch, 1)
 
 
 def _whole(offsets: Any, b: Any) -> _Span:
