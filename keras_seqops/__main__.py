@@ -6,7 +6,7 @@ import re
 import sys
 
 from keras_seqops import __version__
-from keras_seqops.kernels._build import build
+from keras_seqops.kernels._build import building
 from keras_seqops.kernels._cache import Unavailable, installed_frameworks, target_for
 from keras_seqops.kernels._info import describe, report
 from keras_seqops.kernels._report import check
@@ -21,18 +21,29 @@ def _architectures(text: str) -> list[int]:
 
 
 def _build(architectures: list[int]) -> None:
-    targets = [target_for(framework) for framework in installed_frameworks()]
+    targets, built = [target_for(framework) for framework in installed_frameworks()], []
     if not targets:
-        print("Nothing to build: the kernels serve TensorFlow and torch, and neither is installed.")
+        print("Nothing to build: none of TensorFlow, torch and JAX is installed.")
         return
-    for target, manifest in zip(targets, build(targets, architectures), strict=True):
-        print(f"{target.framework}: built for {describe(manifest)}, in {target.folder}", flush=True)
-    _check(quick=True)
+    with building(architectures if any(target.takes_cuda for target in targets) else ()) as builder:
+        for target in targets:
+            try:
+                manifest = builder.build(target)
+            except Unavailable as problem:
+                if target.framework != "jax":
+                    raise
+                # A build that works for the other frameworks does not fail over this one.
+                print(f"jax: not built; everything works without it. {problem}")
+            else:
+                built.append(target.framework)
+                print(f"{target.framework}: built for {describe(manifest)}, in {target.folder}")
+    sys.stdout.flush()
+    _check(built, quick=True)
 
 
-def _check(quick: bool) -> None:
-    if not (frameworks := installed_frameworks()):
-        print("Nothing to check: the kernels serve TensorFlow and torch, and neither is installed.")
+def _check(frameworks: list[str], quick: bool) -> None:
+    if not frameworks:
+        print("There are no kernels to check.")
     elif not check(frameworks, quick):
         sys.exit("The check failed. KERAS_SEQOPS_KERNELS=off turns all kernels off.")
 
@@ -57,7 +68,7 @@ def _main() -> None:
         if arguments.command == "build":
             _build(arguments.arch)
         elif arguments.command == "check":
-            _check(arguments.quick)
+            _check(installed_frameworks(), arguments.quick)
         else:
             print(f"keras-seqops {__version__}", *report(), sep="\n")
     except Unavailable as problem:

@@ -10,7 +10,7 @@ from keras_seqops._backends import arrays
 from keras_seqops._check.cases import CASES
 from keras_seqops._check.compare import compare
 from keras_seqops.kernels import _verdicts
-from keras_seqops.kernels._choose import binding
+from keras_seqops.kernels._choose import binding, serves
 
 
 def main() -> None:
@@ -27,7 +27,9 @@ def main() -> None:
         keras.ops.convert_to_numpy(probe)
         if binding.device_of(probe) != ("cpu" if "cpu" in arguments.device else "cuda"):
             raise SystemExit(f"{keras.config.backend()} does not see {arguments.device}")
-        for name, case in list(CASES.items())[arguments.skip :]:
+        device = binding.device_of(probe)
+        served = [item for item in CASES.items() if serves(item[1].call_type, device)]
+        for name, case in served[arguments.skip :]:
             print(json.dumps(name), file=log)
             # An error ends the process too: after one in CUDA, no later call can be trusted.
             print(json.dumps(compare(name, case, arguments.quick)._asdict()), file=log)

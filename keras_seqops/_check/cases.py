@@ -1,13 +1,14 @@
 """The calls that are compared, on sizes that reach every branch of the kernels' loops."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from keras_seqops import ops
 from keras_seqops._layout import Tensor
+from keras_seqops.kernels._call import AttentionCall, Call
 
 
 class Sample(NamedTuple):
@@ -23,6 +24,7 @@ class Case(NamedTuple):
     call: Callable[[Tensor, dict[str, Tensor], Sample], Tensor]
     layouts: tuple[str, ...] = ("lengths", "left", "holes", "offsets")
     rounds: bool = False  # if not, the two paths give the same bits
+    call_type: type = Call
 
 
 # Every unit of copying and of loading; several tiles, chunks, teams and blocks of a scan.
@@ -42,7 +44,10 @@ _MORE_SHAPES = [
     ((3, 600, 6), "float64"),
     ((6, 11, 3), "int64"),
 ]
-TIMED_SHAPE = ((64, 128, 256), "float32")
+_TIMED_SHAPE = (64, 128, 256)
+# After batch and time: heads, then query, key and value, then features.
+_ATTENTION_SHAPES = [((5, 70, 2, 3, 19), "float32"), ((3, 20, 1, 3, 64), "bfloat16")]
+_TIMED_ATTENTION_SHAPE = (32, 128, 12, 3, 32)
 _POOL_KERNELS = ("sum", "mean", "sqrt", "max", "min", "logsumexp")
 _PADDED = ("lengths", "left", "holes")
 
@@ -67,6 +72,13 @@ def _expand(x: Tensor, where: dict[str, Tensor], sample: Sample) -> Tensor:
     )
 
 
+def _attention(**options: Any) -> Case:
+    def call(x: Tensor, where: dict[str, Any], sample: Sample) -> Tensor:
+        return ops.sequence_attention(x[:, :, 0], x[:, :, 1], x[:, :, 2], **where, **options)
+
+    return Case(call, ("offsets",), rounds=True, call_type=AttentionCall)
+
+
 def _values(call: Callable[..., Any]) -> Callable[..., Tensor]:
     return lambda *arguments: call(*arguments)[0]
 
@@ -87,12 +99,23 @@ CASES = {
     **{mode: Case(_pool(mode=mode), rounds=True) for mode in _POOL_KERNELS},
     "softmax": Case(_plain(ops.sequence_softmax), rounds=True),
     "log-softmax": Case(_plain(ops.sequence_softmax, log=True), rounds=True),
+    "attention": _attention(),
+    "attention, near": _attention(causal=True, window=21, dropout=0.2, seed=0),
 }
+
+
+def timed_sample(case: Case) -> Sample:
+    shape = _TIMED_ATTENTION_SHAPE if case.call_type is AttentionCall else _TIMED_SHAPE
+    return draw(case.layouts[0], shape, "float32", axis=1)
 
 
 def samples(case: Case, quick: bool) -> Iterator[Sample]:
     """If `quick`, each shape takes one layout in turn."""
-    for i, (shape, dtype) in enumerate(_QUICK_SHAPES if quick else _QUICK_SHAPES + _MORE_SHAPES):
+    shapes: Sequence[tuple[tuple[int, ...], str]]
+    shapes = _QUICK_SHAPES if quick else _QUICK_SHAPES + _MORE_SHAPES
+    if case.call_type is AttentionCall:
+        shapes = _ATTENTION_SHAPES[:1] if quick else _ATTENTION_SHAPES
+    for i, (shape, dtype) in enumerate(shapes):
         if "float" in dtype or not case.rounds:
             # From the last, so that the long batch is packed and the long rows have holes.
             layouts = [case.layouts[(i - 2) % len(case.layouts)]] if quick else case.layouts

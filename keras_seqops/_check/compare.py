@@ -35,7 +35,7 @@ def compare(name: str, case: Case, quick: bool) -> Outcome:
     calls = library.calls(device) - first
     if quick:
         return Outcome(name, calls=calls)
-    timed = cases.draw(case.layouts[0], *cases.TIMED_SHAPE, axis=1)
+    timed = cases.timed_sample(case)
     return Outcome(name, "", calls, _seconds(case, timed, "always"), _seconds(case, timed, "off"))
 
 

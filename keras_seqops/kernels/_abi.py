@@ -3,7 +3,7 @@
 import ctypes
 import enum
 import re
-from ctypes import c_bool, c_int32, c_int64, c_void_p
+from ctypes import c_bool, c_float, c_int32, c_int64, c_void_p
 from typing import Any
 
 Mode = enum.IntEnum("Mode", "sum mean sqrt max min logsumexp", start=0)
@@ -49,4 +49,21 @@ FAMILIES = {
         "RunningMax": _DATA,
     }.items()
 }
-ENTRY_NAMES = {name: re.sub("(?<=.)(?=[A-Z])", "_", name).lower() for name in FAMILIES}
+_ATTENTION = {
+    **dict.fromkeys(["batch", "heads", "features", "value_features"], c_int64),
+    **dict(queries=Layout, keys=Layout, scale=c_float, causal=c_bool, window=c_int64),
+    **dict(query_noise=c_void_p, key_noise=c_void_p, threshold=c_int32, gain=c_float),
+    **dict.fromkeys(["query", "key", "value"], c_void_p),
+}
+# These run on a CPU only, and need no scratch.
+ATTENTION_FAMILIES = {
+    name: _struct(name, **_ATTENTION, **dict.fromkeys(pointers, c_void_p))
+    for name, pointers in {
+        "Attention": ["output"],
+        "AttentionGradient": ["cotangent", "query_gradient", "key_gradient", "value_gradient"],
+    }.items()
+}
+
+
+def entry_name(family: str) -> str:
+    return re.sub("(?<=.)(?=[A-Z])", "_", family).lower()

@@ -6,7 +6,7 @@ import dataclasses
 import json
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import filelock
@@ -59,7 +59,7 @@ class Builder:
 
     def _up_to_date(self, target: Target) -> Manifest | None:
         with contextlib.suppress(Unavailable):
-            manifest, cuda = target.read(), self._cuda
+            manifest, cuda = target.read(), self._cuda if target.takes_cuda else None
             if not cuda or (
                 manifest.cuda == cuda.version
                 and set(cuda.architectures) <= set(manifest.architectures)
@@ -76,12 +76,10 @@ class Builder:
             target.failure_path.write_text(f"The last build failed. {problem}")
             raise
         digest = sha256(built)
-        manifest = Manifest(
-            f"kernels-{digest[:16]}.so",
-            digest,
-            self._cuda.architectures if self._cuda else [],
-            self._cuda.version if self._cuda else self._no_cuda,
-        )
+        architectures, toolkit = [], self._no_cuda if target.takes_cuda else "attention alone"
+        if self._cuda and target.takes_cuda:
+            architectures, toolkit = self._cuda.architectures, self._cuda.version
+        manifest = Manifest(f"kernels-{digest[:16]}.so", digest, architectures, toolkit)
         # Renames leave alone a library that a running process has mapped.
         staged = target.folder / "staged"
         shutil.copyfile(built, staged)
@@ -97,16 +95,20 @@ class Builder:
     def _compile(self, target: Target) -> Path:
         cxx = [*find_cxx(), *CXX_FLAGS]
         with concurrent.futures.ThreadPoolExecutor() as pool:
-            core = pool.submit(self._object, "cpu.cc", cxx)
-            device = self._cuda_object(cxx[0])
+            # Attention is half as fast without fused multiply-add.
+            sources = {"cpu.cc": cxx, "attention.cc": [*cxx, "-ffp-contract=fast", "-fopenmp-simd"]}
+            core = pool.map(self._object, sources, sources.values())
+            device = self._cuda_object(cxx[0]) if target.takes_cuda else None
             if target.framework == "tensorflow":
                 # TensorFlow's headers are laid out as in its release build only with NDEBUG.
                 flags = ["-O1", "-w", "-DNDEBUG", *target.compile_flags]
                 flags += ["-DSEQOPS_CUDA"] if device else []
                 binding = self._object("tensorflow_op.cc", [*cxx, *flags])
+            elif target.framework == "jax":
+                binding = self._object("jax_ffi.cc", [*cxx, "-O1", "-w", *target.compile_flags])
             else:
                 binding = self._object("openmp.cc", [*cxx, "-fopenmp"])
-            objects = [binding, core.result()]
+            objects = [binding, *core]
         library = self._objects / f"{target.framework}.so"
         link = find_cxx()
         if self._cuda and device:
@@ -136,7 +138,12 @@ class Builder:
         return path
 
 
-def build(targets: Sequence[Target], architectures: Sequence[int] = ()) -> list[Manifest]:
+@contextlib.contextmanager
+def building(architectures: Sequence[int] = ()) -> Iterator[Builder]:
     with tempfile.TemporaryDirectory(prefix="keras-seqops-") as objects:
-        builder = Builder(architectures, Path(objects))
+        yield Builder(architectures, Path(objects))
+
+
+def build(targets: Sequence[Target], architectures: Sequence[int] = ()) -> list[Manifest]:
+    with building(architectures) as builder:
         return [builder.build(target) for target in targets]

@@ -6,16 +6,19 @@ library, a manifest that is renamed into place last, and a note if the latest bu
 
 import dataclasses
 import hashlib
+import importlib.metadata
 import importlib.util
 import json
 import os
 import platform
+import re
 from pathlib import Path
 
 import platformdirs
 
 SOURCES = Path(__file__).parent / "csrc"
-FRAMEWORKS = ("tensorflow", "torch")
+FRAMEWORKS = {"tensorflow": "TensorFlow", "torch": "torch", "jax": "JAX"}
+_OLDEST_JAXLIB = (0, 6, 2)
 REBUILD = "Run `python -m keras_seqops build`."
 # No trapping math lets selects vectorize; no contraction makes every CPU round alike.
 CXX_FLAGS = (
@@ -49,6 +52,10 @@ class Target:
     link_flags: tuple[str, ...] = ()
 
     @property
+    def takes_cuda(self) -> bool:
+        return self.framework != "jax"
+
+    @property
     def manifest_path(self) -> Path:
         return self.folder / "manifest.json"
 
@@ -79,14 +86,19 @@ class Target:
             return NeverBuilt(f"No kernels are built. {REBUILD}")
         if self.version in versions:
             return Unavailable(f"The kernels were built for another keras-seqops. {REBUILD}")
+        built = f"{FRAMEWORKS[self.framework]} {', '.join(sorted(versions))}"
         return Unavailable(
-            f"The kernels were built for TensorFlow {', '.join(sorted(versions))}, "
-            f"but this is {self.version}. {REBUILD}"
+            f"The kernels were built for {built}, but this is {self.version}. {REBUILD}"
         )
 
 
 def installed_frameworks() -> list[str]:
-    return [name for name in FRAMEWORKS if importlib.util.find_spec(name)]
+    """TensorFlow's tools may have brought along a JAX that is too old for us."""
+    names = [name for name in ("tensorflow", "torch") if importlib.util.find_spec(name)]
+    if importlib.util.find_spec("jax") and importlib.util.find_spec("jaxlib"):
+        numbers = re.findall(r"\d+", importlib.metadata.version("jaxlib"))
+        names += ["jax"] if tuple(map(int, numbers)) >= _OLDEST_JAXLIB else []
+    return names
 
 
 def target_for(framework: str) -> Target:
@@ -100,6 +112,10 @@ def target_for(framework: str) -> Target:
         # Paths stay out of the key, so that environments with the same TensorFlow share a build.
         flags = [flag for flag in compile_flags if not flag.startswith("-I")]
         abi = repr((tf.version.GIT_VERSION, flags, tf.sysconfig.get_build_info()))
+    elif framework == "jax":
+        jaxlib = importlib.metadata.distribution("jaxlib")
+        version, link_flags = jaxlib.version, ["-pthread"]
+        compile_flags = [f"-I{jaxlib.locate_file('jaxlib/include')}"]
     key = hashlib.sha256(repr((abi, CXX_FLAGS, platform.machine())).encode())
     for source in sorted(SOURCES.iterdir()):
         key.update(source.read_bytes())

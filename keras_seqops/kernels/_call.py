@@ -23,6 +23,14 @@ class Call(NamedTuple):
         return self.fields["input"]
 
 
+class AttentionCall(NamedTuple):
+    """All its data is float32."""
+
+    family: str
+    fields: Mapping[str, Any]  # in the order of the struct
+    outputs: Mapping[str, tuple[int, ...]]  # the field and shape of each
+
+
 def fill_pattern(fill: Any, dtype: str) -> int:
     """The bytes of `fill`, repeated to make one int64."""
     if has_no_bits_set(fill):

@@ -10,7 +10,7 @@ from keras_seqops import _backends
 from keras_seqops._layout import Tensor
 from keras_seqops.kernels import _verdicts
 from keras_seqops.kernels._cache import FRAMEWORKS, NeverBuilt, Unavailable
-from keras_seqops.kernels._call import Call
+from keras_seqops.kernels._call import AttentionCall
 from keras_seqops.kernels._library import load
 from keras_seqops.kernels._mode import current_mode
 
@@ -21,13 +21,21 @@ if _backends.NAME in FRAMEWORKS:
     binding = importlib.import_module(f"keras_seqops.kernels._{_backends.NAME}")
 
 
-def launcher(operands: Sequence[Tensor]) -> Callable[[Call], Sequence[Tensor]] | None:
-    if binding is None or not binding.is_safe(operands):
+def serves(kind: type, device: str) -> bool:
+    """Whether this backend has a kernel for such a call there, or might once it is built."""
+    return kind in binding.LAUNCHERS and (kind is not AttentionCall or device == "cpu")
+
+
+def launcher(kind: type, operands: Sequence[Tensor]) -> Callable[[Any], Sequence[Tensor]] | None:
+    """What carries out a call of this `kind`, if a kernel is to run."""
+    if binding is None or kind not in binding.LAUNCHERS or not binding.is_safe(operands):
         return None
     mode = current_mode()
     if mode == "off" or (mode == "auto" and not binding.is_default_place()):
         return None
     library, device = load(_backends.NAME), binding.device_of(operands[0])
+    if not serves(kind, device):
+        return None
     problem: str | None = None
     worth_a_warning = True
     if device not in _DEVICE_NAMES:
@@ -40,12 +48,16 @@ def launcher(operands: Sequence[Tensor]) -> Callable[[Call], Sequence[Tensor]] |
         problem = library.gpu_problem or _verdicts.objection(library, insist=mode == "auto")
     if problem is None:
         _logger.debug("Using the %s kernel for %s.", _DEVICE_NAMES[device], _backends.NAME)
-        return functools.partial(binding.launch, library, device)
+        return _bound(binding.LAUNCHERS[kind], library, device)
     if mode == "always":
         raise RuntimeError(f"The kernel mode is 'always', but the kernels cannot run. {problem}")
     if worth_a_warning:
         _warn_once(problem)
     return None
+
+
+# Always the same object, since JAX finds a compiled program by it.
+_bound = functools.cache(functools.partial)
 
 
 @functools.cache

@@ -11,6 +11,7 @@ from keras_seqops.kernels._toolchain import find_cxx
 _PLACES = {
     "tensorflow": "eager calls and Keras's fit, evaluate and predict, outside XLA",
     "torch": "eager calls, outside torch.compile",
+    "jax": "attention on one CPU device, outside exports",
 }
 
 
@@ -58,7 +59,8 @@ def report() -> Iterator[str]:
             continue
         yield f"{framework}: built for {describe(library.manifest)}"
         yield f"  library: {library.path}"
-        yield f"  GPU: {_gpu_state(library)}"
+        if library.takes_cuda:
+            yield f"  GPU: {_gpu_state(library)}"
     try:
         yield f"compiler: {' '.join(find_cxx())}"
     except Unavailable as problem:
@@ -78,6 +80,8 @@ def _in_use(mode: str) -> str:
         return "the portable path, because the mode is 'off'"
     if isinstance(load(name), Unavailable):
         result = "nothing (ops raise)" if mode == "always" else "the portable path"
+        if mode == "always" and name == "jax":
+            result = "the portable path (attention raises)"
         return f"{result}, because the {name} kernels are not available"
     also = ", and your own tf.function" if mode == "always" and name == "tensorflow" else ""
     return f"the {name} kernels, in {_PLACES[name]}{also}"

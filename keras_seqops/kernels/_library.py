@@ -22,6 +22,7 @@ class Library:
     def __init__(self, framework: str) -> None:
         target = target_for(framework)
         self.framework, self.manifest = framework, target.read()
+        self.takes_cuda = target.takes_cuda
         self.path = target.folder / self.manifest.library
         try:
             if framework == "tensorflow":
@@ -40,11 +41,15 @@ class Library:
         # For each device and family: its entry, and its query for scratch.
         self.entries = {
             (device, family): (
-                self._function(f"{device}_{name}", ctypes.c_int),
-                self._function(f"{device}_{name}_scratch", ctypes.c_int64),
+                self._function(f"{device}_{_abi.entry_name(family)}", ctypes.c_int),
+                self._function(f"{device}_{_abi.entry_name(family)}_scratch", ctypes.c_int64),
             )
             for device in devices
-            for family, name in _abi.ENTRY_NAMES.items()
+            for family in _abi.FAMILIES
+        }
+        self.attention = {
+            family: self._function(f"cpu_{_abi.entry_name(family)}", ctypes.c_int)
+            for family in _abi.ATTENTION_FAMILIES
         }
 
     def _function(self, name: str, result: Any) -> Any:

@@ -19,6 +19,8 @@ def check(frameworks: Sequence[str], quick: bool) -> bool:
             passed = False
             continue
         passed &= _print(f"{framework} on the CPU", *_timed(framework, "cpu:0", quick))
+        if not library.takes_cuda:
+            continue
         if problem := gpu_problem(library):
             print(f"{framework} on a GPU: not checked. {problem}")
             continue

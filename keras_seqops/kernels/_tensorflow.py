@@ -46,13 +46,16 @@ def launch(library: Library, device: Device, call: Call) -> Sequence[Tensor]:
     arguments: dict[str, Any] = {"shape": [*call.leading, *call.row]}
     for name, value in call.fields.items():
         arguments |= _layout(name, value) if isinstance(value, Layout) else {name: value}
-    op = getattr(library.ops, f"seqops_{_abi.ENTRY_NAMES[call.family]}")
+    op = getattr(library.ops, f"seqops_{_abi.entry_name(call.family)}")
     # Only the CPU kernel was approved, so TensorFlow must not move the op.
     with tf.device("CPU") if device == "cpu" and sees_gpu() else contextlib.nullcontext():
         outputs = tf.nest.flatten(op(**arguments))[: len(call.outputs)]
     for byproduct in outputs[1:]:
         byproduct.set_shape(outputs[0].shape)
     return outputs
+
+
+LAUNCHERS = {Call: launch}
 
 
 def _layout(name: str, layout: Layout) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from keras_seqops._backends.torch.arrays import DTYPES
 from keras_seqops._backends.torch.tracing import address, runs_eagerly
 from keras_seqops._layout import Kind, Layout, Tensor
 from keras_seqops.kernels import _abi
-from keras_seqops.kernels._call import Call
+from keras_seqops.kernels._call import AttentionCall, Call
 from keras_seqops.kernels._library import Device, Library
 
 
@@ -51,7 +51,7 @@ def launch(library: Library, device: Device, call: Call) -> Sequence[Tensor]:
     )
     entry, scratch_bytes = library.entries[device, call.family]
     with torch.cuda.device(x.device) if x.is_cuda else contextlib.nullcontext():
-        context = _abi.Context(parallel=_openmp(library), threads=torch.get_num_threads())
+        context = _context(library)
         if x.is_cuda:
             context.stream = torch.cuda.current_stream().cuda_stream
         if size := scratch_bytes(ctypes.byref(fields)):
@@ -59,6 +59,25 @@ def launch(library: Library, device: Device, call: Call) -> Sequence[Tensor]:
         if error := entry(ctypes.byref(fields), ctypes.byref(context)):
             raise RuntimeError(f"A keras_seqops kernel failed: {library.cuda_error(error)}")
     return list(outputs.values())
+
+
+def launch_attention(library: Library, device: Device, call: AttentionCall) -> Sequence[Tensor]:
+    memory = _Memory(call.fields["query"].device)
+    outputs = {name: memory.allocate(shape, torch.float32) for name, shape in call.outputs.items()}
+    fields = _abi.ATTENTION_FAMILIES[call.family](
+        **{name: memory.encode(value) for name, value in call.fields.items()},
+        **{name: output.data_ptr() for name, output in outputs.items()},
+    )
+    if library.attention[call.family](ctypes.byref(fields), ctypes.byref(_context(library))):
+        raise MemoryError("The attention kernel of keras_seqops ran out of memory.")
+    return list(outputs.values())
+
+
+LAUNCHERS = {Call: launch, AttentionCall: launch_attention}
+
+
+def _context(library: Library) -> Any:
+    return _abi.Context(parallel=_openmp(library), threads=torch.get_num_threads())
 
 
 class _Memory:

@@ -149,6 +149,7 @@ def test_an_export_made_beside_a_gpu(kind, tmp_path, monkeypatch):
     monkeypatch.setattr("keras_seqops._backends.tensorflow.tracing.sees_gpu", lambda: True)
     with kernels.use("off"):
         test_every_layer(kind, False, tmp_path)
+        test_a_converted_model(kind, tmp_path)
 
 
 @only("tensorflow")

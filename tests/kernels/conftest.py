@@ -24,7 +24,8 @@ def emulated_library(tmp_path_factory):
 @pytest.fixture
 def emulated_cuda(emulated_library, monkeypatch):
     """Puts the emulated CUDA kernels in the place of torch's CPU kernels."""
-    for family, name in _abi.ENTRY_NAMES.items():
+    for family in _abi.FAMILIES:
+        name = _abi.entry_name(family)
         entry, scratch = (emulated_library[f"seqops_cuda_{name}{end}"] for end in ("", "_scratch"))
         scratch.restype = ctypes.c_int64
         monkeypatch.setitem(load("torch").entries, ("cpu", family), (entry, scratch))

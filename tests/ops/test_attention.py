@@ -258,12 +258,13 @@ print("MiB", (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) // 10
 @pytest.mark.slow
 @once_per_backend
 @pytest.mark.parametrize(
-    ("mode", "dropout"),
+    ("compiler", "dropout", "mode"),
     {
-        "tensorflow": [("graph", 0.1), ("xla", 0)],
-        "jax": [("jit", 0.1)],
-        "torch": [("eager", 0), ("eager", 0.1)],
+        "tensorflow": [("graph", 0.1, "auto"), ("xla", 0, "auto")],
+        "jax": [("jit", 0.1, "off"), ("jit", 0.1, "always")],
+        "torch": [("eager", 0, "off"), ("eager", 0.1, "off"), ("eager", 0.1, "always")],
     }.get(BACKEND, []),
 )
-def test_one_long_sequence_among_many_short_ones_trains_in_little_memory(mode, dropout):
-    assert int(processes.run("-c", SKEWED, mode, dropout).split("MiB")[-1].split()[0]) < 1000
+def test_one_long_sequence_among_many_short_ones_trains_in_little_memory(compiler, dropout, mode):
+    output = processes.run("-c", SKEWED, compiler, dropout, KERAS_SEQOPS_KERNELS=mode)
+    assert int(output.split("MiB")[-1].split()[0]) < 1000

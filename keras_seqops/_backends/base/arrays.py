@@ -97,6 +97,10 @@ class Arrays:
         """Integer division, where `x` is not negative."""
         return x // divisor
 
+    def count_quotient(self, counts: Tensor, divisor: int) -> Tensor:
+        """The same for indices that int32 can hold."""
+        return self.quotient(counts, divisor)
+
     def at_least_one(self, x: Tensor, axis: int) -> Tensor:
         """`x`, with a step of zeros if `axis` is empty, so that index 0 can be read."""
         shape = self.shape(x)

@@ -52,6 +52,10 @@ class Autodiff:
         """The same for a kernel, into which the framework cannot see."""
         raise NotImplementedError
 
+    def records(self, operands: Sequence[Tensor]) -> bool:
+        """Whether a kernel without a gradient rule would cut off a derivative."""
+        return False
+
     def vjp(self, function: Callable[[Tensor], Tensor], x: Tensor) -> tuple[Tensor, PullBack]:
-        """`function(x)`, and what turns its cotangent into that of `x`. For checking kernels."""
+        """`function(x)`, and what turns its cotangent into that of `x`."""
         raise NotImplementedError

@@ -52,6 +52,12 @@ class Tracing:
         """Keeps a tracer from rewriting the Python of `function` and of all that it calls."""
         return function
 
-    def fused(self, function: Callable[..., Tensor], *arguments: Any) -> Tensor:
+    def if_run_here(
+        self, native: Callable[..., Any], portable: Callable[..., Any], *arguments: Any
+    ) -> Any:
+        """Calls `native`, or `portable` if it turns out after tracing that a kernel will not do."""
+        return native(*arguments)
+
+    def fused(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Calls `function`, as one program where that beats running it op by op."""
         return function(*arguments)

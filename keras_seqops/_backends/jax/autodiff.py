@@ -1,14 +1,14 @@
 """Our rules in place of JAX's own, which scatter where we can gather."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from keras_seqops._backends import base
-from keras_seqops._backends.base.autodiff import Forward, Gradient
+from keras_seqops._backends.base.autodiff import Forward, Gradient, PullBack
 from keras_seqops._backends.jax.tracing import join, split
 from keras_seqops._layout import Tensor
 
@@ -58,3 +58,9 @@ class Autodiff(base.Autodiff):
         if gradient.loops:
             return _run_loops(forward, gradient, *split(plan), list(operands))
         return _run(forward, gradient, *split(plan), list(operands))[0]
+
+    opaque = portable
+
+    def vjp(self, function: Callable[[Tensor], Tensor], x: Tensor) -> tuple[Tensor, PullBack]:
+        y, pull_back = jax.vjp(function, x)
+        return y, lambda cotangent: pull_back(cotangent)[0]

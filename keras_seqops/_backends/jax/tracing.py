@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from keras_seqops._backends import base
+from keras_seqops._backends.jax.either import either
 from keras_seqops._backends.jax.watch import watched
 from keras_seqops._layout import Size, Tensor
 from keras_seqops._overflow import Overflow
@@ -57,5 +58,16 @@ class Tracing(base.Tracing):
 
     outside_traces = staticmethod(jax.core.eval_context)
 
-    def fused(self, function: Callable[..., Tensor], *arguments: Any) -> Tensor:
+    def if_run_here(
+        self, native: Callable[..., Any], portable: Callable[..., Any], *arguments: Any
+    ) -> Any:
+        static, arrays = split(arguments)
+        given, places = jax.tree.flatten(arrays)
+
+        def on_arrays(form: Callable[..., Any]) -> Callable[..., list[Tensor]]:
+            return lambda *given: list(form(*join(static, places.unflatten(given))))
+
+        return either(on_arrays(native), on_arrays(portable), *given)
+
+    def fused(self, function: Callable[..., Any], *arguments: Any) -> Any:
         return _call(function, *split(arguments))

@@ -87,6 +87,10 @@ class Arrays(base.Arrays):
         number = tf.reshape(self.arange(count) + 1, leading)
         return tf.gather(tf.concat(rows, 0), number * tf.cast(valid, number.dtype))
 
+    def count_quotient(self, counts: Tensor, divisor: int) -> Tensor:
+        dtype = tf.int32 if tracing.may_be_exported() else counts.dtype  # LiteRT divides no int64
+        return tf.cast(tf.cast(counts, dtype) // divisor, counts.dtype)
+
     def at_least_one(self, x: Tensor, axis: int) -> Tensor:
         if x.shape[axis] is not None:
             return super().at_least_one(x, axis)

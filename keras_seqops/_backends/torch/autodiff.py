@@ -32,6 +32,9 @@ class Autodiff(base.Autodiff):
         # The caller may change its result in place.
         return private.lazy_copy(result) if gradient.keeps is Keeps.RESULT else result
 
+    def records(self, operands: Sequence[Tensor]) -> bool:
+        return _needs_gradient(operands)
+
     def vjp(self, function: Callable[[Tensor], Tensor], x: Tensor) -> tuple[Tensor, PullBack]:
         y = function(x := x.detach().requires_grad_())
         return y, lambda cotangent: torch.autograd.grad(y, x, cotangent)[0]

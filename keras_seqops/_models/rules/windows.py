@@ -139,7 +139,7 @@ def _on_gapped_row(
 def _gapped_layout(frame: Frame, row: _Row) -> tuple[Layout, Tensor]:
     """And the cell at which each sequence starts."""
     stride, skip = row.taken, None
-    own = arrays.quotient(frame.lengths + (stride - 1), stride)
+    own = arrays.count_quotient(frame.lengths + (stride - 1), stride)
     offsets = arrays.offsets_from(own + row.gap)
     cells = tracing.exact_size(offsets[-1]) if frame.is_exact else None
     if cells is None:
@@ -147,6 +147,6 @@ def _gapped_layout(frame: Frame, row: _Row) -> tuple[Layout, Tensor]:
     if row.reach and stride > 1:
         # The row's width is a multiple of the stride, for which the layer pads least.
         padding = clamp((own - 1) * stride + row.reach - frame.lengths)
-        skip = arrays.quotient(padding, 2) - max(row.reach - stride, 0) // 2
+        skip = arrays.count_quotient(padding, 2) - max(row.reach - stride, 0) // 2
     layout = packed(frame.batch, (cells + row.tail) * stride, offsets * stride)
     return layout._replace(skip=skip), offsets

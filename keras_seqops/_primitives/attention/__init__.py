@@ -4,19 +4,13 @@ from typing import Any
 
 import keras
 
-from keras_seqops import _backends
 from keras_seqops._backends import arrays, loops, tracing
 from keras_seqops._backends.base.loops import Shapes
 from keras_seqops._layout import Kind, Layout, Size, Tensor, packed, padded
-from keras_seqops._primitives.attention import by_sequence, by_size, on_padded
+from keras_seqops._primitives.attention import on_padded, on_rows
 from keras_seqops._primitives.attention.plan import Options, Plan
 from keras_seqops._primitives.move import move
 from keras_seqops._primitives.rows import lengths_of, offsets_of, rows_of, widen
-
-if _backends.NAME == "torch":
-    from keras_seqops._primitives.attention.on_torch import attend_by_sequence
-else:
-    attend_by_sequence = by_sequence.attend
 
 
 def attend(
@@ -48,12 +42,12 @@ def attend(
             return result if longest is None else _spoil_longer(result, queries, keys, longest)
     ours, theirs = _as_packed(queries), _as_packed(keys)
     *parts, query_noise, key_noise = arranged(ours, theirs)
-    plan, (q, k, v) = Plan(ours, theirs, options, query_noise, key_noise), map(widen, parts)
-    if shapes is Shapes.ANY:
-        return _moved(arrays.cast(attend_by_sequence(plan, q, k, v), dtype), ours, queries)
-    result = arrays.cast(by_size.attend(plan, q, k, v, longest), dtype)
-    result = _moved(result, ours, queries)
-    return result if longest is None else _spoil_longer(result, queries, keys, longest)
+    bound = longest if isinstance(longest, int) else None
+    plan = Plan(ours, theirs, options, query_noise, key_noise, bound)
+    result = _moved(arrays.cast(on_rows.attend(plan, *map(widen, parts)), dtype), ours, queries)
+    if longest is None or shapes is Shapes.ANY:
+        return result
+    return _spoil_longer(result, queries, keys, longest)
 
 
 def with_heads(x: Tensor, side: Layout, heads: int) -> Tensor:

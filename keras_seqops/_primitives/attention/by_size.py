@@ -54,9 +54,9 @@ class _Window(NamedTuple):
         return keras.ops.slice_update(x, self._corner(x), rows)
 
 
-def attend(plan: Plan, query: Tensor, key: Tensor, value: Tensor, longest: Size | None) -> Tensor:
+def attend(plan: Plan, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     bounds = [max(plan.queries.capacity, plan.keys.capacity)] if _is_static(plan) else []
-    bound = min([*bounds, longest] if isinstance(longest, int) else bounds, default=None)
+    bound = min(bounds if plan.longest is None else [*bounds, plan.longest], default=None)
     sizes = SIZES if bound is None else tuple(sorted({min(size, max(bound, 1)) for size in SIZES}))
 
     def roomy(x: Tensor) -> Tensor:

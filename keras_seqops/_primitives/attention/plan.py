@@ -28,7 +28,11 @@ class Options(NamedTuple):
 
         The product of two random odd numbers wraps around to a uniform one.
         """
-        return query_noise * key_noise >= int((self.dropout - 0.5) * 2**32)
+        return query_noise * key_noise >= self.threshold
+
+    @property
+    def threshold(self) -> int:
+        return int((self.dropout - 0.5) * 2**32)
 
     def dropped(self, weights: Tensor, kept: Tensor) -> Tensor:
         if kept is None:
@@ -49,3 +53,4 @@ class Plan(NamedTuple):
     options: Options
     query_noise: Tensor = None  # (rows, heads)
     key_noise: Tensor = None
+    longest: int | None = None  # a bound on the lengths, if one is known in advance

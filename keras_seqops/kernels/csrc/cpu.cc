@@ -121,4 +121,6 @@ class Device {
 #define SEQOPS_DEFINE(Call, name) SEQOPS_DEFINE_ON(cpu, Call, name)
 SEQOPS_FAMILIES(SEQOPS_DEFINE)
 
-seqops::i64 seqops_cpu_calls() { return seqops::calls<seqops::cpu::Device>; }
+seqops::i64 seqops_cpu_calls() {
+  return seqops::calls<seqops::cpu::Device> + seqops::calls<seqops::Attention>;
+}

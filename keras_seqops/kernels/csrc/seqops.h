@@ -102,6 +102,29 @@ struct RunningMax {
   i32* output;
 };
 
+// Attention within packed sequences. Each tensor is (rows, heads, features), and has no gaps.
+struct AttentionInputs {
+  i64 batch, heads, features, value_features;
+  Layout queries, keys;
+  float scale;
+  bool causal;
+  i64 window;  // a step sees those fewer than this many away
+  // Dropout keeps a weight if the product of its two noises, (rows, heads), reaches `threshold`.
+  const i32 *query_noise, *key_noise;
+  i32 threshold;
+  float gain;
+  const float *query, *key, *value;
+};
+
+struct Attention : AttentionInputs {
+  float* output;
+};
+
+struct AttentionGradient : AttentionInputs {
+  const float* cotangent;
+  float *query_gradient, *key_gradient, *value_gradient;
+};
+
 struct Context;
 // Calls task(argument, i) for each i below `tasks`, on any threads, and waits.
 using Parallel = void (*)(const Context*, i64 tasks, void (*task)(void*, i64), void* argument);
@@ -140,6 +163,11 @@ struct Gpu {
 #define SEQOPS_DECLARE(Call, name) \
   SEQOPS_DECLARE_ON(cpu, Call, name) SEQOPS_DECLARE_ON(cuda, Call, name)
 SEQOPS_FAMILIES(SEQOPS_DECLARE)
+
+// For the CPU only. Each task allocates what its sequence needs, and 1 means that one could not.
+SEQOPS_EXPORT int seqops_cpu_attention(const seqops::Attention*, const seqops::Context*);
+SEQOPS_EXPORT int seqops_cpu_attention_gradient(const seqops::AttentionGradient*,
+                                                const seqops::Context*);
 
 // How many calls have run. This is how a check sees that it did not test the portable path.
 SEQOPS_EXPORT seqops::i64 seqops_cpu_calls();

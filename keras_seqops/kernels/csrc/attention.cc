@@ -1,0 +1,116 @@
+// Attention on a CPU: shares the heads of all sequences among the caller's threads.
+#include <algorithm>
+#include <atomic>
+#include <new>
+#include <numeric>
+#include <vector>
+
+#include "attention_head.h"
+#include "run.h"
+
+namespace seqops {
+namespace attention {
+namespace {
+
+constexpr double kThreadedProducts = 1 << 18;  // fewer are not worth waking a thread
+
+// The library may run on another machine than the one that built it, so it holds every form.
+#ifdef __x86_64__
+template <class Call>
+__attribute__((target("avx512f,fma,prefer-vector-width=512"), flatten)) void run_with_avx512(
+    const Call& call, i64 sequence, i64 head) {
+  Head<16>(call, sequence, head).run(call);
+}
+
+template <class Call>
+__attribute__((target("avx2,fma"), flatten)) void run_with_avx2(const Call& call, i64 sequence,
+                                                                i64 head) {
+  Head<8>(call, sequence, head).run(call);
+}
+#endif
+
+// Tests lower this, to reach the forms for other CPUs.
+#ifndef SEQOPS_VECTOR_FLOATS
+#define SEQOPS_VECTOR_FLOATS 16
+#endif
+
+template <class Call>
+void run_head(const Call& call, i64 sequence, i64 head) {
+#ifdef __x86_64__
+  if (SEQOPS_VECTOR_FLOATS >= 16 && __builtin_cpu_supports("avx512f")) {
+    return run_with_avx512(call, sequence, head);
+  }
+  if (SEQOPS_VECTOR_FLOATS >= 8 && __builtin_cpu_supports("avx2") &&
+      __builtin_cpu_supports("fma")) {
+    return run_with_avx2(call, sequence, head);
+  }
+#endif
+  Head<4>(call, sequence, head).run(call);
+}
+
+// Zeros for the rows that belong to no sequence.
+void clear_spare_rows(const AttentionInputs& call, const Layout& layout, i64 features, float* x) {
+  const Counts offsets{layout.offsets};
+  const i64 row = call.heads * features;
+  std::fill(x, x + offsets.at(0, layout.capacity) * row, 0.0f);
+  std::fill(x + offsets.at(call.batch, layout.capacity) * row, x + layout.capacity * row, 0.0f);
+}
+
+template <class Call>
+struct Tasks {
+  const Call& call;
+  std::vector<i64> sequences;
+  std::atomic<bool> failed{false};
+
+  static void run(void* argument, i64 task) {
+    Tasks& tasks = *static_cast<Tasks*>(argument);
+    const i64 heads = tasks.call.heads;
+    try {
+      run_head(tasks.call, tasks.sequences[task / heads], task % heads);
+    } catch (const std::bad_alloc&) {
+      tasks.failed = true;
+    }
+  }
+};
+
+template <class Call>
+int run_heads(const Call& call, const Context* context) try {
+  const auto scores = [&](i64 b) {
+    return Steps::whole(call.queries, 1, b, 0).count * Steps::whole(call.keys, 1, b, 0).count;
+  };
+  Tasks<Call> tasks{call, std::vector<i64>(call.batch)};
+  auto& order = tasks.sequences;
+  std::iota(order.begin(), order.end(), 0);
+  // The longest go first, so that no thread is left with one at the end.
+  std::sort(order.begin(), order.end(), [&](i64 a, i64 b) { return scores(a) > scores(b); });
+  double products = 0;
+  for (const i64 b : order) products += 1.0 * scores(b) * call.heads * call.features;
+  if (products < kThreadedProducts) {
+    for (i64 task = 0; task < call.batch * call.heads; ++task) tasks.run(&tasks, task);
+  } else {
+    context->parallel(context, call.batch * call.heads, tasks.run, &tasks);
+  }
+  ++calls<Attention>;
+  return tasks.failed;
+} catch (const std::bad_alloc&) {
+  return 1;
+}
+
+}  // namespace
+}  // namespace attention
+}  // namespace seqops
+
+int seqops_cpu_attention(const seqops::Attention* call, const seqops::Context* context) {
+  using namespace seqops::attention;
+  clear_spare_rows(*call, call->queries, call->value_features, call->output);
+  return run_heads(*call, context);
+}
+
+int seqops_cpu_attention_gradient(const seqops::AttentionGradient* call,
+                                  const seqops::Context* context) {
+  using namespace seqops::attention;
+  clear_spare_rows(*call, call->queries, call->features, call->query_gradient);
+  clear_spare_rows(*call, call->keys, call->features, call->key_gradient);
+  clear_spare_rows(*call, call->keys, call->value_features, call->value_gradient);
+  return run_heads(*call, context);
+}
