@@ -31,11 +31,12 @@ def build_model(size: int | None = None) -> keras.Model:
 def make_batches() -> data.Batches:
     rng = np.random.default_rng(0)
     x = [rng.normal(size=(n, 4)).astype("float32") for n in rng.integers(1, 11, BATCH * STEPS)]
-    return data.Batches(x, np.array([s[0, :1] for s in x]), batch_size=BATCH, shuffle=True, seed=0)
+    # Without shuffling, `fit` and a loop of our own see the same batches.
+    return data.Batches(x, np.array([s[0, :1] for s in x]), batch_size=BATCH, arrange="balanced")
 
 
 def fit(model: keras.Model, batches: data.Batches) -> keras.Model:
-    model.fit(batches, shuffle=False, verbose=0)  # `Batches` has shuffled already
+    model.fit(batches, shuffle=False, verbose=0)
     return model
 
 

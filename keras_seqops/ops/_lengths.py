@@ -188,7 +188,8 @@ def fitted_mask(mask: Any, x: Any, rank: int) -> Tensor:
     for axis in range(len(mask.shape) - 1, rank - 1, -1):
         mask = arrays.sum(arrays.as_index(mask), axis) > 0
     shape = arrays.shape(x)[:rank]
-    # An export may give the same axis of two inputs two names.
-    own = [1 if size == 1 else shape[i] for i, size in enumerate(arrays.static_shape(mask))]
+    # An export may give the same axis of two inputs two names, or trace an unknown size as 1.
+    sizes = zip(arrays.static_shape(mask), arrays.shape(mask), shape, strict=False)
+    own = [ours if static == 1 else theirs for static, ours, theirs in sizes]
     mask = arrays.reshape(mask, (*own, *[1] * (rank - len(mask.shape))))
     return arrays.broadcast_to(mask, shape)
