@@ -46,7 +46,7 @@ _MORE_SHAPES = [
 ]
 _TIMED_SHAPE = (64, 128, 256)
 # After batch and time: heads, then query, key and value, then features.
-_ATTENTION_SHAPES = [((5, 70, 2, 3, 19), "float32"), ((3, 20, 1, 3, 64), "bfloat16")]
+_ATTENTION_SHAPES = [((4, 30, 2, 3, 19), "float32"), ((3, 60, 4, 3, 64), "bfloat16")]
 _TIMED_ATTENTION_SHAPE = (32, 128, 12, 3, 32)
 _POOL_KERNELS = ("sum", "mean", "sqrt", "max", "min", "logsumexp")
 _PADDED = ("lengths", "left", "holes")
@@ -74,7 +74,9 @@ def _expand(x: Tensor, where: dict[str, Tensor], sample: Sample) -> Tensor:
 
 def _attention(**options: Any) -> Case:
     def call(x: Tensor, where: dict[str, Any], sample: Sample) -> Tensor:
-        return ops.sequence_attention(x[:, :, 0], x[:, :, 1], x[:, :, 2], **where, **options)
+        longest = int(sample.lengths.max())  # XLA then compiles fewer loops
+        parts = x[:, :, 0], x[:, :, 1], x[:, :, 2]
+        return ops.sequence_attention(*parts, **where, longest=longest, **options)
 
     return Case(call, ("offsets",), rounds=True, call_type=AttentionCall)
 
@@ -100,7 +102,7 @@ CASES = {
     "softmax": Case(_plain(ops.sequence_softmax), rounds=True),
     "log-softmax": Case(_plain(ops.sequence_softmax, log=True), rounds=True),
     "attention": _attention(),
-    "attention, near": _attention(causal=True, window=21, dropout=0.2, seed=0),
+    "attention, near": _attention(causal=True, window=11, dropout=0.2, seed=0),
 }
 
 

@@ -41,6 +41,10 @@ def all_results(primitive: Primitive, plan: Any, *operands: Tensor) -> Sequence[
     return tracing.fused(kernel or primitive.portable, plan, *operands)
 
 
+def uses_kernel(primitive: Primitive, *operands: Tensor) -> bool:
+    return _kernel(primitive, operands) is not None
+
+
 @dataclasses.dataclass(frozen=True)
 class _Kernel:
     describe: Callable[..., Any]

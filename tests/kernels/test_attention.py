@@ -213,3 +213,11 @@ def test_a_converted_model_trains_alike(kernel_calls):
         weights[mode] = tuple(model.get_weights())
     assert kernel_calls() >= 2
     assert_same(weights["always"], weights["off"], 1e-5)
+
+
+@only("torch")
+def test_long_sequences_go_to_torch_s_own_kernel_if_it_can_take_them(kernel_calls):
+    x = np.ones((1025, 1, 2), "float32")
+    for offsets, window, calls in ([0, 1025], None, 0), ([0, 1025], 9, 1), ([0, 1, 1025], None, 1):
+        assert_same(ops.sequence_attention(x, x, x, offsets=offsets, window=window), x, 1e-5)
+        assert kernel_calls() == calls

@@ -13,12 +13,16 @@ from keras_seqops._primitives.dispatch import Primitive, all_results, apply
 from keras_seqops.kernels._call import AttentionCall
 
 if _backends.NAME == "torch":
-    from keras_seqops._primitives.attention.on_torch import attend_by_sequence
+    from keras_seqops._primitives.attention import on_torch
+
+    attend_by_sequence = on_torch.attend_by_sequence
 else:
     attend_by_sequence = by_sequence.attend
 
 
 def attend(plan: Plan, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    if _backends.NAME == "torch" and on_torch.beats_our_kernel(plan, key, value):
+        return attend_by_sequence(plan, query, key, value)
     return apply(ATTENTION, plan, query, key, value)
 
 

@@ -4,9 +4,24 @@ from typing import Any
 
 import torch
 
+from keras_seqops._backends.torch.tracing import runs_eagerly
 from keras_seqops._layout import Tensor, packed
 from keras_seqops._primitives.attention import by_sequence
 from keras_seqops._primitives.attention.plan import Options, Plan
+
+# Beyond this many steps, the keys of a head outgrow the cache, and only torch's kernel tiles them.
+_LONG = 1024
+
+
+def beats_our_kernel(plan: Plan, key: Tensor, value: Tensor) -> bool:
+    if not (runs_eagerly([key]) and key.is_cpu and plan.keys.capacity > _LONG):
+        return False
+    return _can_fuse(plan.options, key, value) and bool((plan.keys.tensor.diff() > _LONG).any())
+
+
+def _can_fuse(options: Options, key: Tensor, value: Tensor) -> bool:
+    """Otherwise the fused kernel would make a table of all weights."""
+    return not options.dropout and options.window is None and key.shape[2] == value.shape[2]
 
 
 def attend_by_sequence(plan: Plan, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -14,8 +29,7 @@ def attend_by_sequence(plan: Plan, query: Tensor, key: Tensor, value: Tensor) ->
     if torch.compiler.is_compiling():
         indices = plan.queries.tensor, plan.keys.tensor, plan.query_noise, plan.key_noise
         return _forward(query * options.scale, key, value, *indices, *options[1:]) * options.gain
-    # With any of these, the fused kernel would make a table of all weights.
-    if options.dropout or options.window is not None or key.shape[2] != value.shape[2]:
+    if not _can_fuse(options, key, value):
         return by_sequence.attend(plan, query, key, value)
     ours, theirs = plan.queries.tensor.tolist(), plan.keys.tensor.tolist()
     results = [query.new_zeros((1, ours[0], *value.shape[1:]))]

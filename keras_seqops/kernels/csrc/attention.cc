@@ -18,14 +18,14 @@ constexpr double kThreadedProducts = 1 << 18;  // fewer are not worth waking a t
 #ifdef __x86_64__
 template <class Call>
 __attribute__((target("avx512f,fma,prefer-vector-width=512"), flatten)) void run_with_avx512(
-    const Call& call, i64 sequence, i64 head) {
-  Head<16>(call, sequence, head).run(call);
+    const Call& call, i64 sequence, i64 head, Workspace& space) {
+  Head<16>(call, sequence, head, space).run(call);
 }
 
 template <class Call>
 __attribute__((target("avx2,fma"), flatten)) void run_with_avx2(const Call& call, i64 sequence,
-                                                                i64 head) {
-  Head<8>(call, sequence, head).run(call);
+                                                                i64 head, Workspace& space) {
+  Head<8>(call, sequence, head, space).run(call);
 }
 #endif
 
@@ -35,17 +35,18 @@ __attribute__((target("avx2,fma"), flatten)) void run_with_avx2(const Call& call
 #endif
 
 template <class Call>
-void run_head(const Call& call, i64 sequence, i64 head) {
+void run_head(const Call& call, i64 sequence, i64 head, Workspace& space) {
+  space.start_over();
 #ifdef __x86_64__
   if (SEQOPS_VECTOR_FLOATS >= 16 && __builtin_cpu_supports("avx512f")) {
-    return run_with_avx512(call, sequence, head);
+    return run_with_avx512(call, sequence, head, space);
   }
   if (SEQOPS_VECTOR_FLOATS >= 8 && __builtin_cpu_supports("avx2") &&
       __builtin_cpu_supports("fma")) {
-    return run_with_avx2(call, sequence, head);
+    return run_with_avx2(call, sequence, head, space);
   }
 #endif
-  Head<4>(call, sequence, head).run(call);
+  Head<4>(call, sequence, head, space).run(call);
 }
 
 // Zeros for the rows that belong to no sequence.
@@ -57,18 +58,23 @@ void clear_spare_rows(const AttentionInputs& call, const Layout& layout, i64 fea
 }
 
 template <class Call>
-struct Tasks {
+struct Queue {
   const Call& call;
   std::vector<i64> sequences;
+  std::atomic<i64> next{0};
   std::atomic<bool> failed{false};
 
-  static void run(void* argument, i64 task) {
-    Tasks& tasks = *static_cast<Tasks*>(argument);
-    const i64 heads = tasks.call.heads;
+  // Takes heads until none is left.
+  static void work(void* argument, i64) {
+    Queue& queue = *static_cast<Queue*>(argument);
+    const i64 heads = queue.call.heads;
     try {
-      run_head(tasks.call, tasks.sequences[task / heads], task % heads);
+      Workspace space;
+      for (i64 i = queue.next++; i < queue.call.batch * heads; i = queue.next++) {
+        run_head(queue.call, queue.sequences[i / heads], i % heads, space);
+      }
     } catch (const std::bad_alloc&) {
-      tasks.failed = true;
+      queue.failed = true;
     }
   }
 };
@@ -78,20 +84,20 @@ int run_heads(const Call& call, const Context* context) try {
   const auto scores = [&](i64 b) {
     return Steps::whole(call.queries, 1, b, 0).count * Steps::whole(call.keys, 1, b, 0).count;
   };
-  Tasks<Call> tasks{call, std::vector<i64>(call.batch)};
-  auto& order = tasks.sequences;
+  Queue<Call> queue{call, std::vector<i64>(call.batch)};
+  auto& order = queue.sequences;
   std::iota(order.begin(), order.end(), 0);
   // The longest go first, so that no thread is left with one at the end.
   std::sort(order.begin(), order.end(), [&](i64 a, i64 b) { return scores(a) > scores(b); });
   double products = 0;
   for (const i64 b : order) products += 1.0 * scores(b) * call.heads * call.features;
-  if (products < kThreadedProducts) {
-    for (i64 task = 0; task < call.batch * call.heads; ++task) tasks.run(&tasks, task);
+  if (products < kThreadedProducts || !context->parallel || context->threads < 2) {
+    queue.work(&queue, 0);
   } else {
-    context->parallel(context, call.batch * call.heads, tasks.run, &tasks);
+    context->parallel(context, context->threads, queue.work, &queue);
   }
   ++calls<Attention>;
-  return tasks.failed;
+  return queue.failed;
 } catch (const std::bad_alloc&) {
   return 1;
 }

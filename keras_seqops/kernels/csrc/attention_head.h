@@ -4,8 +4,7 @@
 // softmax then needs no sums across lanes, and every matrix product is the same small loop.
 #pragma once
 
-#include <memory>
-#include <type_traits>
+#include <vector>
 
 #include "reals.h"
 
@@ -22,21 +21,30 @@ struct alignas(64) Lanes {
   float at[kLanes];
 };
 
-inline i64 round_up(i64 count, i64 unit) { return divide_up(count, unit) * unit; }
+// Its rows are whole Lanes, and a block of spare ones follows the last.
+struct Matrix {
+  Lanes* data;
+  i64 width;  // in Lanes
 
-// Zeros at first. Its rows are whole Lanes, and a block of spare ones follows the last.
-class Matrix {
- public:
-  Matrix(i64 rows, i64 columns)
-      : width(divide_up(columns, kLanes)), data_(new Lanes[(rows + kBlockRows) * width]()) {}
-
-  Lanes* row(i64 i) const { return data_.get() + i * width; }
+  Lanes* row(i64 i) const { return data + i * width; }
   float* floats(i64 i) const { return reinterpret_cast<float*>(row(i)); }
+};
 
-  const i64 width;  // in Lanes
+// One thread's memory, which serves one head after another.
+class Workspace {
+ public:
+  void start_over() { taken_ = 0; }
+
+  Matrix zeros(i64 rows, i64 columns) {
+    if (taken_ == buffers_.size()) buffers_.emplace_back();
+    const i64 width = divide_up(columns, kLanes);
+    buffers_[taken_].assign((rows + kBlockRows) * width, Lanes{});
+    return {buffers_[taken_++].data(), width};
+  }
 
  private:
-  std::unique_ptr<Lanes[]> data_;
+  std::vector<std::vector<Lanes>> buffers_;
+  std::size_t taken_ = 0;
 };
 
 // The left side of a product, which is read one number at a time.
@@ -116,20 +124,21 @@ struct Steps {
 template <int kVectorFloats>
 class Head {
  public:
-  Head(const AttentionInputs& call, i64 sequence, i64 head)
+  Head(const AttentionInputs& call, i64 sequence, i64 head, Workspace& space)
       : call_(call),
+        space_(space),
         queries_(Steps::whole(call.queries, call.heads, sequence, head)),
         keys_(Steps::whole(call.keys, call.heads, sequence, head)),
-        key_(keys_.count, call.features),
-        value_(keys_.count, call.value_features),
-        query_across_(call.features, kLanes),
-        weights_(keys_.count, kLanes) {
+        key_(space.zeros(keys_.count, call.features)),
+        value_(space.zeros(keys_.count, call.value_features)),
+        query_across_(space.zeros(call.features, kLanes)),
+        weights_(space.zeros(keys_.count, kLanes)) {
     keys_.read(call.key, call.features, key_);
     keys_.read(call.value, call.value_features, value_);
   }
 
   void run(const Attention& call) {
-    const Matrix result(kLanes, call.value_features);
+    const Matrix result = space_.zeros(kLanes, call.value_features);
     for (i64 first = 0; first < queries_.count; first += kLanes) {
       const Steps tile = queries_.part(first, first + kLanes), seen = seen_by(tile);
       weigh(tile, seen);
@@ -141,9 +150,12 @@ class Head {
 
   void run(const AttentionGradient& call) {
     const i64 features = call.features, value_features = call.value_features;
-    const Matrix query(kLanes, features), dy(kLanes, value_features);
-    const Matrix dy_across(value_features, kLanes), scores(keys_.count, kLanes);
-    const Matrix dq(kLanes, features), dk(keys_.count, features), dv(keys_.count, value_features);
+    const Matrix query = space_.zeros(kLanes, features), dq = space_.zeros(kLanes, features);
+    const Matrix dy = space_.zeros(kLanes, value_features);
+    const Matrix dy_across = space_.zeros(value_features, kLanes);
+    const Matrix scores = space_.zeros(keys_.count, kLanes);
+    const Matrix dk = space_.zeros(keys_.count, features);
+    const Matrix dv = space_.zeros(keys_.count, value_features);
     for (i64 first = 0; first < queries_.count; first += kLanes) {
       const Steps tile = queries_.part(first, first + kLanes), seen = seen_by(tile);
       weigh(tile, seen);
@@ -250,6 +262,7 @@ class Head {
   }
 
   const AttentionInputs& call_;
+  Workspace& space_;
   const Steps queries_, keys_;
   const Matrix key_, value_, query_across_, weights_;
 };

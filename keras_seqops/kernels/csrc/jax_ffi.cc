@@ -33,7 +33,7 @@ void run_on_pool(const Context* context, i64 tasks, void (*task)(void*, i64), vo
     progress->changed.notify_one();
   };
   auto* pool = static_cast<ffi::ThreadPool*>(context->pool);
-  for (i64 i = 1; i < std::min(tasks, pool->num_threads()); ++i) pool->Schedule([work] { work(); });
+  for (i64 i = 1; i < tasks; ++i) pool->Schedule([work] { work(); });
   work();
   std::unique_lock lock(progress->mutex);
   progress->changed.wait(lock, [&] { return progress->done == tasks; });
@@ -65,6 +65,7 @@ ffi::Error run(ffi::ThreadPool pool, float scale, bool causal, i64 window, i32 t
   Context context{};
   context.parallel = run_on_pool;
   context.pool = &pool;
+  context.threads = std::max<i64>(pool.num_threads(), 1);
   if (kRun(&call, &context) == 0) return ffi::Error::Success();
   return ffi::Error(ffi::ErrorCode::kResourceExhausted, "keras_seqops: out of memory");
 }

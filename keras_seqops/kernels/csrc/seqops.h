@@ -164,7 +164,7 @@ struct Gpu {
   SEQOPS_DECLARE_ON(cpu, Call, name) SEQOPS_DECLARE_ON(cuda, Call, name)
 SEQOPS_FAMILIES(SEQOPS_DECLARE)
 
-// For the CPU only. Each task allocates what its sequence needs, and 1 means that one could not.
+// For the CPU only. Each thread allocates what the longest sequence needs; 1 means it could not.
 SEQOPS_EXPORT int seqops_cpu_attention(const seqops::Attention*, const seqops::Context*);
 SEQOPS_EXPORT int seqops_cpu_attention_gradient(const seqops::AttentionGradient*,
                                                 const seqops::Context*);
