@@ -10,6 +10,8 @@ PYTEST = $(PY) -m pytest -q -p no:cacheprovider
 # Backend, kernel mode and precision. The longest come first, since two run at a time.
 RUNS ?= jax-off-default tensorflow-always-default tensorflow-off-x64 torch-always-default torch-off-x64
 OTHER_PRECISION = $(subst -was,-x64,$(subst -x64,-default,$(subst -default,-was,$(RUNS))))
+SLOW_RUNS = tensorflow-always-x64 jax-off-x64 torch-always-x64 torch-off-x64
+TWO_AT_A_TIME = -j2 --output-sync --no-print-directory
 HAS_GPU = $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 # The extras that let a backend use the GPU and build the CUDA kernels.
 FOR_GPU_tensorflow = $(VENV)/.has-tensorflow-cuda $(VENV)/.has-cuda
@@ -20,8 +22,8 @@ EVERYTHING = $(addprefix $(VENV)/.has-,tensorflow jax torch examples test)
 WITH_HUB = VENV=.venv-keras-3.15 CONSTRAINTS=tests/constraints-keras-3.15.txt
 HUB_BACKENDS ?= torch jax tensorflow
 
-.PHONY: demo embeddings test test-slow test-precision test-install test-oldest test-keras-3.15 test-hub test-numpy \
-	test-cuda-build test-gpu benchmark lint kernels
+.PHONY: demo embeddings test test-slow test-precision test-numpy test-long test-install test-oldest test-keras-3.15 \
+	test-hub test-cuda-build test-gpu benchmark lint kernels
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(ACTIVE_BACKEND) $(VENV)/.has-examples
@@ -35,15 +37,21 @@ embeddings:
 # All cases with torch's kernels. The other runs compile a lot, and take a share of each test's.
 EVERY ?= $(if $(filter torch-always-% numpy-%,$*),1,$(if $(filter jax-%,$*),12,5))
 test: kernels
-	$(MAKE) -j2 --output-sync --no-print-directory $(addprefix pytest-,$(RUNS))
+	$(MAKE) $(TWO_AT_A_TIME) $(RUNS:%=pytest-%)
 
 # Builds, other processes, torch.compile, exports and the examples' accuracy.
-test-slow:
-	$(MAKE) test RUNS="tensorflow-always-x64 jax-off-x64 torch-off-x64 torch-always-x64" EVERY=1 ARGS="-m slow"
+test-slow: kernels
+	$(MAKE) $(TWO_AT_A_TIME) $(SLOW_RUNS:%=slow-%)
 
 # All cases in every run.
-test-precision:
-	$(MAKE) test RUNS="$(OTHER_PRECISION)" EVERY=1
+test-precision: kernels
+	$(MAKE) $(TWO_AT_A_TIME) $(OTHER_PRECISION:%=full-%)
+
+test-numpy: $(EVERYTHING) pytest-numpy-off-x64
+
+# The three above in one queue, which keeps both cores busy.
+test-long: kernels
+	$(MAKE) $(TWO_AT_A_TIME) $(SLOW_RUNS:%=slow-%) $(OTHER_PRECISION:%=full-%) full-numpy-off-x64
 
 test-install: $(VENV)/.has-torch $(VENV)/.has-test
 	KERAS_BACKEND=torch KERAS_SEQOPS_KERNELS=off $(PYTEST) -m install tests/deployment/test_install.py
@@ -58,8 +66,6 @@ test-keras-3.15:
 test-hub:
 	$(MAKE) $(WITH_HUB) $(addprefix .venv-keras-3.15/.has-,$(HUB_BACKENDS) hub test)
 	$(MAKE) $(WITH_HUB) $(HUB_BACKENDS:%=pytest-%-off-default) ARGS="-m '' tests/models/test_keras_hub.py"
-
-test-numpy: $(EVERYTHING) pytest-numpy-off-x64
 
 # Fails, where `kernels` would go on without CUDA, unless nvcc builds the op and TensorFlow loads it.
 test-cuda-build: $(EVERYTHING) $(VENV)/.has-cuda
@@ -96,6 +102,12 @@ pytest-%: export OMP_WAIT_POLICY = passive
 pytest-%:
 	KERAS_BACKEND=$(word 1,$(subst -, ,$*)) KERAS_SEQOPS_KERNELS=$(word 2,$(subst -, ,$*)) \
 		$(if $(findstring -x64,$*),KERAS_X64_MODE=explicit_x64) $(PYTEST) --every $(EVERY) $(ARGS)
+
+full-%:
+	$(MAKE) pytest-$* EVERY=1
+
+slow-%:
+	$(MAKE) pytest-$* EVERY=1 ARGS="-m slow"
 
 $(PY):
 	$(PYTHON) -m venv $(VENV)
