@@ -75,8 +75,8 @@ def _expand(x: Tensor, where: dict[str, Tensor], sample: Sample) -> Tensor:
 def _attention(**options: Any) -> Case:
     def call(x: Tensor, where: dict[str, Any], sample: Sample) -> Tensor:
         longest = int(sample.lengths.max())  # XLA then compiles fewer loops
-        parts = x[:, :, 0], x[:, :, 1], x[:, :, 2]
-        return ops.sequence_attention(*parts, **where, longest=longest, **options)
+        query, key, value = x[:, :, 0], x[:, :, 1], x[:, :, 2]
+        return ops.sequence_attention(query, key, value, **where, longest=longest, **options)
 
     return Case(call, ("offsets",), rounds=True, call_type=AttentionCall)
 
