@@ -51,7 +51,7 @@ def is_tensor(x: Any) -> bool:
 
 
 def _plan(layer: keras.Layer, x: Slot, options: dict[str, Any]) -> LayerPlan:
-    root, programs, call = Timeline(), {}, _call(layer, x, options)
+    root, programs, call = Timeline(), {}, inner_call(layer, x, options)
     x.times = {1: root}
     x.source = x
     call.outputs = StandIns.of(call).outputs()
@@ -65,7 +65,12 @@ def _plan(layer: keras.Layer, x: Slot, options: dict[str, Any]) -> LayerPlan:
     return LayerPlan(root, call.outputs, programs)
 
 
-def _call(layer: keras.Layer, x: Slot, options: dict[str, Any]) -> Call:
+def all_options(inputs: Any, options: dict[str, Any]) -> dict[str, Any]:
+    """With those that hold tensors, which `PerSequence` gets in its `inputs`."""
+    return {**options, **(inputs.get("arguments", {}) if isinstance(inputs, dict) else {})}
+
+
+def inner_call(layer: keras.Layer, x: Slot, options: dict[str, Any]) -> Call:
     """Attention is to the sequence itself."""
     if isinstance(layer, (keras.layers.MultiHeadAttention, keras.layers.GroupQueryAttention)):
         return Call(layer, (x,) if "value" in options else (x, x), options)

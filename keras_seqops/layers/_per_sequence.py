@@ -16,7 +16,7 @@ from keras_seqops._models.conversion import placed
 from keras_seqops._models.frames import Run, from_rows, to_rows
 from keras_seqops._models.keras_versions import with_symbolic_mask
 from keras_seqops._models.masks import with_mask
-from keras_seqops._models.one_layer import LayerPlan, LayerPlans, is_tensor
+from keras_seqops._models.one_layer import LayerPlan, LayerPlans, all_options, is_tensor
 from keras_seqops._models.program import Slot
 from keras_seqops._models.timelines import Timeline
 from keras_seqops._primitives.move import move
@@ -97,7 +97,7 @@ class PerSequence(SequenceLayer):
         width = shape[1] if is_unrolled and not given.is_packed else None
         mask_rank = 2 if given.fine_mask is None else len(given.fine_mask.shape)
         form = (None, width, *shape[2 - given.is_packed :]), arrays.dtype(given.x), mask_rank
-        return self._plans.get(form, _all_options(inputs, options))
+        return self._plans.get(form, all_options(inputs, options))
 
     @tracing.as_written
     def call(
@@ -114,7 +114,7 @@ class PerSequence(SequenceLayer):
 
         x = pack(sequences.x)
         x = x if given.fine_mask is None else with_mask(x, pack(given.fine_mask))
-        others = keras.tree.flatten(_all_options(inputs, kwargs))
+        others = keras.tree.flatten(all_options(inputs, kwargs))
         program = plan.programs[bool(training)]
         results = program(run, [x, *filter(is_tensor, others)])
         slots = keras.tree.flatten(program.outputs)
@@ -195,11 +195,6 @@ class PerSequence(SequenceLayer):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "PerSequence":
         return cls(**{**config, "layer": keras.saving.deserialize_keras_object(config["layer"])})
-
-
-def _all_options(inputs: Any, options: dict[str, Any]) -> dict[str, Any]:
-    """With those that hold tensors, which came in `inputs`."""
-    return {**options, **(inputs.get("arguments", {}) if isinstance(inputs, dict) else {})}
 
 
 def _sequences(x: Tensor, given: Given) -> Sequences:

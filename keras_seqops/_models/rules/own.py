@@ -11,6 +11,7 @@ from keras_seqops._layout import Tensor, packed
 from keras_seqops._models import unknown
 from keras_seqops._models.frames import Run, from_rows, to_rows
 from keras_seqops._models.graph import Call, Value, map_values, values_in
+from keras_seqops._models.one_layer import all_options, inner_call
 from keras_seqops._models.planner import Planner
 from keras_seqops._models.program import Reach, Slot, Times, Unknown
 from keras_seqops._models.rules.arithmetic import broadcast
@@ -273,7 +274,7 @@ def _per_sequence(plan: Planner, call: Call) -> Any:
     x, where, _ = layer._given(call.x, call.named.get("mask"))
     plan.require_unmasked(_kept(plan, _Own(layer, x, where, {}), call.name), call.name)
     options = {name: x for name, x in call.kwargs.items() if name != "mask"}
-    inner = layer._inner_call(x, call.x, options)
+    inner = inner_call(layer.layer, x, all_options(call.x, options))
     slots = []
     for slot in keras.tree.flatten(plan.apply(inner.operation, *inner.args, **inner.kwargs)):
         slots.append(slot)
