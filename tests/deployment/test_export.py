@@ -46,11 +46,17 @@ def test_the_model_holds_every_layer():
 @pytest.mark.parametrize(("kind", "sized"), EXPORTS.get(BACKEND, []))
 def test_every_layer(kind, sized, tmp_path):
     model, names = every_layer.build_model(sized)
-    model(list(every_layer.make_inputs(3, 3).values()))
-    artifact = tmp_path / SUFFIXES[kind]
-    model.export(str(artifact), format=kind, verbose=False)
+    # The time to convert to ONNX grows faster than the graph.
+    step = 8 if (BACKEND, kind) == ("tensorflow", "onnx") else len(names)
+    artifacts = []
+    for start in range(0, len(names), step):
+        part = keras.Model(model.inputs, model.outputs[start : start + step])
+        part(list(every_layer.make_inputs(3, 3).values()))
+        artifacts.append(tmp_path / f"{start}-{SUFFIXES[kind]}")
+        part.export(str(artifacts[-1]), format=kind, verbose=False)
+    results = [result for part in serve(tmp_path, *artifacts) for result in part]
     expected = every_layer.expected_outputs(**INPUTS, sized=sized)
-    assert_same(serve(tmp_path, artifact)[0], tuple(expected[name] for name in names), 1e-5)
+    assert_same(results, tuple(expected[name] for name in names), 1e-5)
 
 
 @pytest.mark.slow
