@@ -17,7 +17,7 @@ class Primitive:
     """Each part takes a plan, a named tuple of all that has no gradient, and then the operands."""
 
     portable: Forward  # gives the result, then any by-products
-    gradient: Gradient | None  # without one, a kernel runs only where no derivative is wanted
+    gradient: Gradient | None  # without one, derivatives are those of the portable form
     kernel: Callable[..., Any] | None  # describes the call of the C interface
     kernel_dtypes: Collection[str] = tuple(FLOAT_MAX)
     call_type: type = Call  # what `kernel` gives
@@ -38,6 +38,7 @@ def apply(primitive: Primitive, plan: Any, *operands: Tensor) -> Tensor:
 def all_results(primitive: Primitive, plan: Any, *operands: Tensor) -> Sequence[Tensor]:
     """Of a primitive without a gradient rule."""
     kernel = None if autodiff.records(operands) else _kernel(primitive, operands)
+    kernel = kernel and autodiff.with_derivatives_of(primitive.portable, kernel)
     return tracing.fused(kernel or primitive.portable, plan, *operands)
 
 

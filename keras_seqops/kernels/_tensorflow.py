@@ -9,7 +9,7 @@ import tensorflow as tf
 from keras_seqops._backends.tensorflow import private, tracing
 from keras_seqops._layout import Layout, Tensor
 from keras_seqops.kernels import _abi
-from keras_seqops.kernels._call import Call
+from keras_seqops.kernels._call import AttentionCall, Call
 from keras_seqops.kernels._library import Device, Library
 
 _NOT_SAVEABLE = (
@@ -17,14 +17,17 @@ _NOT_SAVEABLE = (
     "that other processes cannot load. Export a new tf.function that has not been called, or "
     "trace this one inside `keras_seqops.kernels.use('auto')`."
 )
+_READ_OFF_SHAPES = "batch", "heads", "features", "value_features"
 
 # The gradient belongs to the primitive, and is attached around the op.
-for _family in _abi.FAMILIES:
+for _family in (*_abi.FAMILIES, *_abi.ATTENTION_FAMILIES):
     tf.no_gradient(f"Seqops{_family}")
 
 
 def is_safe(operands: Sequence[Tensor]) -> bool:
     """XLA cannot compile the ops, and an export that holds one loads nowhere else."""
+    if private.may_have_tangents(operands):
+        return False  # in a graph, forward mode looks past a custom gradient and would find zeros
     return tf.executing_eagerly() or (tracing.takes_foreign_ops() and private.can_forbid_saving())
 
 
@@ -41,21 +44,34 @@ def sees_gpu() -> bool:
 
 
 def launch(library: Library, device: Device, call: Call) -> Sequence[Tensor]:
-    if not tf.executing_eagerly():
-        private.forbid_saving(_NOT_SAVEABLE)
     arguments: dict[str, Any] = {"shape": [*call.leading, *call.row]}
     for name, value in call.fields.items():
         arguments |= _layout(name, value) if isinstance(value, Layout) else {name: value}
-    op = getattr(library.ops, f"seqops_{_abi.entry_name(call.family)}")
-    # Only the CPU kernel was approved, so TensorFlow must not move the op.
-    with tf.device("CPU") if device == "cpu" and sees_gpu() else contextlib.nullcontext():
-        outputs = tf.nest.flatten(op(**arguments))[: len(call.outputs)]
+    outputs = _emit(library, device, call.family, arguments)[: len(call.outputs)]
     for byproduct in outputs[1:]:
         byproduct.set_shape(outputs[0].shape)
     return outputs
 
 
-LAUNCHERS = {Call: launch}
+def launch_attention(library: Library, device: Device, call: AttentionCall) -> Sequence[Tensor]:
+    arguments = {name: value for name, value in call.fields.items() if name not in _READ_OFF_SHAPES}
+    for side in "queries", "keys":
+        arguments[side] = tf.cast(arguments[side].tensor, tf.int32)
+    for noise in "query_noise", "key_noise":
+        arguments[noise] = 0 if arguments[noise] is None else arguments[noise]
+    return _emit(library, device, call.family, arguments)
+
+
+LAUNCHERS = {Call: launch, AttentionCall: launch_attention}
+
+
+def _emit(library: Library, device: Device, family: str, arguments: dict[str, Any]) -> list[Tensor]:
+    if not tf.executing_eagerly():
+        private.forbid_saving(_NOT_SAVEABLE)
+    op = getattr(library.ops, f"seqops_{_abi.entry_name(family)}")
+    # Only the CPU kernel was approved, so TensorFlow must not move the op.
+    with tf.device("CPU") if device == "cpu" and sees_gpu() else contextlib.nullcontext():
+        return tf.nest.flatten(op(**arguments))
 
 
 def _layout(name: str, layout: Layout) -> dict[str, Any]:

@@ -14,14 +14,14 @@ from keras_seqops.kernels._library import load
 from tests import processes, reference
 from tests.frameworks import BACKEND, KERNELS_ON, assert_same, numpy, only, tensor, vjp
 
-pytestmark = pytest.mark.skipif(
-    BACKEND != "jax" and not (BACKEND == "torch" and KERNELS_ON), reason="for torch and JAX"
-)
+pytestmark = pytest.mark.skipif(BACKEND != "jax" and not KERNELS_ON, reason="the kernels are off")
 natively = pytest.mark.parametrize("device", ["native"], indirect=True)
 if BACKEND == "jax":
     import jax
 elif BACKEND == "torch":
     import torch
+elif BACKEND == "tensorflow":
+    import tensorflow as tf
 
 
 @pytest.fixture(autouse=True)
@@ -46,7 +46,7 @@ def draw(seed):
 
     def attend(x, **more):
         query, key, value = (
-            x[end - part.size : end].reshape(part.shape)
+            keras.ops.reshape(x[end - part.size : end], part.shape)
             for part, end in zip(parts, ends, strict=True)
         )
         return ops.sequence_attention(
@@ -73,7 +73,7 @@ def check(seed, kernel_calls):
 
 
 @natively
-@pytest.mark.parametrize("seed", range(3, 5 if BACKEND == "jax" else 63))
+@pytest.mark.parametrize("seed", range(3, {"jax": 5, "tensorflow": 23}.get(BACKEND, 63)))
 def test_results_and_gradients(seed, device, kernel_calls):
     check(seed, kernel_calls)
 
@@ -143,6 +143,40 @@ def test_a_second_derivative_on_torch(kernel_calls):
 
     assert_same(second(packed), second(alone), 1e-3)
     assert kernel_calls()
+
+
+@only("tensorflow")
+@pytest.mark.parametrize(
+    ("mode", "in_graph"), [("reverse", False), ("reverse", True), ("forward", False)]
+)
+def test_a_second_derivative_on_tensorflow(mode, in_graph, kernel_calls):
+    def second(attend, x):
+        def slope(x):
+            with tf.GradientTape() as tape:
+                tape.watch(x)
+                loss = tf.reduce_sum(attend(x) ** 2)
+            return tape.gradient(loss, x)
+
+        if mode == "reverse":
+            return vjp(slope, x, x)[1]
+        with tf.autodiff.ForwardAccumulator(x, x) as accumulator:
+            result = slope(x)
+        return accumulator.jvp(result)
+
+    ours = tf.function(second, autograph=False) if in_graph else second
+    assert_same(ours(packed, tensor(X)), second(alone, tensor(X)), 1e-3)
+    assert bool(kernel_calls()) == (mode == "reverse")
+
+
+@only("tensorflow")
+def test_shapes_that_a_graph_learns_too_late_are_refused():
+    @tf.function(input_signature=[tf.TensorSpec((None, 2, 3))] * 2)
+    def attend(key, value):
+        return ops.sequence_attention(X, ops.Packed(key, [0, 3, 7]), value, offsets=[0, 3, 7])
+
+    assert attend.get_concrete_function().output_shapes == X.shape
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        attend(X, X[:5])
 
 
 @only("jax")

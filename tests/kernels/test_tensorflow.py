@@ -3,6 +3,7 @@
 import logging
 import shutil
 import subprocess
+import sys
 
 import keras
 import numpy as np
@@ -118,6 +119,60 @@ def test_variables_jacobians_and_forward_mode():
                 y = ops.sequence_last(variable, LENGTHS)
             assert_same(forward.jvp(y), LAST)
             assert_same(np.tensordot(numpy(tape.jacobian(y, variable)), X, 3), LAST)
+
+
+def forward_over_reverse(function, x):
+    with tf.autodiff.ForwardAccumulator(x, x) as forward:
+        result = slope(function, x)
+    return forward.jvp(result)
+
+
+def tangent(function, x):
+    with tf.autodiff.ForwardAccumulator(x, x) as forward:
+        y = function(x)
+    return forward.jvp(y)
+
+
+def slope(function, x):
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        loss = tf.reduce_sum(function(x) ** 3)
+    return tape.gradient(loss, x)
+
+
+def reverse_over_reverse(function, x):
+    return slope(lambda x: slope(function, x), x)
+
+
+@pytest.mark.parametrize(
+    ("derivative", "where"),
+    [
+        (tangent, "inside"),
+        (tangent, "outside"),
+        (forward_over_reverse, "inside"),
+        (reverse_over_reverse, "outside"),
+    ],
+)
+@pytest.mark.parametrize("op", ["sequence_reverse", "sequence_pool", "sequence_softmax"])
+def test_other_derivatives_and_a_graph(op, derivative, where):
+    def function(x):
+        return getattr(ops, op)(x, LENGTHS)
+
+    x = tf.sin(tf.constant(X))
+    with kernels.use("off"):
+        expected = derivative(function, x)
+    with kernels.use("always"):
+        if where == "inside":
+            found = tf.function(lambda x: derivative(function, x), autograph=False)(x)
+        else:
+            found = derivative(tf.function(function), x)
+    assert_same(found, numpy(expected), 1e-4)
+
+
+def test_without_a_way_to_see_tangents_no_kernel_runs(monkeypatch, kernel_calls):
+    monkeypatch.delattr(sys.modules["tensorflow.python.eager.forwardprop_util"], "pack_tangents")
+    assert_same(ops.sequence_last(X, LENGTHS), LAST)
+    assert kernel_calls() == 0
 
 
 @pytest.mark.parametrize("mode", ["off", "auto", "always"])

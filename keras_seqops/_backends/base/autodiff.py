@@ -56,6 +56,10 @@ class Autodiff:
         """Whether a kernel without a gradient rule would cut off a derivative."""
         return False
 
+    def with_derivatives_of(self, portable: Forward, kernel: Forward) -> Forward:
+        """Such a kernel, for a framework that cannot tell in advance whether it `records`."""
+        return kernel
+
     def vjp(self, function: Callable[[Tensor], Tensor], x: Tensor) -> tuple[Tensor, PullBack]:
         """`function(x)`, and what turns its cotangent into that of `x`."""
         raise NotImplementedError

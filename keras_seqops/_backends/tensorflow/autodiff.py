@@ -22,13 +22,13 @@ class Autodiff(base.Autodiff):
             outputs = forward(plan, *operands)
 
             def pull_back(cotangent: Tensor) -> Any:
-                known = outputs
+                own_plan, kept = _in_this_graph([plan, gradient.kept(operands, outputs)])
                 if gradient.keeps is Keeps.RESULT:
                     # A second derivative passes through the result, which must carry the rule.
-                    known = [self.portable(lambda *_: outputs, gradient, plan, operands)]
+                    result, sources = kept, _in_this_graph(operands)
+                    kept = [self.portable(lambda *_: result, gradient, own_plan, sources)]
                 with tf.device(outputs[0].device):
-                    cotangent = tf.convert_to_tensor(cotangent)
-                    return gradient.rule(plan, cotangent, *gradient.kept(operands, known))
+                    return gradient.rule(own_plan, tf.convert_to_tensor(cotangent), *kept)
 
             return outputs[0], pull_back
 
@@ -36,8 +36,48 @@ class Autodiff(base.Autodiff):
 
     opaque = portable
 
+    def with_derivatives_of(self, portable: Forward, kernel: Forward) -> Forward:
+        def bridged(plan: Any, *operands: Tensor) -> Sequence[Tensor]:
+            @tf.custom_gradient
+            def run(*operands: Tensor) -> tuple[Sequence[Tensor], Callable[..., Any]]:
+                def pull_back(*cotangents: Tensor) -> Any:
+                    own_plan, sources = _in_this_graph([plan, operands])
+                    return _pulled_back(portable, own_plan, sources, cotangents)
+
+                return kernel(plan, *operands), pull_back
+
+            return run(*operands) if operands[0].dtype.is_floating else kernel(plan, *operands)
+
+        return bridged
+
     def vjp(self, function: Callable[[Tensor], Tensor], x: Tensor) -> tuple[Tensor, PullBack]:
         with tf.GradientTape() as tape:
             tape.watch(x)
             y = function(x)
         return y, lambda cotangent: tf.convert_to_tensor(tape.gradient(y, x, cotangent))
+
+
+def _in_this_graph(parts: Any) -> Any:
+    """The gradient of a function is a graph of its own, and the next one sees only its tensors."""
+    if tf.executing_eagerly():
+        return parts
+    graph = tf.compat.v1.get_default_graph()
+    return tf.nest.map_structure(
+        lambda x: tf.identity(x) if tf.is_symbolic_tensor(x) and x.graph is not graph else x, parts
+    )
+
+
+def _pulled_back(
+    forward: Forward, plan: Any, operands: Sequence[Tensor], cotangents: Sequence[Tensor]
+) -> Sequence[Tensor]:
+    operands = [tf.identity(x) for x in operands]  # one tensor may be given twice
+    used = [i for i, cotangent in enumerate(cotangents) if cotangent is not None]
+    cotangents = [cotangents[i] for i in used]
+    if not tf.executing_eagerly():
+        # A tape records nothing while forward mode works out a tangent.
+        results = forward(plan, *operands)
+        return tf.gradients([results[i] for i in used], operands, cotangents)
+    with tf.GradientTape() as tape:
+        tape.watch(operands)
+        results = forward(plan, *operands)
+    return tape.gradient([results[i] for i in used], operands, cotangents)

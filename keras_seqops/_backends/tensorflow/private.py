@@ -5,7 +5,9 @@ Each answer then errs toward the portable path, in the form that is safe to expo
 
 import inspect
 import re
+import sys
 import traceback
+from collections.abc import Sequence
 
 import tensorflow as tf
 
@@ -16,6 +18,7 @@ _EXPORTERS = re.compile(
 )
 _KERAS_STEPS = ("one_step_on_data", "multi_step_on_data")
 _DATASET_FUNCTIONS = "Dataset_"
+_FORWARD_MODE = "tensorflow.python.eager.forwardprop_util"
 
 
 def under_xla() -> bool | None:
@@ -53,6 +56,13 @@ def _function_name() -> str:
     while getattr(graph, "is_control_flow_graph", False):
         graph = getattr(graph, "outer_graph", None)
     return getattr(graph, "name", "")
+
+
+def may_have_tangents(operands: Sequence[Tensor]) -> bool:
+    try:
+        return bool(sys.modules[_FORWARD_MODE].pack_tangents(list(operands)).tangents)
+    except (KeyError, AttributeError):
+        return True
 
 
 def can_forbid_saving() -> bool:

@@ -215,8 +215,10 @@ void run_on_pool(const Context* context, i64 tasks, void (*task)(void*, i64), vo
 
 struct OnCpu {
   static void lend(tf::OpKernelContext* op, Context* context) {
+    tf::thread::ThreadPool* pool = op->device()->tensorflow_cpu_worker_threads()->workers;
     context->parallel = run_on_pool;
-    context->pool = op->device()->tensorflow_cpu_worker_threads()->workers;
+    context->pool = pool;
+    context->threads = pool->NumThreads();
   }
   static const char* explain(int) { return "unknown error"; }
 };
@@ -265,6 +267,106 @@ class Op : public tf::OpKernel {
   Call call_{};
 };
 
+// Attention has inputs of its own, and runs only on a CPU.
+enum AttentionInput { kQueries, kKeys, kQueryNoise, kKeyNoise, kQuery, kKey, kValue, kCotangent };
+
+Status infer_attention(tf::shape_inference::InferenceContext* context) {
+  const auto query = context->input(kQuery), value = context->input(kValue);
+  const auto size = [&](auto shape, int axis) { return context->Dim(shape, axis); };
+  context->set_output(0, context->MakeShape({size(query, 0), size(query, 1), size(value, 2)}));
+  return absl::OkStatus();
+}
+
+Status infer_attention_gradient(tf::shape_inference::InferenceContext* context) {
+  for (int i = 0; i < 3; ++i) context->set_output(i, context->input(kQuery + i));
+  return absl::OkStatus();
+}
+
+Status require_shape(const tf::Tensor& x, const tf::TensorShape& expected) {
+  if (x.shape() == expected) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrCat("keras_seqops: the queries, keys, values and their offsets must fit; received ",
+                   x.shape().DebugString(), " for ", expected.DebugString()));
+}
+
+Status bind_side(const tf::Tensor& offsets, const tf::Tensor& noise, const tf::Tensor& rows,
+                 Layout* layout, const i32** random) {
+  *layout = {kOffsets};
+  layout->capacity = rows.dim_size(0);
+  layout->offsets = integers_of(offsets);
+  TF_RETURN_IF_ERROR(require(offsets.NumElements() > 0 && layout->capacity <= INT32_MAX,
+                             rows.shape(), offsets.shape()));
+  if (noise.dims() == 0) return absl::OkStatus();
+  *random = noise.flat<i32>().data();
+  return require_shape(noise, {rows.dim_size(0), rows.dim_size(1)});
+}
+
+Status bind_inputs(tf::OpKernelContext* op, AttentionInputs* call) {
+  const tf::Tensor &query = op->input(kQuery), &key = op->input(kKey), &value = op->input(kValue);
+  const tf::Tensor &queries = op->input(kQueries), &keys = op->input(kKeys);
+  TF_RETURN_IF_ERROR(require(query.dims() == 3 && key.dims() == 3 && value.dims() == 3,
+                             query.shape(), value.shape()));
+  call->batch = queries.NumElements() - 1;
+  call->heads = query.dim_size(1);
+  call->features = query.dim_size(2);
+  call->value_features = value.dim_size(2);
+  call->query = query.flat<float>().data();
+  call->key = key.flat<float>().data();
+  call->value = value.flat<float>().data();
+  TF_RETURN_IF_ERROR(require_shape(keys, queries.shape()));
+  TF_RETURN_IF_ERROR(require_shape(key, {key.dim_size(0), call->heads, call->features}));
+  TF_RETURN_IF_ERROR(require_shape(value, {key.dim_size(0), call->heads, call->value_features}));
+  TF_RETURN_IF_ERROR(
+      bind_side(queries, op->input(kQueryNoise), query, &call->queries, &call->query_noise));
+  return bind_side(keys, op->input(kKeyNoise), key, &call->keys, &call->key_noise);
+}
+
+Status allocate(tf::OpKernelContext* op, int index, const tf::TensorShape& shape, float** data) {
+  tf::Tensor* output;
+  TF_RETURN_IF_ERROR(op->allocate_output(index, shape, &output));
+  *data = output->flat<float>().data();
+  return absl::OkStatus();
+}
+
+Status bind_others(tf::OpKernelContext* op, const tf::TensorShape& result, Attention* call) {
+  return allocate(op, 0, result, &call->output);
+}
+
+Status bind_others(tf::OpKernelContext* op, const tf::TensorShape& result,
+                   AttentionGradient* call) {
+  TF_RETURN_IF_ERROR(require_shape(op->input(kCotangent), result));
+  call->cotangent = op->input(kCotangent).flat<float>().data();
+  TF_RETURN_IF_ERROR(allocate(op, 0, op->input(kQuery).shape(), &call->query_gradient));
+  TF_RETURN_IF_ERROR(allocate(op, 1, op->input(kKey).shape(), &call->key_gradient));
+  return allocate(op, 2, op->input(kValue).shape(), &call->value_gradient);
+}
+
+template <class Call, int (*kRun)(const Call*, const Context*)>
+class AttentionOp : public tf::OpKernel {
+ public:
+  explicit AttentionOp(tf::OpKernelConstruction* op) : OpKernel(op) {
+    OP_REQUIRES_OK(op, op->GetAttr("scale", &call_.scale));
+    OP_REQUIRES_OK(op, op->GetAttr("causal", &call_.causal));
+    OP_REQUIRES_OK(op, op->GetAttr("window", &call_.window));
+    OP_REQUIRES_OK(op, op->GetAttr("threshold", &call_.threshold));
+    OP_REQUIRES_OK(op, op->GetAttr("gain", &call_.gain));
+  }
+
+  void Compute(tf::OpKernelContext* op) override {
+    Call call = call_;
+    OP_REQUIRES_OK(op, bind_inputs(op, &call));
+    const tf::TensorShape result{call.queries.capacity, call.heads, call.value_features};
+    OP_REQUIRES_OK(op, bind_others(op, result, &call));
+    Context context{};
+    OnCpu::lend(op, &context);
+    OP_REQUIRES(op, kRun(&call, &context) == 0,
+                absl::ResourceExhaustedError("keras_seqops: out of memory"));
+  }
+
+ private:
+  Call call_{};
+};
+
 }  // namespace
 
 #define REALS "half, bfloat16, float, double"
@@ -292,6 +394,19 @@ FAMILY("Softmax", REALS).LAYOUT("layout").Attr("log: bool").OUTPUT("T");
 FAMILY("SoftmaxGradient", REALS).LAYOUT("layout").Input("cotangent: T")
     .Attr("log: bool").OUTPUT("T");
 FAMILY("RunningMax", "int32, int64").OUTPUT("int32");
+
+// Without dropout, each noise is a scalar.
+#define ATTENTION(Call, name)                                                                  \
+  REGISTER_KERNEL_BUILDER(Name("Seqops" #Call).Device(tf::DEVICE_CPU),                         \
+                          AttentionOp<Call, seqops_cpu_##name>);                               \
+  REGISTER_OP("Seqops" #Call).Input("queries: int32").Input("keys: int32")                     \
+      .Input("query_noise: int32").Input("key_noise: int32")                                   \
+      .Input("query: float").Input("key: float").Input("value: float")                         \
+      .Attr("scale: float").Attr("causal: bool").Attr("window: int")                           \
+      .Attr("threshold: int").Attr("gain: float").SetShapeFn(infer_##name)
+ATTENTION(Attention, attention).Output("output: float");
+ATTENTION(AttentionGradient, attention_gradient).Input("cotangent: float")
+    .Output("query_gradient: float").Output("key_gradient: float").Output("value_gradient: float");
 
 #define REGISTER_ON(DEVICE, Place, device, Call, name)                                      \
   REGISTER_KERNEL_BUILDER(Name("Seqops" #Call).Device(tf::DEVICE).HostMemory("shape"),      \
