@@ -7,6 +7,7 @@ import numpy as np
 
 from benchmarks import measure
 from benchmarks.measure import framework
+from benchmarks.sequences import in_mode
 from keras_seqops import data, ops
 
 BATCH, WIDTH, HEADS, FEATURES, FILL = 32, 256, 12, 32, 0.22
@@ -37,7 +38,8 @@ def table() -> str:
         for name, (function, *arrays) in forms.items():
             x, where = (keras.ops.convert_to_tensor(np.ascontiguousarray(a)) for a in arrays)
             cotangent = keras.ops.ones_like(x[0]) if with_gradient else None
-            calls[name] = framework.prepare(function, not framework.PLAIN, x, cotangent, where)
+            call = framework.prepare(function, not framework.PLAIN, x, cotangent, where)
+            calls[name] = in_mode("always", call)  # `auto` gives a bare tf.function no kernels
         seconds = measure.seconds(calls, patience=2)
         lines.append(
             [
