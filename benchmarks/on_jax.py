@@ -22,13 +22,17 @@ NEEDS_SIZE = True  # Keras compiles with XLA
 def prepare(
     function: Callable[..., Tensor], compiled: bool, x: Tensor, cotangent: Tensor, *others: Any
 ) -> Callable[[], list[Tensor]]:
-    """A call of `function(x, *others)` and, given a cotangent, of its gradient."""
+    """A call of `function(x, *others)` and, given a cotangent, of its first result's gradient."""
 
     def step(x: Tensor, cotangent: Tensor, *others: Any) -> list[Tensor]:
+        def results(x: Tensor) -> tuple[Tensor, list[Tensor]]:
+            y, *rest = jax.tree.leaves(function(x, *others))
+            return y, rest
+
         if cotangent is None:
-            return [function(x, *others)]
-        y, pull_back = jax.vjp(lambda x: function(x, *others), x)
-        return [y, *pull_back(cotangent)]
+            return jax.tree.leaves(results(x))
+        y, pull_back, rest = jax.vjp(results, x, has_aux=True)
+        return [y, *rest, *pull_back(cotangent)]
 
     program = jax.jit(step).lower(x, cotangent, *others).compile()
 
@@ -101,6 +105,12 @@ def _to_mask(x: Tensor, i: Indices, n: Sizes) -> Tensor:
     return jnp.where(i.left[..., None], x[jnp.maximum(rows, 0)], 0)
 
 
+def _runs(x: Tensor, i: Indices, n: Sizes) -> tuple[Tensor, Tensor]:
+    places = jnp.nonzero(i.ids, size=n.rows)
+    begins = i.ids != jnp.pad(i.ids[:, :-1], [(0, 0), (1, 0)])
+    return x[places], jnp.nonzero(begins[places], size=n.runs + 1, fill_value=n.rows)[0]
+
+
 STOCK: dict[str, dict[str, Callable[[Tensor, Indices, Sizes], Tensor]]] = {
     "mask": {"where": lambda x, i, n: _where(i.lengths, n, x)},
     "last": {
@@ -147,7 +157,7 @@ STOCK: dict[str, dict[str, Callable[[Tensor, Indices, Sizes], Tensor]]] = {
     },
     "truncate": {"take_along_axis": _truncate},
     "unpack to mask": {"indexing": _to_mask},
-    "pack runs": {"nonzero": lambda x, i, n: x[jnp.nonzero(i.ids, size=n.rows)]},
+    "pack runs": {"nonzero": _runs},
 }
 NOT_COMPILABLE = ()
 OWN = {

@@ -21,7 +21,7 @@ NEEDS_SIZE = bool(GPU)  # Keras compiles with XLA
 def prepare(
     function: Callable[..., Tensor], compiled: bool, x: Tensor, cotangent: Tensor, *others: Any
 ) -> Callable[[], list[Tensor]]:
-    """A call of `function(x, *others)` and, given a cotangent, of its gradient."""
+    """A call of `function(x, *others)` and, given a cotangent, of its first result's gradient."""
 
     structure = (x, cotangent, others)
     arguments = [tensor for tensor in tf.nest.flatten(structure) if tensor is not None]
@@ -29,11 +29,11 @@ def prepare(
     def step(x: Tensor, *flat: Tensor) -> list[Tensor]:
         given = tf.nest.pack_sequence_as(others, flat[cotangent is not None :])
         if cotangent is None:
-            return [function(x, *given)]
+            return tf.nest.flatten(function(x, *given))
         with tf.GradientTape() as tape:
             tape.watch(x)
-            y = function(x, *given)
-        return [y, tf.convert_to_tensor(tape.gradient(y, x, flat[0]))]
+            y, *rest = tf.nest.flatten(function(x, *given))
+        return [y, *rest, tf.convert_to_tensor(tape.gradient(y, x, flat[0]))]
 
     # The traced function is called directly: tf.function's own Python would outweigh small ops.
     traced = tf.function(step, jit_compile=compiled, autograph=False)
@@ -128,9 +128,21 @@ def _to_mask(x: Tensor, i: Indices, n: Sizes) -> Tensor:
     return tf.where(i.left[..., None], tf.gather(x, tf.maximum(rows, 0)), tf.zeros((), x.dtype))
 
 
-def _runs(x: Tensor, i: Indices, n: Sizes) -> Tensor:
-    lengths = tf.math.count_nonzero(i.ids, 1, dtype="int32")
-    return _pack(x, i._replace(offsets=tf.pad(tf.cumsum(lengths), [[1, 0]])), n)
+def _begins(i: Indices) -> Tensor:
+    return (i.ids != tf.pad(i.ids[:, :-1], [[0, 0], [1, 0]])) & (i.ids > 0)
+
+
+def _masked_runs(x: Tensor, i: Indices, n: Sizes) -> tuple[Tensor, Tensor]:
+    starts = tf.where(tf.boolean_mask(_begins(i), i.ids > 0))[:, 0]
+    return tf.boolean_mask(x, i.ids > 0), tf.pad(starts, [[0, 1]], constant_values=n.rows)
+
+
+def _gathered_runs(x: Tensor, i: Indices, n: Sizes) -> tuple[Tensor, Tensor]:
+    valid = tf.cast(i.ids > 0, "int32")
+    run = tf.cumsum(tf.cast(tf.reshape(_begins(i), [-1]), "int32"))
+    lengths = tf.math.unsorted_segment_sum(tf.reshape(valid, [-1]), run, n.runs + 1)
+    offsets = tf.pad(tf.cumsum(tf.reduce_sum(valid, 1)), [[1, 0]])
+    return _pack(x, i._replace(offsets=offsets), n), tf.cumsum(lengths)
 
 
 STOCK: dict[str, dict[str, Callable[[Tensor, Indices, Sizes], Tensor]]] = {
@@ -195,10 +207,7 @@ STOCK: dict[str, dict[str, Callable[[Tensor, Indices, Sizes], Tensor]]] = {
         ),
         "flat gather": _to_mask,
     },
-    "pack runs": {
-        "boolean_mask": lambda x, i, n: tf.boolean_mask(x, i.ids > 0),
-        "flat gather": _runs,
-    },
+    "pack runs": {"boolean_mask": _masked_runs, "flat gather": _gathered_runs},
 }
 NOT_COMPILABLE = ("RaggedTensor", "scatter_nd", "boolean_mask")
 OWN = {

@@ -19,12 +19,16 @@ NEEDS_SIZE = False
 def prepare(
     function: Callable[..., Tensor], compiled: bool, x: Tensor, cotangent: Tensor, *others: Any
 ) -> Callable[[], list[Tensor]]:
-    """A call of `function(x, *others)` and, given a cotangent, of its gradient."""
+    """A call of `function(x, *others)` and, given a cotangent, of its first result's gradient."""
     function = torch.compile(function, fullgraph=True, dynamic=False) if compiled else function
-    if cotangent is None:
-        return lambda: [function(x, *others)]
-    x = x.detach().requires_grad_()
-    return lambda: [y := function(x, *others), *torch.autograd.grad(y, x, cotangent)]
+    x = x if cotangent is None else x.detach().requires_grad_()
+
+    def call() -> list[Tensor]:
+        result = function(x, *others)
+        y, *rest = result if isinstance(result, tuple) else [result]
+        return [y, *rest, *(() if cotangent is None else torch.autograd.grad(y, x, cotangent))]
+
+    return call
 
 
 def wait(_: Any) -> None:
@@ -119,6 +123,13 @@ def _to_mask(x: Tensor, i: Indices, n: Sizes) -> Tensor:
     return padded.view(n.batch, n.time, -1)
 
 
+def _runs(x: Tensor, i: Indices, n: Sizes) -> tuple[Tensor, Tensor]:
+    rows = i.ids.flatten().nonzero()[:, 0]
+    begins = (i.ids != torch.constant_pad_nd(i.ids, (1, -1))).flatten().index_select(0, rows)
+    offsets = torch.constant_pad_nd(begins.nonzero()[:, 0], (0, 1), n.rows)
+    return x.flatten(0, 1).index_select(0, rows), offsets
+
+
 def _logits(x: Tensor, i: Indices, n: Sizes) -> Tensor:
     return _where(i.lengths, n, x, -torch.inf)
 
@@ -165,9 +176,7 @@ STOCK: dict[str, dict[str, Callable[[Tensor, Indices, Sizes], Tensor]]] = {
     "shift": {"pad": lambda x, i, n: _where(i.lengths, n, torch.constant_pad_nd(x, (0, 0, 1, -1)))},
     "truncate": {"index_select": _truncate},
     "unpack to mask": {"nonzero": _to_mask},
-    "pack runs": {
-        "nonzero": lambda x, i, n: x.flatten(0, 1).index_select(0, i.ids.flatten().nonzero()[:, 0])
-    },
+    "pack runs": {"nonzero": _runs},
 }
 NOT_COMPILABLE = ("boolean indexing", "nested", "segment_reduce", "nonzero")
 OWN = {

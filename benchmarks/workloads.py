@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -27,6 +28,7 @@ CPU_SHAPES = {
     "rows of 13": (512, 512, 13),
     "skewed": (64, 2048, 32),
 }
+_RUN = 4
 
 
 class Indices(NamedTuple):
@@ -38,7 +40,7 @@ class Indices(NamedTuple):
     count: Any
     weights: Any  # (batch, time)
     left: Any  # the mask of padding on the left
-    ids: Any  # runs of 4 steps, and 0 in the padding
+    ids: Any  # runs of `_RUN` steps, and 0 in the padding
 
 
 class Sizes(NamedTuple):
@@ -69,7 +71,7 @@ OURS: dict[str, Callable[[Any, Indices, Sizes], Any]] = {
     "shift": lambda x, i, n: ops.sequence_shift(x, i.lengths),
     "truncate": lambda x, i, n: ops.sequence_truncate(x, i.lengths, limit=n.limit, keep="last")[0],
     "unpack to mask": lambda x, i, n: ops.unpack(x, i.offsets, mask=i.left)[0],
-    "pack runs": lambda x, i, n: ops.pack_runs(x, i.ids, size=n.rows, count=n.runs)[0],
+    "pack runs": lambda x, i, n: ops.pack_runs(x, i.ids, size=n.rows, count=n.runs),
 }
 # Those that move as many bytes as another.
 _LIKE = {
@@ -103,7 +105,7 @@ class Workload:
             *(array.astype("int32") for array in arrays),
             weights=_random((batch, time), "float32", 3),
             left=valid[:, ::-1].copy(),
-            ids=((np.arange(time) // 4 + 1) * valid).astype("int32"),
+            ids=((np.arange(time) // _RUN + 1) * valid).astype("int32"),
         )
         self.sizes = Sizes(batch, time, int(offsets[-1]), int(self.indices.ids.max(1).sum()))
         packed, single = (self.sizes.rows, features), (batch, features)
@@ -145,8 +147,8 @@ class Workload:
         return (forward + backward * with_gradient) * self.shape[2] * self.x.itemsize
 
     @functools.cached_property
-    def expected(self) -> tuple[np.ndarray, np.ndarray]:
-        """The result and the gradient, a sequence at a time."""
+    def expected(self) -> list[np.ndarray]:
+        """The results and then the gradient, a sequence at a time."""
         x, g = self.x.astype("float32"), self.cotangent.astype("float32")
         y, dx = (x.copy(), g.copy()) if self.op == "reverse" else (0 * g, 0 * x)
         lengths, offsets, starts, counts, weights, *_ = self.indices
@@ -185,7 +187,10 @@ class Workload:
                     "truncate": (np.s_[b, n - kept : n], np.s_[b, :kept]),
                 }[self.op]
                 y[target], dx[source] = x[source], g[target]
-        return y, dx
+        if self.op == "pack runs":  # finding the runs is most of its job
+            begins = [np.arange(start, end, _RUN) for start, end in itertools.pairwise(offsets)]
+            return [y, np.concatenate([*begins, offsets[-1:]]), dx]
+        return [y, dx]
 
     def is_right(self, results: list[np.ndarray]) -> bool:
         rounds = "pool" in self.op or "softmax" in self.op
