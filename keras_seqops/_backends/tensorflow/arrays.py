@@ -69,9 +69,7 @@ class Arrays(base.Arrays):
         # tf2onnx multiplies by the condition, which lets NaN and inf through, unless that is a
         # test for NaN and the data has at least 32 bits. A test of constants would be folded.
         wide = tf.float64 if a.dtype == tf.float64 else tf.float32
-        sample = tf.math.is_nan(tf.cast(tf.reshape(a, [-1])[:1], tf.float32))
-        number = tf.reduce_sum(tf.cast(sample, tf.float32))
-        condition = tf.math.is_nan(tf.where(condition, np.nan, number))
+        condition = tf.math.is_nan(tf.where(condition, np.nan, _unfolded_zero(a)))
         return tf.cast(tf.where(condition, tf.cast(a, wide), tf.cast(b, wide)), a.dtype)
 
     def select(self, valid: Tensor, x: Tensor, other: Any = 0) -> Tensor:
@@ -79,7 +77,9 @@ class Arrays(base.Arrays):
         if valid is None or not is_half or tf.is_tensor(other) or not tracing.may_be_exported():
             return super().select(valid, x, other)
         rank = valid.shape.rank
-        if None in (row := tuple(x.shape[rank:])) or math.prod(row) < _WIDE_ROW:
+        row = tuple(x.shape[rank:])
+        # Both forms export and give the same values, but XLA fuses only the plain one.
+        if None in row or math.prod(row) < _WIDE_ROW or private.under_xla():
             return super().select(valid, x, other)
         leading = self.shape(x)[:rank]
         count = math.prod(leading)
@@ -154,3 +154,10 @@ class Arrays(base.Arrays):
             return super().diagonal(x, k, axis1, axis2)
         zero = self.constant(0, x.dtype.name)
         return tf.linalg.diag_part(x, k=k if axis1 < axis2 else -k, padding_value=zero)
+
+
+def _unfolded_zero(x: Tensor) -> Tensor:
+    """A 0 that depends on `x` for all but XLA, where a second reader of `x` would undo a fusion."""
+    sample = tf.math.is_nan(tf.cast(tf.reshape(x, [-1])[:1], tf.float32))
+    count = tf.cast(tf.reduce_sum(tf.cast(sample, tf.float32)), tf.int64)
+    return tf.cast(count < count, tf.float32)
