@@ -20,10 +20,11 @@ def moment(x: Tensor, layout: Layout, mode: str, weights: Tensor = None) -> Tens
     return arrays.cast(result if mode == "var" else _root(result), dtype)
 
 
-def mean(x: Tensor, layout: Layout, weights: Tensor = None) -> Tensor:
+def mean(x: Tensor, layout: Layout, weights: Tensor = None, zeroed: bool = False) -> Tensor:
+    """The padding of `weights` holds 0, and if `zeroed` so does that of `x`."""
     if weights is None:
-        return total(x, layout, "mean")
-    weight, sums = total(weights, layout), total(x * weights, layout)
+        return total(x, layout, "mean", zeroed)
+    weight, sums = total(weights, layout), total(x * weights, layout, zeroed=zeroed)
     counts = ~arrays.equal(weight, 0)
     return arrays.select(counts, sums / arrays.select(counts, weight, 1))
 
@@ -32,8 +33,8 @@ def mean_and_variance(x: Tensor, layout: Layout, weights: Tensor = None) -> tupl
     """Around a first estimate of the mean, whose error is then taken out, so nothing cancels."""
     estimate = arrays.stop_gradient(mean(arrays.stop_gradient(x), layout, weights))
     centred = fill_padding(x - rows_of(layout).spread(estimate), layout)
-    error = mean(centred, layout, weights)
-    squares = mean(centred * centred, layout, weights)
+    error = mean(centred, layout, weights, zeroed=True)
+    squares = mean(centred * centred, layout, weights, zeroed=True)
     variance = squares - error * error
     # What rounding leaves of that difference is no variance, and its root would have a gradient.
     return estimate + error, arrays.select(~(variance < 1e-6 * squares), variance)

@@ -18,6 +18,7 @@ Scaling = Literal["sum", "mean", "sqrt"]
 class Reduction(NamedTuple):
     layout: Layout
     mode: str
+    zeroed: bool = False  # the padding holds 0 already, which saves the portable sum a pass
 
 
 class Winners(NamedTuple):
@@ -25,8 +26,8 @@ class Winners(NamedTuple):
     steps: Tensor  # for each sequence and feature
 
 
-def total(x: Tensor, layout: Layout, mode: Scaling = "sum") -> Tensor:
-    return apply(TOTAL, Reduction(layout, mode), x)
+def total(x: Tensor, layout: Layout, mode: Scaling = "sum", zeroed: bool = False) -> Tensor:
+    return apply(TOTAL, Reduction(layout, mode, zeroed), x)
 
 
 def spread(x: Tensor, layout: Layout, mode: Scaling = "sum") -> Tensor:
@@ -53,7 +54,8 @@ def _adjoint_call(family: str, x: Tensor, layout: Layout, **options: object) -> 
 
 def _total(plan: Reduction, x: Tensor) -> list[Tensor]:
     rows = rows_of(plan.layout)
-    return [arrays.cast(_scale(rows.reduce(x, "sum"), rows, plan.mode), arrays.dtype(x))]
+    sums = rows.total(widen(x)) if plan.zeroed else rows.reduce(x, "sum")
+    return [arrays.cast(_scale(sums, rows, plan.mode), arrays.dtype(x))]
 
 
 def _spread(plan: Reduction, x: Tensor) -> list[Tensor]:
@@ -104,7 +106,7 @@ def _route(plan: Winners, x: Tensor) -> list[Tensor]:
 
 TOTAL = Primitive(
     portable=_total,
-    gradient=Gradient(lambda plan, dy: [apply(SPREAD, plan, dy)]),
+    gradient=Gradient(lambda plan, dy: [spread(dy, plan.layout, plan.mode)]),
     kernel=pool_call,
 )
 SPREAD: Primitive = Primitive(

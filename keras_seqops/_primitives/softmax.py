@@ -21,14 +21,21 @@ class Softmax(NamedTuple):
 
 
 def softmax(x: Tensor, layout: Layout, log: bool = False) -> Tensor:
-    if len(x.shape) == 3 and arrays.static_shape(x)[2] == 1:
-        # XLA reduces ten times as fast without that axis.
+    if _has_one_feature(x):
         return arrays.expand_dims(softmax(arrays.squeeze(x, 2), layout, log), 2)
     return apply(SOFTMAX, Softmax(layout, log), x)
 
 
 def logsumexp(x: Tensor, layout: Layout) -> Tensor:
+    if _has_one_feature(x):
+        result = logsumexp(arrays.squeeze(x, 2), layout)
+        return arrays.expand_dims(result, len(result.shape))
     return apply(LOGSUMEXP, Reduction(layout, "logsumexp"), x)
+
+
+def _has_one_feature(x: Tensor) -> bool:
+    """XLA reduces ten times as fast without that axis."""
+    return len(x.shape) == 3 and arrays.static_shape(x)[2] == 1
 
 
 def _call(family: str, plan: Softmax, x: Tensor, **others: Tensor) -> Call:
@@ -41,11 +48,16 @@ def _softmax(plan: Softmax, x: Tensor) -> list[Tensor]:
     return [(_packed if plan.layout.kind is Kind.OFFSETS else _padded)(x, plan.layout, plan.log)]
 
 
-def _padded(x: Tensor, layout: Layout, log: bool) -> Tensor:
-    rows, logits = PaddedRows(layout), _finite(widen(x))
+def _padded_logits(x: Tensor, rows: PaddedRows) -> Tensor:
+    logits = _finite(widen(x))
     # An empty sequence gets logits of 0, where minus infinity would give NaN on the way.
     fill = arrays.select(rows.lengths > 0, arrays.constant(_NOTHING, arrays.dtype(logits)))
-    logits = arrays.select(rows.valid, logits, arrays.like(rows.spread(fill), x))
+    return arrays.select(rows.valid, logits, arrays.like(rows.spread(fill), x))
+
+
+def _padded(x: Tensor, layout: Layout, log: bool) -> Tensor:
+    rows = PaddedRows(layout)
+    logits = _padded_logits(x, rows)
     if log:
         weights = _unbounded(arrays.log_softmax(logits, layout.axis))
     else:
@@ -55,8 +67,12 @@ def _padded(x: Tensor, layout: Layout, log: bool) -> Tensor:
 
 def _exponentials(x: Tensor, rows: Rows) -> tuple[Tensor, Tensor, Tensor]:
     """Each sequence's peak, the logits less that, and the sum of their exponentials (or 1)."""
-    logits = arrays.select(rows.valid, _finite(widen(x)), _NOTHING)
-    peak = _finite(rows.reduce(arrays.stop_gradient(logits), "max", _NOTHING))
+    if isinstance(rows, PaddedRows):  # as in softmax, so a compiler shares them with the gradient
+        logits = _padded_logits(x, rows)
+        peak = arrays.extreme(arrays.stop_gradient(logits), rows.axis, "max")
+    else:
+        logits = arrays.select(rows.valid, _finite(widen(x)), _NOTHING)
+        peak = _finite(rows.reduce(arrays.stop_gradient(logits), "max", _NOTHING))
     shifted = logits - rows.spread(peak)
     return peak, shifted, arrays.select(rows.lengths > 0, rows.total(arrays.exp(shifted)), 1)
 
