@@ -102,6 +102,14 @@ def test_one_high_offset_holds_up_a_long_batch(compiler):
 
 
 @compilers
+@pytest.mark.parametrize("count", [2, 16, 17, 257, 5000])
+def test_each_offset_is_raised_to_the_highest_before_it(compiler, count):
+    offsets = (np.arange(count) + np.random.default_rng(0).integers(0, 300, count)).astype("int32")
+    result = compiled(ops.offsets_to_lengths, compiler)(tensor(offsets))
+    assert show(result) == np.diff(np.maximum.accumulate(offsets)).tolist()
+
+
+@compilers
 def test_bad_slices_and_small_sizes_are_clamped(compiler):
     offsets = ints(0, 3, 6, 9, 12)
     calls = [

@@ -17,6 +17,7 @@ from keras_seqops._layout import INT32_MAX, Size, Tensor
 
 # From this many elements in a row, gathering it beats converting it to float32 and back.
 _WIDE_ROW = 8
+_SCAN_BLOCK = 16
 
 
 class Arrays(base.Arrays):
@@ -77,9 +78,7 @@ class Arrays(base.Arrays):
         if valid is None or not is_half or tf.is_tensor(other) or not tracing.may_be_exported():
             return super().select(valid, x, other)
         rank = valid.shape.rank
-        row = tuple(x.shape[rank:])
-        # Both forms export and give the same values, but XLA fuses only the plain one.
-        if None in row or math.prod(row) < _WIDE_ROW or private.under_xla():
+        if None in (row := tuple(x.shape[rank:])) or math.prod(row) < _WIDE_ROW:
             return super().select(valid, x, other)
         leading = self.shape(x)[:rank]
         count = math.prod(leading)
@@ -138,7 +137,7 @@ class Arrays(base.Arrays):
 
     def running_max(self, x: Tensor) -> Tensor:
         if private.under_xla() and x.shape[0] is not None:
-            return super().running_max(x)
+            return _running_max_by_blocks(x)
 
         # Sound offsets, the usual kind, take no round at all.
         def look_back(x: Tensor, reach: Tensor) -> tuple[Tensor, Tensor]:
@@ -154,6 +153,17 @@ class Arrays(base.Arrays):
             return super().diagonal(x, k, axis1, axis2)
         zero = self.constant(0, x.dtype.name)
         return tf.linalg.diag_part(x, k=k if axis1 < axis2 else -k, padding_value=zero)
+
+
+def _running_max_by_blocks(x: Tensor) -> Tensor:
+    """For `x` that is nowhere negative. XLA would fuse rounds of gathers into quadratic work."""
+    size = x.shape[0]
+    blocks = tf.reshape(tf.pad(x, [[0, -size % _SCAN_BLOCK]]), (-1, 1, _SCAN_BLOCK))
+    result = tf.reduce_max(blocks * tf.constant(np.tri(_SCAN_BLOCK, dtype=int), x.dtype), 2)
+    if size > _SCAN_BLOCK:
+        before = _running_max_by_blocks(tf.pad(result[:-1, -1], [[1, 0]]))
+        result = tf.maximum(result, tf.expand_dims(before, 1))
+    return tf.reshape(result, [-1])[:size]
 
 
 def _unfolded_zero(x: Tensor) -> Tensor:
