@@ -23,9 +23,10 @@ from keras_seqops.ops._lengths import (
     position_ids,
     segment_ids,
 )
-from keras_seqops.ops._packing import pack, pack_runs, unpack
+from keras_seqops.ops._packing import pack, unpack
 from keras_seqops.ops._reductions import sequence_expand, sequence_pool, sequence_softmax
 from keras_seqops.ops._resizing import sequence_concat, sequence_slice, sequence_truncate
+from keras_seqops.ops._runs import pack_runs
 from keras_seqops.ops._steps import (
     sequence_align,
     sequence_first,

@@ -7,14 +7,13 @@ from keras_seqops._core import arguments, rules
 from keras_seqops._core.arguments import differ, is_symbolic
 from keras_seqops._core.outline import FromMask
 from keras_seqops._core.pairs import Packed, Padded
-from keras_seqops._core.results import as_int32, offsets_spec, packed_spec, padded_spec, spec
-from keras_seqops._core.sequences import Sequences, read_sequences, require_steps
-from keras_seqops._core.sizes import cut, exact_size, longest, packed_output, padded_output
+from keras_seqops._core.results import as_int32, packed_spec, padded_spec, spec
+from keras_seqops._core.sequences import Sequences, read_sequences
+from keras_seqops._core.sizes import longest, packed_output, padded_output
 from keras_seqops._core.symbolic import op
-from keras_seqops._layout import Kind, Layout, Tensor, padded
-from keras_seqops._overflow import Overflow
+from keras_seqops._layout import Tensor, padded
 from keras_seqops._primitives.move import move
-from keras_seqops._primitives.rows import PaddedRows, clamp, lengths_of
+from keras_seqops._primitives.rows import PaddedRows, lengths_of
 
 
 @op
@@ -48,7 +47,10 @@ def pack(
     given = read_sequences(x, lengths, mask, None, axis)
     if is_symbolic(x):
         return packed_spec(given, size)
-    return _pack(given.x, given.layout(), size)
+    source = given.layout()
+    capacity = source.batch * source.capacity
+    target = packed_output("lengths", lengths_of(source), source.batch, size, capacity)
+    return Packed(move(given.x, source, target), as_int32(target.tensor))
 
 
 @op
@@ -99,67 +101,6 @@ def unpack(
     # The move stops where each sequence does, so it need not wait for the lengths.
     moved = move(given.x, source, padded(source.batch, width, axis), value)
     return Padded(moved, as_int32(target.tensor))
-
-
-@op
-def pack_runs(x: Any, ids: Any, *, size: int | None = None, count: int | None = None) -> Packed:
-    """Packs each run of one nonzero id within a row as a sequence.
-
-    That reads several documents in a row, or word pieces by their word.
-
-    Args:
-        x: (batch, time, ...).
-        ids: (batch, time), with 0 in the padding.
-        size: The rows of the result; those past the last sequence are zeros. Without it they are
-            exact, or batch * time under a compiler that needs static shapes.
-        count: The number of sequences; the spare ones are empty. Without it that is exact, which a
-            compiler that needs static shapes refuses.
-
-    Returns:
-        `Packed(values, offsets)`.
-
-    Example:
-
-    >>> import keras
-    >>> from keras_seqops import ops
-    >>> x, ids = [[5, 6, 7, 9], [8, 9, 9, 9]], [[1, 1, 2, 0], [2, 0, 0, 0]]
-    >>> keras.ops.convert_to_numpy(ops.pack_runs(x, ids).offsets).tolist()
-    [0, 2, 3, 4]
-    """
-    size, count = arguments.read_size(size), arguments.read_size(count, "count")
-    given = read_sequences(x, None, None, None, 1)
-    ids = arguments.as_array("ids", ids)
-    if arrays.dtype(ids) != "bool":
-        arguments.verify(rules.whole, "ids", arguments.read_integers("ids", ids))
-    require_steps("ids", ids, arrays.static_shape(given.x)[:2])
-    if is_symbolic(x):
-        return Packed(packed_spec(given, size).values, offsets_spec(count))
-    source = given.layout()
-    valid, run = _runs(given.for_each_step(arguments.read_data("ids", ids)))
-    found = arrays.at_least_one(run, 0)[-1:]
-    if count is None:
-        count = exact_size("pack_runs", found[0], "count")
-    elif not arguments.verify(rules.runs_in_count, "ids", found, count):
-        valid = valid & (run <= cut(found, count, Overflow.COUNT))
-    source = source._replace(kind=Kind.MASK, tensor=arrays.reshape(valid, source.shape))
-    values, ends = _pack(given.x, source, size)
-    lengths = arrays.segment_indices(arrays.as_index(valid), clamp(run, count), count + 1, "sum")
-    return Packed(values, as_int32(clamp(arrays.offsets_from(lengths[1:]), ends[-1])))
-
-
-def _runs(ids: Tensor) -> tuple[Tensor, Tensor]:
-    """For each step of the flattened batch: whether it is valid, and how many runs have begun."""
-    ids = arrays.as_index(ids) if arrays.dtype(ids) == "bool" else ids
-    zero = arrays.full((arrays.shape(ids)[0], 1), 0, arrays.dtype(ids))
-    valid = ~arrays.equal(ids, zero)
-    begins = valid & ~arrays.equal(ids, arrays.concatenate([zero, ids], 1)[:, :-1])
-    return arrays.flatten_steps(valid), arrays.cumsum(arrays.as_index(arrays.flatten_steps(begins)))
-
-
-def _pack(x: Tensor, source: Layout, size: int | None) -> Packed:
-    capacity = source.batch * source.capacity
-    target = packed_output("lengths", lengths_of(source), source.batch, size, capacity)
-    return Packed(move(x, source, target), as_int32(target.tensor))
 
 
 def _unpack_to(given: Sequences, places: FromMask, value: Any) -> tuple[Tensor, Tensor]:

@@ -117,6 +117,19 @@ def test_with_size_and_a_cuda_build_nothing_waits_for_the_device(op, layout):
                 assert copies_to_host(graph) == []
 
 
+@pytest.mark.skipif(not load("tensorflow").manifest.architectures, reason="built without nvcc")
+def test_nor_does_the_search_for_runs():
+    @tf.function
+    def function(x):
+        ids = tf.cast(x, "int32")  # on the device
+        return ops.pack_runs(x, ids, size=BATCH * TIME, count=BATCH).values
+
+    with kernels.use("always"):
+        graph = function.get_concrete_function(tf.TensorSpec((BATCH, TIME))).graph
+    assert copies_to_host(graph) == []
+    assert "Where" not in {node.type for node in graph.get_operations()}
+
+
 @pytest.mark.parametrize(("op", "layout"), cases.DISTINCT)
 def test_the_wide_indices_of_a_gpu_give_the_same_results(op, layout):
     case = cases.draw(op, layout, 3)

@@ -13,6 +13,7 @@ from tests.frameworks import (
     compiled_vjp,
     keras_mask,
     needs_autodiff,
+    only,
     show,
     tensor,
 )
@@ -74,10 +75,9 @@ def test_runs(shape):
 
 @needs_autodiff
 @pytest.mark.parametrize("compiler", COMPILERS)
-@pytest.mark.parametrize(
-    "options", [{"size": 14, "count": 11}, {"size": 14, "count": 3}, {"size": 4, "count": 11}]
-)
-def test_runs_compiled(options, compiler):
+@pytest.mark.parametrize(("size", "count"), [(14, 11), (14, 3), (4, 11), (4, 3), (4, 1), (14, 0)])
+def test_runs_compiled(size, count, compiler):
+    options = {"size": size, "count": count}
     ids = np.array([[1, 1, 2, 0, 2, 2], [2, 2, 2, 3, 0, 1]], "int32")
     x = cases.numbers(np.random.default_rng(0), ids.shape, "float32")
     expected = reference.pack_runs(x, ids, **options)
@@ -86,6 +86,19 @@ def test_runs_compiled(options, compiler):
     )
     assert_same(result, expected)
     assert_same(gradient, np.where(np.isin(x, expected[0]), x, 0), 1e-6)
+
+
+@only("tensorflow")
+@pytest.mark.parametrize("options", [{}, {"size": 4}, {"count": 9}])
+def test_runs_of_unknown_shape(options):
+    import tensorflow as tf
+
+    ids = np.array([[1, 1, 2, 0, 2, 2], [2, 2, 2, 3, 0, 1]], "int32")
+    function = tf.function(
+        lambda ids: ops.pack_runs(ids, ids, **options),
+        input_signature=[tf.TensorSpec((None, None), "int32")],
+    )
+    assert_same(function(ids), reference.pack_runs(ids, ids, **options))
 
 
 @pytest.mark.parametrize("compiler", [c for c in COMPILERS if c in STATIC_COMPILER])

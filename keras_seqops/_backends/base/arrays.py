@@ -92,6 +92,7 @@ class Arrays:
     transpose = staticmethod(ops.transpose)
     where = staticmethod(ops.where)
     equal = staticmethod(ops.equal)
+    nonzero = staticmethod(ops.nonzero)
 
     def quotient(self, x: Tensor, divisor: Any) -> Tensor:
         """Integer division, where `x` is not negative."""

@@ -32,6 +32,10 @@ class Tracing:
     def under_xla(self) -> bool:
         return False
 
+    def runs_on_cpu(self, x: Tensor) -> bool:
+        """Whether ops on `x` are known to."""
+        return False
+
     def fuses_attention(self, x: Tensor) -> bool:
         """Whether `keras.ops.dot_product_attention` may have a kernel of its own for `x`."""
         return False

@@ -64,6 +64,9 @@ class Tracing(base.Tracing):
     def under_xla(self) -> bool:
         return bool(private.under_xla())
 
+    def runs_on_cpu(self, x: Tensor) -> bool:
+        return not on_gpu()
+
     outside_traces = staticmethod(tf.init_scope)
 
     def as_written(self, function: Function) -> Function:

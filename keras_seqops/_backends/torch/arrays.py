@@ -122,7 +122,8 @@ class Arrays(base.Arrays):
         return torch.constant_pad_nd(lengths, (1, 0)).cumsum(0, dtype=lengths.dtype)
 
     def sum(self, x: Tensor, axis: int) -> Tensor:
-        return x.sum(axis).to(x.dtype)
+        # Left to itself, torch first copies int32 to int64.
+        return x.sum(axis, dtype=x.dtype) if x.dtype is torch.int32 else x.sum(axis).to(x.dtype)
 
     def cumsum(self, x: Tensor, axis: int = 0) -> Tensor:
         return x.cumsum(axis, dtype=x.dtype)

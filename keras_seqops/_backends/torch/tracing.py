@@ -92,6 +92,9 @@ class Tracing(base.Tracing):
             return None
         return size.long() if torch.jit.is_tracing() else int(size)
 
+    def runs_on_cpu(self, x: Tensor) -> bool:
+        return x.is_cpu
+
     def fuses_attention(self, x: Tensor) -> bool:
         return x.is_cuda and x.dtype is not torch.float64 and not is_exporting()
 
