@@ -14,6 +14,7 @@ import keras
 from keras_seqops._backends import arrays
 from keras_seqops._layout import Tensor
 from keras_seqops._models import unknown
+from keras_seqops._models.added_table import add_table, adds_table
 from keras_seqops._models.frames import Run
 from keras_seqops._models.graph import (
     Call,
@@ -186,6 +187,8 @@ def _run_whole(plan: "Planner", call: Call, graph: Graph) -> Any:
     reach, tried = _trial(plan, call, graph)
     if reach is Reach.SEQUENCE:
         raise Unknown
+    if reach is Reach.POSITION and adds_table(call, graph):
+        return add_table(plan, call)
     x, tried = next(x for x in call.inputs if x.times), keras.tree.flatten(tried)
     timeline, width = x.timeline, graph.inputs[call.inputs.index(x)].shape[x.axis]
     on_rows = reach is Reach.STEP and width is None and len(values_in(tried)) == len(tried)

@@ -10,6 +10,8 @@ import pytest
 from keras_seqops import kernels, layers, ops, unpad
 from tests import every_layer, processes, reference
 from tests.frameworks import BACKEND, KERNELS_ON, assert_same, once_per_backend, only
+from tests.models.alone import randomize
+from tests.models.architectures import AddedTable
 
 pytestmark = once_per_backend
 INPUTS = every_layer.make_inputs(4, 5)
@@ -193,10 +195,10 @@ def test_litert_with_static_shapes_which_its_delegate_takes_over(tmp_path):
 @pytest.mark.parametrize("kind", sorted({kind for kind, _ in EXPORTS.get(BACKEND, [])}))
 def test_a_converted_model(kind, tmp_path):
     x, lengths = keras.Input((None, 3), name="x"), keras.Input((), dtype="int32", name="lengths")
-    y = keras.layers.Conv1D(4, 3, padding="same")(x)
+    y = AddedTable()(keras.layers.Conv1D(4, 3, padding="same")(x))
     y = keras.layers.BatchNormalization()(y + keras.layers.MultiHeadAttention(2, 2)(y, y))
     last = keras.layers.MaxPooling1D(2)(y)[:, -1] * keras.ops.cast(lengths[:, None], "float32")
-    model = unpad(keras.Model([x, lengths], [y, last]), lengths="lengths")
+    model = unpad(randomize(keras.Model([x, lengths], [y, last])), lengths="lengths")
     model([every_layer.make_inputs(3, 3)[name] for name in ("x", "lengths")])
     model.export(str(artifact := tmp_path / SUFFIXES[kind]), format=kind, verbose=False)
     expected = model.predict_on_batch([INPUTS["x"], INPUTS["lengths"]])

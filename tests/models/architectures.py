@@ -96,6 +96,15 @@ class Table(kl.Layer):
 
 
 @registered
+class AddedTable(Table):
+    def call(self, x):
+        return x + ko.take(self.table, ko.arange(ko.shape(x)[1]), axis=0)
+
+    def compute_output_shape(self, shape):
+        return shape
+
+
+@registered
 class Scaled(kl.Layer):
     """Computes with its weight before it meets the data."""
 
@@ -136,6 +145,12 @@ def language_model(x):
     y = Block(causal=True)(y + Table()(y))
     y = y + kl.GroupQueryAttention(2, 4, 2)(y, y, use_causal_mask=True)
     return kl.Dense(20)(Scaled()(y)), y[:, -1]
+
+
+@on_tokens
+def added_positions(x):
+    y = AddedTable()(embed(x))
+    return y, AddedTable()(kl.UpSampling1D(2)(y))
 
 
 @on_tokens

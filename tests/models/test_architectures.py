@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from keras_seqops import unpad
-from tests.frameworks import BACKEND, KERNELS_ON, once_per_backend
+from tests.frameworks import BACKEND, KERNELS_ON, once_per_backend, tensor
 from tests.models.alone import (
     assert_row,
     flat,
@@ -18,7 +18,7 @@ from tests.models.alone import (
     run_alone,
     tokens,
 )
-from tests.models.architectures import ON_FLOATS, ON_TOKENS
+from tests.models.architectures import ON_FLOATS, ON_TOKENS, AddedTable
 
 LENGTHS = [6, 0, 3, 6]
 
@@ -56,6 +56,21 @@ def test_each_sequence_gets_its_result_alone(name):
         for i, expected in alone.items():
             for y, wanted in zip(outputs, expected, strict=True):
                 assert_row(y[i], wanted, mask[i])
+
+
+def test_a_layer_that_adds_a_table_sees_no_padded_batch():
+    batches = []
+
+    class Watched(AddedTable):
+        def call(self, x):
+            batches.append(x.shape[0])
+            return super().call(x)
+
+    x = keras.Input((None, 3))
+    ours = converted(keras.Model(x, Watched()(x)), value=0)
+    batches.clear()
+    ours(tensor(pad(floats(LENGTHS, 3), real_steps(LENGTHS, 9))))
+    assert batches == [1]
 
 
 @pytest.mark.slow

@@ -9,7 +9,7 @@ from keras_seqops import unpad
 from keras_seqops._models.keras_versions import models_override_training
 from tests.frameworks import keras_mask, needs_autodiff, numpy, once_per_backend, show, tensor
 from tests.models.alone import flat, floats, pad, randomize, real_steps, run_alone, tokens
-from tests.models.architectures import ON_FLOATS, ON_TOKENS, Block, Positions, Scaled
+from tests.models.architectures import ON_FLOATS, ON_TOKENS, AddedTable, Block, Positions, Scaled
 from tests.models.test_architectures import converted
 
 LENGTHS = [4, 2, 0, 3]
@@ -31,7 +31,7 @@ def test_a_step_on_padded_data_is_the_stock_step_on_unpadded(size):
     y = kl.Conv1D(4, 3, padding="same", activity_regularizer="l2", kernel_regularizer="l1")(
         Positions()(x)
     )
-    y = kl.BatchNormalization(momentum=0.5)(Scaled()(y))
+    y = kl.BatchNormalization(momentum=0.5)(Scaled()(AddedTable()(y)))
     y = kl.BatchNormalization(trainable=False)(keras.ops.sqrt(y * y))
     y = kl.LSTM(2)(y + kl.MultiHeadAttention(2, 2)(y, y))
     model, sequences, target = randomize(keras.Model(x, y)), tokens([4, 4]), np.ones((2, 2))
@@ -71,7 +71,7 @@ def test_mixed_precision(policy):
     try:
         x = keras.Input((None,), dtype="int32")
         y = kl.BatchNormalization()(kl.Conv1D(4, 2, padding="same")(Block()(Positions()(x))))
-        model = keras.Model(x, kl.GlobalMaxPooling1D()(y))
+        model = keras.Model(x, kl.GlobalMaxPooling1D()(AddedTable()(y)))
         ours = unpad(model, size=12)
     finally:
         keras.config.set_dtype_policy("float32")
