@@ -207,7 +207,10 @@ def under_keras_mask(x: Tensor, mask: Tensor, axis: int = 1) -> Given:
     rank = max(axis + 1, 2)
     if mask is None or len(mask.shape) == rank or len(x.shape) < max(rank, len(mask.shape)):
         return Given(x, {"mask": mask, "axis": axis})
-    fine = fitted_mask(mask, x, len(mask.shape)) if len(mask.shape) > rank else None
+    # Keras 3.12's TimeDistributed hands on a mask whose later axes its result no longer has.
+    later = zip(arrays.static_shape(mask)[rank:], arrays.static_shape(x)[rank:], strict=False)
+    is_fine = len(mask.shape) > rank and not any(differ(a, b) and a != 1 for a, b in later)
+    fine = fitted_mask(mask, x, len(mask.shape)) if is_fine else None
     return Given(x, {"mask": fitted_mask(mask, x, rank), "axis": axis}, fine)
 
 

@@ -69,6 +69,16 @@ def test_a_mask_keyword_works():
     assert_same(layers.SequenceLast()(X, mask=mask), reference.sequence_last(X, mask=mask))
 
 
+def test_the_later_axes_of_a_keras_mask_need_not_be_those_of_the_data():
+    class MaskedByWord(keras.layers.Identity):
+        def compute_mask(self, x, mask=None):
+            return tensor(np.array([[[True, False, False], [False, False, False]]]))
+
+    x = MaskedByWord()(tensor(np.float32([[[4, 5], [9, 9]]])))
+    assert show(layers.SequencePool()(x)) == [[4, 5]]
+    assert show(keras_mask(layers.SequenceReverse()(x))) == [[True, False]]
+
+
 def test_a_column_of_lengths_is_no_mask():
     expected = reference.sequence_last(X, lengths=LENGTHS)
     assert_same(layers.SequenceLast()([X, LENGTHS[:, None]]), expected)

@@ -131,6 +131,7 @@ def test_a_converted_model_converts_again():
 
 
 @once_per_backend
+@pytest.mark.skipif(keras.__version__.startswith("3.12"), reason="it refuses an unused input")
 def test_frozen_layers_and_an_input_that_only_gives_the_lengths_survive_saving(tmp_path):
     x, n = keras.Input((None, 1), name="x"), keras.Input((), dtype="int32", name="n")
     y = kl.Dense(1)(kl.Conv1D(2, 2, trainable=False)(x))
