@@ -54,9 +54,10 @@ def plot(rows: list[Row], path: Path) -> None:
     colours = dict(
         zip(COLUMNS, ("#d1495b", "#edae49", "#30638e", "#f4d9a8", "#9dbfd9"), strict=True)
     )
-    across = min(len(shapes), 3)
+    across = min(len(shapes), 4)
     down = -(-len(shapes) // across)
-    figure = Figure((max(4.2 * across, 8), 3.6 * down + 0.8), layout="constrained")
+    height = 0.4 * len(rows) / len(shapes) * down + 1.2
+    figure = Figure((max(4.2 * across, 8), height), layout="constrained")
     panels = figure.subplots(down, across, sharex=True, sharey=True, squeeze=False).ravel()
     for panel, shape in zip(panels, shapes, strict=False):
         chosen = [row for row in rows if row.shape == shape]
