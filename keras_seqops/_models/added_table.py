@@ -7,7 +7,7 @@ from keras_seqops._layout import Tensor
 from keras_seqops._models.builder import Builder
 from keras_seqops._models.frames import Run, from_rows, to_rows
 from keras_seqops._models.graph import Call, Graph
-from keras_seqops._models.masks import with_mask
+from keras_seqops._models.masks import WithMask, with_mask
 from keras_seqops._models.program import Reach, Slot
 from keras_seqops._models.table import package_of
 
@@ -15,10 +15,13 @@ from keras_seqops._models.table import package_of
 def adds_table(call: Call, graph: Graph) -> bool:
     """`graph` holds the calls inside `call`, in which the table is a constant."""
     result, own_mask = graph.outputs
-    if len(call.inputs) != 1 or len(graph.calls) != 1 or own_mask is not None:
+    calls, data = graph.calls, graph.inputs[0]
+    if calls and isinstance(calls[0].operation, WithMask):  # which gave the stand-in its mask
+        calls, data = calls[1:], calls[0].outputs
+    if len(call.inputs) != 1 or len(calls) != 1 or own_mask is not None:
         return False
-    (x,), (inner,) = call.inputs, graph.calls
-    kind, data = type(inner.operation), graph.inputs[0]
+    (x,), (inner,) = call.inputs, calls
+    kind = type(inner.operation)
     if (package_of(kind), kind.__name__) != ("op", "Add") or result is not inner.outputs:
         return False
     tables = [leaf for leaf in keras.tree.flatten((inner.args, inner.kwargs)) if leaf is not data]

@@ -5,6 +5,7 @@ unknown width and at known ones, and whatever the weights are.
 """
 
 import contextlib
+import dataclasses
 import itertools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -173,11 +174,16 @@ def _discarded(plan: "Planner") -> Iterator[None]:
         raise Unknown
 
 
+def _on_copies(call: Call) -> Call:
+    """Slots learn their shapes from a graph, and those of a probe are not the model's."""
+    return call.mapped({x: dataclasses.replace(x) for x in call.inputs}.__getitem__)
+
+
 def _trial(plan: "Planner", call: Call, graph: Graph) -> tuple[Reach, Any]:
     """How far the calls inside reach, and their results."""
     reach, results, start = Reach.SEQUENCE, None, len(plan.steps)
     with _discarded(plan):
-        results = _inline(plan, call, graph, in_block=True)
+        results = _inline(plan, _on_copies(call), graph, in_block=True)
         reach = max((step.reach for step in plan.steps[start:]), default=Reach.STEP)
     return reach, results
 
@@ -241,7 +247,7 @@ def _plan_plain_block(plan: "Planner", call: Call, key: Any) -> Any:
             )
         if plan.openings[key]:
             with plan.looking_for_padding_of(call.inputs), _discarded(plan):
-                _inline(plan, call, plan.openings[key], in_block=False)
+                _inline(plan, _on_copies(call), plan.openings[key], in_block=False)
     if masks_itself and not any(x.mask_rank for x in call.inputs) and plan.roots:
         raise Unknown
     return plan.run_plain(call)

@@ -58,7 +58,8 @@ def test_each_sequence_gets_its_result_alone(name):
                 assert_row(y[i], wanted, mask[i])
 
 
-def test_a_layer_that_adds_a_table_sees_no_padded_batch():
+@pytest.mark.parametrize("masked", [False, True])
+def test_a_layer_that_adds_a_table_sees_no_padded_batch(masked):
     batches = []
 
     class Watched(AddedTable):
@@ -67,10 +68,24 @@ def test_a_layer_that_adds_a_table_sees_no_padded_batch():
             return super().call(x)
 
     x = keras.Input((None, 3))
-    ours = converted(keras.Model(x, Watched()(x)), value=0)
+    y = Watched()(keras.layers.Masking()(x) if masked else x)
+    ours = converted(keras.Model(x, y), value=None if masked else 0)
     batches.clear()
     ours(tensor(pad(floats(LENGTHS, 3), real_steps(LENGTHS, 9))))
     assert batches == [1]
+
+
+def test_the_shape_at_which_one_layer_is_tried_does_not_reach_the_next():
+    class ByBatch(keras.layers.Layer):
+        def call(self, x):
+            return x * (x.shape[0] or 1)
+
+    x = keras.Input((None, 3))
+    y = keras.layers.Masking()(x)
+    model = randomize(keras.Model(x, ByBatch()(y) + AddedTable()(y) + ByBatch()(y)))
+    (sequence,) = floats([4], 3)
+    found, expected = (run_alone(each, sequence) for each in (converted(model, True), model))
+    np.testing.assert_allclose(found, expected, atol=1e-6)
 
 
 @pytest.mark.slow
