@@ -122,7 +122,7 @@ def compare(
 
         calls = {(form, i): one(form, x) for form in FORMS for i, x in enumerate(batches[form])}
         first = {key: _timed(call) for key, call in calls.items()}
-        seconds = measure.seconds(calls, patience=0, turns=3)
+        seconds = measure.seconds(calls, patience=0, turns=5)
         keys = {form: [key for key in calls if key[0] == form] for form in FORMS}
         yield Row(
             name,
