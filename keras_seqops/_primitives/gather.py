@@ -35,14 +35,10 @@ def slide(x: Tensor, layout: Layout, steps: int, fill: Any) -> Tensor:
     """A shift without a mask. Every row moves equally far, which needs no gather."""
     rows = rows_of(layout)
     axis = 0 if layout.kind is Kind.OFFSETS else layout.axis
-    before, width = (slice(None),) * axis, layout.capacity
-    cut = (
-        width - arrays.smallest(abs(steps), width) if steps > 0 else arrays.smallest(-steps, width)
-    )
-    rolled = arrays.concatenate([x[(*before, slice(cut, None))], x[(*before, slice(cut))]], axis)
+    moved = arrays.slide(x, steps, axis)
     step = rows.step()
     arrives = step >= steps if steps > 0 else step < rows.spread(rows.lengths + steps)
-    return arrays.select(rows.valid & arrives, arrays.with_shape(rolled, arrays.shape(x)), fill)
+    return arrays.select(rows.valid & arrives, moved, fill)
 
 
 def _unskipped(rows: Rows) -> Tensor:

@@ -110,6 +110,14 @@ class Arrays:
         zeros = self.full((*shape[:axis], 1, *shape[axis + 1 :]), 0, self.dtype(x))
         return self.concatenate([x, zeros], axis)
 
+    def slide(self, x: Tensor, steps: int, axis: int) -> Tensor:
+        """`x`, moved `steps` along `axis`. The places that it leaves may hold anything."""
+        before, shape = (slice(None),) * axis, self.shape(x)
+        distance = self.smallest(abs(steps), shape[axis])
+        cut = shape[axis] - distance if steps > 0 else distance
+        parts = [x[(*before, slice(cut, None))], x[(*before, slice(cut))]]
+        return self.with_shape(self.concatenate(parts, axis), shape)
+
     def like(self, per_row: Tensor, x: Tensor) -> Tensor:
         """`per_row` with axes of size 1 added, to broadcast over the features of `x`."""
         extra = len(x.shape) - len(per_row.shape)

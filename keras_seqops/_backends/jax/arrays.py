@@ -18,6 +18,16 @@ class Arrays(base.Arrays):
         explicit = hasattr(keras.config, "x64_mode") and super().has_64_bits()
         return explicit or jax.config.jax_enable_x64
 
+    def slide(self, x: Tensor, steps: int, axis: int) -> Tensor:
+        # XLA joins two slices of bfloat16 up to three times as slowly as it pads.
+        width = self.static_shape(x)[axis]
+        if width is None or abs(steps) >= width:
+            return super().slide(x, steps, axis)
+        before, after = max(steps, 0), max(-steps, 0)
+        kept = jax.lax.slice_in_dim(x, after, width - before, axis=axis)
+        edges = [(before, after, 0) if i == axis else (0, 0, 0) for i in range(x.ndim)]
+        return jax.lax.pad(kept, self.constant(0, self.dtype(x)), edges)
+
     def take(self, x: Tensor, index: Tensor, axis: int = 0) -> Tensor:
         return jnp.take(x, index, axis, mode="clip")  # the default tests each index, to give NaN
 
