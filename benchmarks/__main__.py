@@ -57,10 +57,22 @@ def compare_sequences(arguments: argparse.Namespace, stem: Path) -> str:
     return f"Shapes: {sizes}.\n\n{report.table(rows)}"
 
 
+def compare_on_gpu(arguments: argparse.Namespace) -> str:
+    from benchmarks import cuda_kernels
+
+    chosen = itertools.product(arguments.dtypes, arguments.shapes, arguments.ops)
+    return cuda_kernels.table(
+        (shape, Workload(op, GPU_SHAPES[shape], dtype, skewed=shape == "skewed"))
+        for dtype, shape, op in chosen
+        if op in cuda_kernels.OPS
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    has_graphs = keras.config.backend() == "torch" and bool(measure.framework.GPU)
     for name, choices in {
-        "parts": ["models", "sequences", *OTHER_PARTS],
+        "parts": ["models", "sequences", *OTHER_PARTS, *["cuda"] * has_graphs],
         "models": ["encoder-128", "encoder-512", "fcn"],
         "ops": list(OURS),
         "shapes": list(CPU_SHAPES),
@@ -81,6 +93,8 @@ def main() -> None:
             table = compare_models(arguments, stem)
         elif part == "sequences":
             table = compare_sequences(arguments, stem)
+        elif part == "cuda":
+            table = compare_on_gpu(arguments)
         else:
             print(table := OTHER_PARTS[part].table(), flush=True)
         sections += [f"## {part.title()}", table]

@@ -111,8 +111,16 @@ class Workload:
         packed, single = (self.sizes.rows, features), (batch, features)
         output = {"pack": packed, "last": single, "pool": single, "packed pool": single}
         output["truncate"] = (batch, self.sizes.limit, features)
-        self.x = _random(packed if self._takes_packed else self.shape, self.dtype, 1)
-        self.cotangent = _random(output.get(self._kind, self.shape), self.dtype, 2)
+        self.input_shape = packed if self._takes_packed else self.shape
+        self.output_shape = output.get(self._kind, self.shape)
+
+    @property
+    def x(self) -> np.ndarray:
+        return _random(self.input_shape, self.dtype, 1)
+
+    @property
+    def cotangent(self) -> np.ndarray:
+        return _random(self.output_shape, self.dtype, 2)
 
     @property
     def _kind(self) -> str:
@@ -144,7 +152,7 @@ class Workload:
             "softmax": (valid + whole, 2 * valid + whole),
             "truncate": (kept + batch * self.sizes.limit, kept + whole),
         }[self._kind]
-        return (forward + backward * with_gradient) * self.shape[2] * self.x.itemsize
+        return (forward + backward * with_gradient) * self.shape[2] * np.dtype(self.dtype).itemsize
 
     @functools.cached_property
     def expected(self) -> list[np.ndarray]:
@@ -192,13 +200,17 @@ class Workload:
             return [y, np.concatenate([*begins, offsets[-1:]]), dx]
         return [y, dx]
 
-    def is_right(self, results: list[np.ndarray]) -> bool:
+    @property
+    def tolerance(self) -> float:
+        """Of the largest value."""
         rounds = "pool" in self.op or "softmax" in self.op
-        tolerance = {"float32": 1e-4, "bfloat16": 2e-2}[self.dtype] * rounds
+        return {"float32": 1e-4, "bfloat16": 2e-2}[self.dtype] * rounds
+
+    def is_right(self, results: list[np.ndarray]) -> bool:
         return all(
             result.shape == expected.shape
             and np.abs(result.astype("float32") - expected).max()
-            <= tolerance * np.abs(expected).max()
+            <= self.tolerance * np.abs(expected).max()
             for result, expected in zip(results, self.expected, strict=False)
         )
 
