@@ -102,6 +102,29 @@ def vjp(function, x, cotangent):
     return result, torch.autograd.grad(first(result), x, cotangent, create_graph=nested)[0]
 
 
+def value_and_gradients(function, x, weights):
+    """`function(x)` gives a scalar and more. This gives the more, and the scalar's gradients."""
+    if BACKEND == "jax":
+
+        def stateless(x, values):
+            with keras.StatelessScope(zip(weights, values, strict=True), collect_losses=True):
+                return function(x)
+
+        values = [weight.value for weight in weights]
+        (by_x, by_weights), more = jax.grad(stateless, (0, 1), has_aux=True)(x, values)
+    elif BACKEND == "tensorflow":
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            value, more = function(x)
+        found = tape.gradient(value, [x, *weights], unconnected_gradients="zero")
+        by_x, *by_weights = map(tf.convert_to_tensor, found)
+    else:
+        value, more = function(x := x.detach().requires_grad_())
+        given = [x, *(weight.value for weight in weights)]
+        by_x, *by_weights = torch.autograd.grad(value, given, materialize_grads=True)
+    return numpy(more), numpy(by_x), numpy(by_weights)
+
+
 def compiled(function, compiler, torch_backend="aot_eager", unknown=2):
     """On TensorFlow, the first `unknown` axes of each argument have no size while tracing."""
     if compiler == "eager":

@@ -5,12 +5,14 @@ from typing import Any
 import keras
 
 from keras_seqops._audit import batches
+from keras_seqops._audit.converted import entries_of
 from keras_seqops._audit.reading import read_model, read_padding
 from keras_seqops._audit.replay import Replay, flattened
 from keras_seqops._audit.report import Report
 from keras_seqops._core.pairs import Padded
-from keras_seqops._models.graph import is_graph_model, quietly
-from keras_seqops._models.unpadded import Unpadded
+from keras_seqops._models.graph.calls import is_graph_model, quietly, runs_as
+from keras_seqops._models.inplace import SubclassedCall, call_of
+from keras_seqops._models.plan.account import Entry
 
 
 def audit(
@@ -19,7 +21,8 @@ def audit(
     """Says whether padding changes a model's results, and in which layers.
 
     It runs the batch as given, padded wider, padded on the other side, and each sequence alone,
-    all for inference. It changes no weight or state.
+    all for inference. A converted model is compared with its stock model on each sequence alone.
+    It changes no weight or state.
 
     Args:
         model: A built Keras model. A subclassed one gets the verdict, without the layers.
@@ -31,7 +34,8 @@ def audit(
     Returns:
         A report with `ok`, `fill` (the share of real steps) and `findings`: in graph order, one
         for each layer where a difference arises, with its `layer`, `difference` and `reason`.
-        Printed, it is a short table with the cure.
+        For a converted model, `layers` says how each `layer` `runs` ("packed", "padded" or
+        "alone") and for what `reason`. Printed, it is a short table with the cure.
 
     Example:
 
@@ -44,6 +48,7 @@ def audit(
     Padding changes the results, by up to 3. 50% of the steps are real.
       layer    difference  reason
       largest  3           reads the padding
+    Weights that were trained with padding may rely on it, so evaluate after converting.
     Cure: model = keras_seqops.unpad(model, value=0)
     """
     if not isinstance(model, keras.Model):
@@ -53,6 +58,9 @@ def audit(
     if isinstance(x, Padded) and len(getattr(model, "inputs", [x])) == 1:
         x, lengths = x
     options = {"mask": mask, "lengths": lengths, "value": value}
+    given, model, call = model, runs_as(model), call_of(model)
+    if isinstance(call, SubclassedCall) and all(setting is None for setting in options.values()):
+        options = call.options.padding
     with quietly():
         graph, inputs, data = read_model(model, x)
         groups = read_padding(graph, inputs, data, options)
@@ -69,25 +77,24 @@ def audit(
         replay = Replay(
             batches.variants(data, groups), alone, is_fixed or not is_graph_model(model)
         )
-        for call in graph.calls:
-            replay.run(call)
+        for each in graph.calls:
+            replay.run(each)
+        layers = entries_of(given, graph, replay.stock[0])
     difference = max(replay.difference(y, replay.stock, replay.tolerance) for y in graph.outputs)
     fill = float(sum(g.real.sum() for g in groups) / sum(g.real.size for g in groups))
     if not (difference and replay.findings):
-        return Report(True, fill, [])
+        return Report(True, fill, [], layers=layers)
     findings = list(replay.findings.values()) if is_graph_model(model) else []
-    return Report(False, fill, findings, difference, _cure(model, options))
+    return Report(False, fill, findings, difference, _cure(model, options, layers), layers)
 
 
-def _cure(model: keras.Model, options: dict[str, Any]) -> str:
-    for layer in model.layers:
-        if isinstance(layer, Unpadded):
-            names = ", ".join(layer._conversion.unknown) or "the layers around it"
-            return f"`unpad` could not mend {names}. Have each use its mask, or replace it."
+def _cure(model: keras.Model, options: dict[str, Any], layers: list[Entry]) -> str:
+    if layers:
+        doubts = [f"{entry.layer}: {entry._doubt.cure}" for entry in layers if entry._doubt]
+        return " ".join(doubts) or "Convert the whole model, and with `exact=True`."
     shown = "".join(
         f", {option}={setting!r}" if isinstance(setting, (str, dict, int, float)) else ", value=..."
         for option, setting in options.items()
         if setting is not None
     )
-    stock = "model" if is_graph_model(model) else "keras.Model(inputs, model(inputs))"
-    return f"model = keras_seqops.unpad({stock}{shown})"
+    return f"model = keras_seqops.unpad(model{shown}{'' if is_graph_model(model) else ', inplace=True'})"

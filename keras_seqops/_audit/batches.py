@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_seqops._models.graph import Value
+from keras_seqops._models.graph.calls import Value
 
 # An odd number also moves the windows of a strided layer.
 _WIDER = 3

@@ -1,17 +1,19 @@
 """Reads the arguments of `audit`: the model's calls, the batch, and where its padding is."""
 
 import contextlib
+import dataclasses
 from typing import Any
 
 import keras
 import numpy as np
 
 from keras_seqops._audit.batches import Sequences
+from keras_seqops._audit.converted import stock_of
 from keras_seqops._backends import arrays
 from keras_seqops._core import arguments
-from keras_seqops._models.conversion import Conversion
-from keras_seqops._models.graph import Call, Graph, Value, is_graph_model, map_values, record
-from keras_seqops._models.padding import NO_PADDING, Padding, declared_padding
+from keras_seqops._models.graph.calls import Call, Graph, Value, is_graph_model, map_values, record
+from keras_seqops._models.plan.conversion import Conversion
+from keras_seqops._models.plan.padding import NO_PADDING, Padding, Uses, declared_padding
 from keras_seqops._primitives.rows import PaddedRows
 
 
@@ -96,8 +98,14 @@ def read_padding(
                 array.dtype.name,
             )
             inputs[f"`{option}`"], data[carrier], options[option] = carrier, array, f"`{option}`"
-    own = _with_found(graph, {})
-    padding = _with_found(graph, declared_padding(inputs, set(own), **options))
+    uses = Uses()
+    with contextlib.suppress(ValueError):  # what `unpad` refuses can still be audited
+        uses = _conversion(graph, []).uses()
+    declared = declared_padding(inputs, uses, **options)
+    conversion = _conversion(graph, [padding.carrier for padding in declared.values()])
+    with contextlib.suppress(ValueError):
+        conversion.start(declared, {}, modes=(False,))
+    padding = conversion.padding
     groups: dict[Padding, list[Value]] = {}
     for x in graph.inputs:
         if x in padding and padding[x].carrier in data:
@@ -107,21 +115,23 @@ def read_padding(
     return [_sequences(padding, members, data) for padding, members in groups.items()]
 
 
-def _with_found(graph: Graph, declared: dict[Value, Padding]) -> dict[Value, Padding]:
-    """With what the model's own layers mark, and the inputs that they merge."""
-    conversion = Conversion(
-        graph._replace(
-            inputs=list(dict.fromkeys([*graph.inputs, *(p.carrier for p in declared.values())]))
-        )
-    )
-    with contextlib.suppress(ValueError):  # what `unpad` refuses can still be audited
-        conversion.plan(declared, {}, modes=(False,))
-    return conversion.padding
+def _conversion(graph: Graph, carriers: list[Value]) -> Conversion:
+    calls = graph.calls
+    if not any(x.dtype for x in graph.outputs):  # a subclassed model
+        calls = [
+            dataclasses.replace(call, operation=stock_of(call.operation), outputs=None)
+            for call in calls
+        ]
+    return Conversion(Graph(list(dict.fromkeys([*graph.inputs, *carriers])), calls, graph.outputs))
 
 
 def _sequences(padding: Padding, members: list[Value], data: dict[Value, np.ndarray]) -> Sequences:
-    carrier, x = (arguments.read_data("x", data[x]) for x in (padding.carrier, members[0]))
-    real = keras.ops.convert_to_numpy(PaddedRows(padding.places(carrier, x)).valid)
+    if any(padding.axis_of(x) != 1 for x in members):
+        raise ValueError("`audit` takes only inputs of shape (batch, time, ...).")
+    given = (
+        arguments.read_data("x", data[x]) for x in (padding.carrier, members[0], *padding.also)
+    )
+    real = keras.ops.convert_to_numpy(PaddedRows(padding.places(*given)).valid)
     fills = {}
     for member in members:
         if data[member].shape[:2] != real.shape:
@@ -129,7 +139,7 @@ def _sequences(padding: Padding, members: list[Value], data: dict[Value, np.ndar
                 f"Inputs that share their padding must have one batch and width, {real.shape}; "
                 f"received {data[member].shape}."
             )
-        if member is padding.carrier:
+        if member in (padding.carrier, *padding.also):
             fills[member] = padding.value or 0
         else:
             fills[member] = 0 if real.all() else data[member][~real][0]

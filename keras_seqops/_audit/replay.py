@@ -1,5 +1,6 @@
 """Runs a graph call by call on several batches, and compares them with each sequence alone."""
 
+import dataclasses
 import inspect
 from typing import Any
 
@@ -7,19 +8,21 @@ import keras
 import numpy as np
 
 from keras_seqops._audit.batches import Batch
+from keras_seqops._audit.converted import stock_of
 from keras_seqops._audit.report import Finding
 from keras_seqops._backends import arrays, tracing
 from keras_seqops._layout import Tensor
-from keras_seqops._models.graph import (
+from keras_seqops._models.graph.calls import (
     Call,
     Graph,
     Value,
     is_graph_model,
     map_values,
     record,
+    runs_as,
     values_in,
 )
-from keras_seqops._models.masks import mask_of, with_mask
+from keras_seqops._models.graph.masks import mask_of, with_mask
 
 Tensors = dict[Value, Tensor]
 
@@ -33,7 +36,7 @@ def flattened(graph: Graph) -> Graph:
     calls: list[Call] = []
     same: dict[Value, Value] = {}
     for call in graph.calls:
-        call, model = call.mapped(lambda x: same.get(x, x)), call.operation
+        call, model = call.mapped(lambda x: same.get(x, x)), runs_as(call.operation)
         given = keras.tree.flatten(call.x) if is_graph_model(model) else []
         if not given or [(x.rank, x.dtype) for x in given] != [
             (len(x.shape), x.dtype) for x in model.inputs
@@ -123,6 +126,7 @@ class Replay:
             tensors[i][x] = with_mask(arrays.convert(array, arrays.dtype(old)), mask_of(old))
 
     def _run_alone(self, call: Call) -> None:
+        call = dataclasses.replace(call, operation=stock_of(call.operation))
         failed = [
             row
             for row, tensors in self.alone.items()

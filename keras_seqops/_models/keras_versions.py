@@ -7,8 +7,8 @@ import numpy as np
 
 from keras_seqops._backends import tracing
 from keras_seqops._layout import Tensor
-from keras_seqops._models.graph import record
-from keras_seqops._models.masks import WithMask
+from keras_seqops._models.graph.calls import record
+from keras_seqops._models.graph.masks import WithMask
 
 
 @functools.cache
@@ -46,3 +46,12 @@ def average_skips_padding() -> bool:
         x = np.arange(1, 6, dtype="float32").reshape(1, 5, 1)
         y = keras.ops.average_pool(x, 4, 4, "same", "channels_last")
         return np.allclose(keras.ops.convert_to_numpy(y).ravel(), [2, 4.5])
+
+
+@functools.cache
+def masked_query_averages() -> bool:
+    """Whether fused attention gives a query that sees no key the mean of the values, and not 0."""
+    with tracing.outside_traces():
+        x, seen = np.ones((1, 2, 1, 1), "float32"), np.zeros((1, 1, 2, 2), "bool")
+        y = keras.ops.dot_product_attention(x, x, x, mask=seen)
+        return np.allclose(keras.ops.convert_to_numpy(y), 1)

@@ -1,13 +1,19 @@
-"""Builds the converted model around the stock one."""
+"""The entry point."""
 
 import contextlib
+import warnings
 from typing import Any
 
 import keras
 
-from keras_seqops._models.graph import is_graph_model
-from keras_seqops._models.training import UnpaddedModel
-from keras_seqops._models.unpadded import Output, Unpadded
+from keras_seqops._models import functional
+from keras_seqops._models import inplace as in_place
+from keras_seqops._models.graph.calls import has_graph
+from keras_seqops._models.plan.account import predicts_under_xla
+from keras_seqops._models.plan.options import Options
+from keras_seqops._models.unpadded import UnpaddedModel, core_of
+
+_TRAINING = "train_step test_step predict_step compute_loss compute_metrics fit evaluate predict"
 
 
 def unpad(
@@ -17,26 +23,34 @@ def unpad(
     lengths: str | dict[str, str] | None = None,
     value: float | dict[str, float] | None = None,
     size: int | dict[str, int] | tuple[int, ...] | None = None,
+    inplace: bool = False,
+    exact: bool = False,
 ) -> keras.Model:
     """Makes a model give each sequence the result that it gets alone, and skip the padding.
 
     The padding is found from the model's own `Embedding(mask_zero=True)` and `Masking` layers, or
-    from one of `mask`, `lengths` and `value`. Each of those may be a dict by data input. A layer
-    that is not known runs padded, and one warning names all such layers.
+    from one of `mask`, `lengths` and `value`. Each of those may be a dict by data input. Stock
+    layers run on packed rows. All other code runs as it is written, on the cheapest form of the
+    batch that a test shows to be right. A warning names each layer whose result may be wrong.
 
     Args:
-        model: A built functional or `Sequential` model. It is left as it is.
+        model: A built functional or `Sequential` model; with `inplace`, a subclassed one too.
         mask: The name of the input that is true on the real steps.
         lengths: The name of the input that counts them, for data padded at the end.
         value: Steps at either end whose features all equal this are padding. It may be NaN.
         size: The number of packed rows, or a dict of them by input. Under XLA, the model saves
             little without it. A batch that needs more raises an error where the backend can;
             elsewhere its cut sequences give NaN.
+        inplace: Converts `model` itself, which keeps its class, optimizer and methods. It saves
+            as the stock model. For a subclassed model, `mask` and `lengths` name a key of its
+            dict of inputs. Without this, `model` is left as it is.
+        exact: Trusts no test, so that code without a rule runs on each sequence at its own
+            length. Where that cannot be done, as under XLA, it raises.
 
     Returns:
-        A functional model with the same inputs, outputs and weights. Outputs with a time axis
-        hold 0 in the padding and have a Keras mask. It is compiled like `model`, with a new
-        optimizer, unless that has custom objects.
+        `model`, if `inplace`. Otherwise a functional model with the same inputs, outputs and
+        weights, compiled like `model` with a new optimizer, unless that has custom objects.
+        Outputs with a time axis hold 0 in the padding and have a Keras mask.
 
     Example:
 
@@ -50,57 +64,65 @@ def unpad(
     >>> keras_seqops.unpad(model, value=0).predict(x, verbose=0)
     array([[3.]], dtype=float32)
     """
-    _require_graph(model)
-    if isinstance(size, (tuple, list)):  # as `Batches` gives it for a tuple of inputs
-        if len(size) != len(model.inputs):
-            raise ValueError(
-                f"`size` must have an entry for each of the {len(model.inputs)} inputs."
-            )
-        size = {x.name: rows for x, rows in zip(model.inputs, size, strict=True)}
-    options = {"mask": mask, "lengths": lengths, "value": value, "size": size}
-    is_sequential = isinstance(model, keras.Sequential)
-    given = model.inputs[0] if is_sequential else model.input
-    results = model.outputs[0] if is_sequential and len(model.outputs) == 1 else None
-    if results is None:
-        results = model.outputs if is_sequential else model.output
-    # Subclasses such as keras-hub's backbones would be saved as their constructor's arguments.
-    graph = keras.Model(model.inputs, model.outputs, name="stock")
-    core = Unpadded(graph, **options, name=_unused("unpadded", model))
-    inputs = keras.tree.map_structure(
-        lambda x: keras.Input(batch_shape=x.shape, dtype=x.dtype, name=x.name), given
-    )
-    # Losses and metrics find an output by the name of its layer.
-    taken = {x.name for x in model.inputs}
-    names = [f"{name}_output" if name in taken else name for name in graph.output_names]
-    layers = {name: Output(name=name) for name in names}
-    outputs = [
-        layers[name](x) for name, x in zip(names, core(keras.tree.flatten(inputs)), strict=True)
-    ]
-    result = UnpaddedModel(inputs, keras.tree.pack_sequence_as(results, outputs), name=model.name)
+    _require_convertible(model, inplace)
+    options = Options(mask, lengths, value, _by_name(model, size), exact)
+    under_xla = predicts_under_xla(model)
+    if inplace:
+        call = in_place.convert(model, options)
+        if isinstance(call, in_place.GraphCall):
+            core_of(call.converted)._warn(under_xla)
+        return model
+    result = functional.converted(model, options)
+    core_of(result)._warn(under_xla)
+    _warn_of_lost_parts(model)
     if model.compiled:
         with contextlib.suppress(TypeError, ValueError, NotImplementedError):  # a custom loss
             result.compile_from_config(model.get_compile_config())
     return result
 
 
-def _require_graph(model: Any) -> None:
+def _require_convertible(model: Any, inplace: bool) -> None:
     if not isinstance(model, keras.Model):
         raise TypeError(
             f"`unpad` takes a Keras model; received {type(model).__name__}. For one layer, use "
             "`keras_seqops.layers.PerSequence`."
         )
-    if is_graph_model(model):
-        return
-    if isinstance(model, keras.Sequential):
+    if isinstance(model, keras.Sequential) and not getattr(model, "outputs", None):
         raise ValueError(
             f"`unpad` needs a built model, and {model.name!r} is not. Start it with `keras.Input`."
         )
-    raise TypeError(
-        f"`unpad` takes a functional or Sequential model; {type(model).__name__} is subclassed. "
-        "Call it on symbolic inputs, and pass `keras.Model(inputs, model(inputs))`."
-    )
+    earlier = in_place.call_of(model)
+    has_own_call = "call" in (earlier.before if earlier else vars(model))
+    if not inplace and (has_own_call or not has_graph(model)):
+        raise TypeError(
+            f"{type(model).__name__} is subclassed, or has a `call` of its own, so `unpad` cannot "
+            "copy it. Pass `inplace=True`."
+        )
 
 
-def _unused(name: str, model: keras.Model) -> str:
-    taken = {layer.name for layer in model.layers} | {x.name for x in model.inputs}
-    return _unused(f"{name}_again", model) if name in taken else name
+def _by_name(model: keras.Model, size: Any) -> Any:
+    """`Batches` gives a tuple of sizes for a tuple of inputs."""
+    if not isinstance(size, (tuple, list)):
+        return size
+    names = [x.name for x in model.inputs] if has_graph(model) else list(map(str, range(len(size))))
+    if len(size) != len(names):
+        raise ValueError(f"`size` must have an entry for each of the {len(names)} inputs.")
+    return dict(zip(names, size, strict=True))
+
+
+def _warn_of_lost_parts(model: keras.Model) -> None:
+    kind = type(model)
+    lost = [
+        f"`{name}`"
+        for name in _TRAINING.split()
+        if not issubclass(kind, UnpaddedModel)
+        and getattr(kind, name) is not getattr(keras.Model, name)
+    ]
+    if getattr(model, "preprocessor", None) is not None:
+        lost.append("preprocessor")
+    if lost:
+        warnings.warn(
+            f"`unpad` returns a new model, without the {', '.join(lost)} of {kind.__name__}. To "
+            "keep them, pass `inplace=True`.",
+            stacklevel=3,
+        )

@@ -1,21 +1,23 @@
-"""The two layers of a converted model. Their names and config are part of the saved format."""
+"""The class and the two layers of a converted model. Their names and config are the saved format."""
 
 import dataclasses
-import warnings
 from typing import Any
 
 import keras
 
 from keras_seqops._backends import tracing
-from keras_seqops._core import arguments
 from keras_seqops._layout import Tensor
-from keras_seqops._models.conversion import Conversion
-from keras_seqops._models.graph import Call, Value, record
-from keras_seqops._models.keras_versions import models_override_training, with_symbolic_mask
-from keras_seqops._models.padding import NO_PADDING, declared_padding, named_input
-from keras_seqops._models.planner import FoundPadding, Planner
-from keras_seqops._models.program import Unknown
-from keras_seqops._models.table import rule
+from keras_seqops._models import training as real_steps
+from keras_seqops._models.graph.calls import Call, Value, record
+from keras_seqops._models.graph.twins import fixed, twin
+from keras_seqops._models.keras_versions import with_symbolic_mask
+from keras_seqops._models.plan import account
+from keras_seqops._models.plan.conversion import Conversion
+from keras_seqops._models.plan.options import Options
+from keras_seqops._models.plan.planner import ModelPlanner
+from keras_seqops._models.rules.planner import Planner, without_fixed_training
+from keras_seqops._models.rules.table import Refusal, rule
+from keras_seqops._models.weight_files import has_converted_layout
 
 
 @keras.saving.register_keras_serializable(package="keras_seqops")
@@ -29,42 +31,31 @@ class Unpadded(keras.layers.Layer):
         lengths: Any = None,
         value: Any = None,
         size: Any = None,
+        exact: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs, autocast=False)
         self.model = model
         self.supports_masking = self.built = True
+        self._options = Options(mask, lengths, value, size, exact)
         with tracing.outside_traces():
-            graph = record(model.inputs, model.outputs)
-            for call in graph.calls:
-                if "training" in call.kwargs and models_override_training():
-                    del call.kwargs["training"]
-            self._conversion = Conversion(graph)
-            self._options = _Options(mask, lengths, value, size)
-            inputs = self._named_inputs()
-            self._conversion.plan(self._declared(inputs), _read_sizes(inputs, size))
-        if not self._conversion.padding:
-            raise ValueError(NO_PADDING.format(op="`unpad`", names=list(inputs)))
-        _warn(self)
+            graph = without_fixed_training(record(model.inputs, model.outputs))
+            self._conversion = Conversion(graph, exact)
+            self._options.start(self._conversion, self._named_inputs())
 
     def _named_inputs(self) -> dict[str, Value]:
         names = [x.name for x in self.model.inputs]
         return dict(zip(names, self._conversion.graph.inputs, strict=True))
 
-    def _declared(self, inputs: dict[str, Value]) -> Any:
-        settings = self._options.mask, self._options.lengths, self._options.value
-        has_choice = sum(x.rank > 1 for x in inputs.values()) > 1
-        asks = has_choice and any(not isinstance(s, (dict, type(None))) for s in settings)
-        return declared_padding(
-            inputs, set(self._conversion.own_padding() if asks else ()), *settings
-        )
+    def _warn(self, under_xla: bool) -> None:
+        account.warn(self._conversion, self._named_inputs(), under_xla)
 
     def call(self, inputs: list[Tensor], training: bool | None = None) -> list[Tensor]:
-        return self._conversion(inputs, bool(training))
+        return self._conversion(inputs, training)
 
     def compute_output_spec(self, inputs: list[Tensor], training: bool | None = None) -> Any:
         conversion = self._conversion
-        slots = conversion.programs[False].outputs
+        slots = conversion.plan_for(False).program.outputs
         return [
             _spec(x, list(slot.times) == [1])
             for x, slot in zip(conversion.graph.outputs, slots, strict=True)
@@ -79,52 +70,9 @@ class Unpadded(keras.layers.Layer):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Unpadded":
-        return cls(**{**config, "model": keras.saving.deserialize_keras_object(config["model"])})
-
-
-def _warn(core: Unpadded) -> None:
-    conversion, notes = core._conversion, []
-    if conversion.unknown:
-        notes.append(
-            f"`unpad` does not know what these do to a sequence: {', '.join(conversion.unknown)}. "
-            "They run on data padded with zeros at the end, with its mask, so padding may still "
-            "change the results. `keras_seqops.audit` shows whether it does."
-        )
-    described = conversion.described
-    widths = {(x.shape[1], 3) for x in described} | {(None, 2), (None, 3)}
-    names = [
-        name
-        for name, x in core._named_inputs().items()
-        if (*x.shape[1:2], x.rank) in widths and x not in described
-    ]
-    if names:
-        notes.append(f"`unpad` found no padding for the inputs {names}, so all their steps count.")
-    if notes:
-        warnings.warn(" ".join(notes), stacklevel=4)
-
-
-class _Options:
-    """Not a dict, which Keras would track."""
-
-    def __init__(self, mask: Any, lengths: Any, value: Any, size: Any) -> None:
-        self.mask, self.lengths = mask, lengths
-        self.value = _each(arguments.read_number, value)
-        self.size = _each(arguments.read_size, size)
-
-    def config(self) -> dict[str, Any]:
-        return dict(vars(self))
-
-
-def _each(read: Any, setting: Any) -> Any:
-    if isinstance(setting, dict):
-        return {name: _each(read, entry) for name, entry in setting.items()}
-    return None if setting is None else read(setting)
-
-
-def _read_sizes(inputs: dict[str, Value], size: Any) -> dict[Value, int]:
-    sizes = size if isinstance(size, dict) else dict.fromkeys(inputs, size)
-    found = {named_input(inputs, "size", name): arguments.read_size(n) for name, n in sizes.items()}
-    return {x: rows for x, rows in found.items() if rows is not None}
+        result = cls(**{**config, "model": keras.saving.deserialize_keras_object(config["model"])})
+        result._warn(under_xla=False)
+        return result
 
 
 def _spec(x: Value, has_mask: bool) -> Tensor:
@@ -147,21 +95,71 @@ class Output(keras.layers.Layer):
         return keras.KerasTensor(inputs.shape, inputs.dtype)
 
 
+@keras.saving.register_keras_serializable(package="keras_seqops")
+class UnpaddedModel(keras.Model):
+    """Its layers by name and its weight files are the stock model's."""
+
+    def _stock(self) -> keras.Model:
+        """The user's own object, if this one was not loaded from a file."""
+        return vars(self)["_made_from"]() if "_made_from" in vars(self) else core_of(self).model
+
+    def get_layer(self, name: str | None = None, index: int | None = None) -> keras.Layer:
+        inner = [
+            x for x in core_of(self).model.layers if not isinstance(x, keras.layers.InputLayer)
+        ]
+        if index is None and any(layer.name == name for layer in inner):
+            return self._stock().get_layer(name)
+        return super().get_layer(name, index)
+
+    def save_weights(self, filepath: Any, *args: Any, **kwargs: Any) -> None:
+        self._with_stock_layout().save_weights(filepath, *args, **kwargs)
+
+    def load_weights(self, filepath: Any, *args: Any, **kwargs: Any) -> None:
+        model = super() if has_converted_layout(filepath) else self._with_stock_layout()
+        model.load_weights(filepath, *args, **kwargs)
+
+    def _with_stock_layout(self) -> keras.Model:
+        return twin(self._stock(), optimizer=fixed(getattr(self, "optimizer", None)))
+
+    def compute_loss(
+        self,
+        x: Any = None,
+        y: Any = None,
+        y_pred: Any = None,
+        sample_weight: Any = None,
+        training: bool = True,
+    ) -> Any:
+        return super().compute_loss(x, y, real_steps.for_loss(x, y_pred), sample_weight, training)
+
+    def compute_metrics(self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> Any:
+        return super().compute_metrics(x, y, real_steps.for_metrics(x, y_pred), sample_weight)
+
+
+def core_of(model: keras.Model) -> Unpadded:
+    return next(layer for layer in model.layers if isinstance(layer, Unpadded))
+
+
 @rule("keras_seqops", "Unpadded", sees_plain=True)
 def _nested(plan: Planner, call: Call) -> Any:
     """A converted model inside another brings its padding along."""
     conversion = call.operation._conversion
     slots = dict(zip(conversion.graph.inputs, call.x, strict=True))
     found = {
-        slots[x].source: dataclasses.replace(padding, carrier=slots[padding.carrier].source)
+        slots[x].source: dataclasses.replace(
+            padding,
+            carrier=slots[padding.carrier].source,
+            also=tuple(slots[other].source for other in padding.also),
+        )
         for x, padding in conversion.padding.items()
-        if x in slots and not slots[x].times
+        if slots.get(x) and not slots[x].times
     }
-    if any(
-        padding.carrier not in plan.plain and padding.carrier is not x
+    if not found:
+        return plan.graph(conversion.graph, list(call.x))
+    if not isinstance(plan, ModelPlanner) or any(
+        padding.carrier not in plan.inputs and (padding.carrier is not x or padding.also)
         for x, padding in found.items()
     ):
-        raise Unknown
-    if found:
-        raise FoundPadding(found)
-    return plan.graph(conversion.graph, list(call.x))
+        has_time = any(x.times for x in call.inputs)
+        return Refusal("finds its padding in tensors of this model") if has_time else plan.run(call)
+    plan.found = plan.found or found
+    return plan.placeholders(call)

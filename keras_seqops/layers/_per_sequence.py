@@ -12,13 +12,14 @@ from keras_seqops._core.sequences import Sequences, read_sequences
 from keras_seqops._core.sizes import packed_output, padded_output
 from keras_seqops._core.symbolic import errors_named
 from keras_seqops._layout import Kind, Tensor
-from keras_seqops._models.conversion import placed
-from keras_seqops._models.frames import Run, from_rows, to_rows
+from keras_seqops._models.graph.masks import with_mask
 from keras_seqops._models.keras_versions import with_symbolic_mask
-from keras_seqops._models.masks import with_mask
-from keras_seqops._models.one_layer import LayerPlan, LayerPlans, all_options, is_tensor
-from keras_seqops._models.program import Slot
-from keras_seqops._models.timelines import Timeline
+from keras_seqops._models.plan.one_layer import LayerPlan, LayerPlans, is_tensor
+from keras_seqops._models.plan.placing import placed
+from keras_seqops._models.program.frames import Run, from_rows, to_rows
+from keras_seqops._models.program.steps import Slot
+from keras_seqops._models.program.timelines import Timeline
+from keras_seqops._models.rules.own import all_options
 from keras_seqops._primitives.move import move
 from keras_seqops._primitives.rows import rows_of
 from keras_seqops.layers._base import detached, read_inputs, register, stand_ins
@@ -115,8 +116,11 @@ class PerSequence(SequenceLayer):
         x = pack(sequences.x)
         x = x if given.fine_mask is None else with_mask(x, pack(given.fine_mask))
         others = keras.tree.flatten(all_options(inputs, kwargs))
-        program = plan.programs[bool(training)]
+        program = plan.programs[training if training is None else bool(training)]
         results = program(run, [x, *filter(is_tensor, others)])
+        if run.is_stale:
+            self._plans.forget()
+            return self.call(inputs, mask, training, **kwargs)
         slots = keras.tree.flatten(program.outputs)
         results = [
             self._returned(run, inputs, given, *pair) for pair in zip(slots, results, strict=True)

@@ -60,6 +60,12 @@ class Autodiff:
         """Such a kernel, for a framework that cannot tell in advance whether it `records`."""
         return kernel
 
+    def gradients(
+        self, function: Callable[..., tuple[Tensor, Any]], arguments: Sequence[Tensor]
+    ) -> tuple[Any, list[Tensor]]:
+        """`function` gives a scalar and byproducts. This gives those, and any gradients there are."""
+        return function(*arguments)[1], []
+
     def vjp(self, function: Callable[[Tensor], Tensor], x: Tensor) -> tuple[Tensor, PullBack]:
         """`function(x)`, and what turns its cotangent into that of `x`."""
         raise NotImplementedError

@@ -65,3 +65,25 @@ class Tracing:
     def fused(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Calls `function`, as one program where that beats running it op by op."""
         return function(*arguments)
+
+    def can_probe(self) -> bool:
+        """Whether a block `outside_traces` could run eagerly here."""
+        return True
+
+    def uncompiled(self, function: Function) -> Function:
+        """Where a compiler can leave a function to Python, it does so with this one."""
+        return function
+
+    def can_call_eagerly(self) -> bool:
+        """Whether the program being traced may hold `call_eagerly`."""
+        return False
+
+    def call_eagerly(
+        self, function: Callable[..., list[Tensor]], tensors: Sequence[Tensor], specs: Sequence[Any]
+    ) -> list[Tensor]:
+        """Has the program call `function` when it runs. `specs` has each result's dtype and shape."""
+        raise NotImplementedError
+
+    def compiles_with_xla(self) -> bool:
+        """Whether `fit` and `predict` do so unless they are told otherwise."""
+        return False

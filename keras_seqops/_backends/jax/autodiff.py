@@ -61,6 +61,12 @@ class Autodiff(base.Autodiff):
 
     opaque = portable
 
+    def gradients(
+        self, function: Callable[..., tuple[Tensor, Any]], arguments: Sequence[Tensor]
+    ) -> tuple[Any, list[Tensor]]:
+        found, byproducts = jax.grad(lambda given: function(*given), has_aux=True)(list(arguments))
+        return byproducts, found
+
     def vjp(self, function: Callable[[Tensor], Tensor], x: Tensor) -> tuple[Tensor, PullBack]:
         y, pull_back = jax.vjp(function, x)
         return y, lambda cotangent: pull_back(cotangent)[0]

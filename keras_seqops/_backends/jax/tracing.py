@@ -71,3 +71,6 @@ class Tracing(base.Tracing):
 
     def fused(self, function: Callable[..., Any], *arguments: Any) -> Any:
         return _call(function, *split(arguments))
+
+    def compiles_with_xla(self) -> bool:
+        return True

@@ -50,6 +50,15 @@ class Autodiff(base.Autodiff):
 
         return bridged
 
+    def gradients(
+        self, function: Callable[..., tuple[Tensor, Any]], arguments: Sequence[Tensor]
+    ) -> tuple[Any, list[Tensor]]:
+        with tf.GradientTape() as tape:
+            tape.watch(arguments)
+            value, byproducts = function(*arguments)
+        found = tape.gradient(value, list(arguments), unconnected_gradients="zero")
+        return byproducts, list(map(tf.convert_to_tensor, found))
+
     def vjp(self, function: Callable[[Tensor], Tensor], x: Tensor) -> tuple[Tensor, PullBack]:
         with tf.GradientTape() as tape:
             tape.watch(x)

@@ -71,3 +71,16 @@ class Tracing(base.Tracing):
 
     def as_written(self, function: Function) -> Function:
         return tf.autograph.experimental.do_not_convert(function)  # converting takes seconds
+
+    def can_call_eagerly(self) -> bool:
+        return takes_foreign_ops()
+
+    def call_eagerly(
+        self, function: Callable[..., list[Tensor]], tensors: Sequence[Tensor], specs: Sequence[Any]
+    ) -> list[Tensor]:
+        dtypes = [tf.as_dtype(dtype) for dtype, _ in specs]
+        results = tf.py_function(self.as_written(lambda *given: function(*given)), tensors, dtypes)
+        return [tf.ensure_shape(x, shape) for x, (_, shape) in zip(results, specs, strict=True)]
+
+    def compiles_with_xla(self) -> bool:
+        return sees_gpu()

@@ -35,6 +35,16 @@ class Autodiff(base.Autodiff):
     def records(self, operands: Sequence[Tensor]) -> bool:
         return _needs_gradient(operands)
 
+    def gradients(
+        self, function: Callable[..., tuple[Tensor, Any]], arguments: Sequence[Tensor]
+    ) -> tuple[Any, list[Tensor]]:
+        given = [x.detach().requires_grad_() for x in arguments]
+        with torch.enable_grad():
+            value, byproducts = function(*given)
+            if not value.requires_grad:
+                return byproducts, list(map(torch.zeros_like, given))
+            return byproducts, list(torch.autograd.grad(value, given, materialize_grads=True))
+
     def vjp(self, function: Callable[[Tensor], Tensor], x: Tensor) -> tuple[Tensor, PullBack]:
         y = function(x := x.detach().requires_grad_())
         return y, lambda cotangent: torch.autograd.grad(y, x, cotangent)[0]

@@ -2,7 +2,7 @@
 
 import contextlib
 import pkgutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -12,6 +12,7 @@ from torch.autograd import forward_ad
 
 from keras_seqops import _overflow
 from keras_seqops._backends import base
+from keras_seqops._backends.base.tracing import Function
 from keras_seqops._backends.torch import private
 from keras_seqops._layout import Size, Tensor
 from keras_seqops._overflow import Overflow
@@ -102,8 +103,19 @@ class Tracing(base.Tracing):
         is_matrix = x.ndim == 2 and x.is_cpu and runs_eagerly([x])
         return is_matrix and x.stride(0) == 1 and x.stride(1) > 1
 
-    def outside_traces(self) -> contextlib.AbstractContextManager[Any]:
-        return keras.device("cpu") if keras.ops.zeros(()).is_meta else contextlib.nullcontext()
+    @contextlib.contextmanager
+    def outside_traces(self) -> Iterator[None]:
+        with torch.inference_mode(False), contextlib.ExitStack() as stack:
+            if keras.ops.zeros(()).is_meta:
+                stack.enter_context(keras.device("cpu"))
+            yield
 
     def infers_shapes_only(self, x: Tensor) -> bool:
         return x.is_meta
+
+    def can_probe(self) -> bool:
+        return not (torch.compiler.is_compiling() or is_exporting())
+
+    def uncompiled(self, function: Function) -> Function:
+        is_optional = torch.compiler.is_dynamo_compiling() and not is_exporting()
+        return torch.compiler.disable(function) if is_optional else function

@@ -1,14 +1,1 @@
-"""One rule for each kind of layer or op. Importing a module enters its rules in the table."""
-
-from keras_seqops._models.rules import (  # noqa: F401
-    arithmetic,
-    attention,
-    axes,
-    normalization,
-    over_time,
-    own,
-    products,
-    recurrent,
-    stepwise,
-    windows,
-)
+"""What each kind of stock layer or op does to a sequence: a module for each kind."""

@@ -6,24 +6,24 @@ import keras
 import numpy as np
 
 from keras_seqops._backends import arrays
-from keras_seqops._models.graph import Call, Value, map_values, values_in
-from keras_seqops._models.planner import Planner
-from keras_seqops._models.program import Reach, Slot, Times, Unknown
-from keras_seqops._models.table import rule
-from keras_seqops._models.timelines import Timeline
+from keras_seqops._models.graph.calls import Call, Value, map_values, values_in
+from keras_seqops._models.program.steps import Slot, Times
+from keras_seqops._models.program.timelines import Timeline
+from keras_seqops._models.rules.planner import Planner
+from keras_seqops._models.rules.table import Refusal, rule
 
 _PLAIN = """
-    Abs Absolute Add Arctan Arcsinh Cast Ceil Celu Clip ConvertToTensor Copy Cos Cosh Elu Equal Erf
-    Exp Exp2 Expm1 Floor FullLike Gelu Greater GreaterEqual HardShrink HardSigmoid HardSilu HardTanh
-    Isfinite Isinf Isnan LeakyRelu Less LessEqual LogSigmoid Logaddexp LogicalAnd LogicalNot
-    LogicalOr LogicalXor Maximum Minimum Mish Multiply NanToNum Negative NotEqual OnesLike ReLU Relu
-    Relu6 Round Selu Sigmoid Sign Silu Sin Sinh SoftShrink Softplus Softsign Square Squareplus
-    StopGradient Subtract Tan Tanh TanhShrink Threshold Trunc Where ZerosLike
+    Abs Absolute Add Arctan Arcsinh Cast Ceil Celu Clip ConvertToTensor Copy Cos Elu Equal Erf Floor
+    FullLike Gelu Greater GreaterEqual HardShrink HardSigmoid HardSilu HardTanh Isfinite Isinf Isnan
+    LeakyRelu Less LessEqual LogSigmoid Logaddexp LogicalAnd LogicalNot LogicalOr LogicalXor Maximum
+    Minimum Mish Multiply NanToNum Negative NotEqual OnesLike ReLU Relu Relu6 Round Selu Sigmoid
+    Sign Silu Sin SoftShrink Softplus Softsign Square Squareplus StopGradient Subtract Tanh
+    TanhShrink Threshold Trunc Where ZerosLike
 """
 # These may give NaN or infinity on a spare row, which would reach the gradients of weights.
 _RISKY = """
-    Arccos Arccosh Arcsin Arctan2 Arctanh Divide DivideNoNan Erfinv FloorDivide Log Log10 Log1p Log2
-    Mod Power Reciprocal Rsqrt Sqrt TrueDivide
+    Arccos Arccosh Arcsin Arctan2 Arctanh Cosh Divide DivideNoNan Erfinv Exp Exp2 Expm1 FloorDivide
+    Log Log10 Log1p Log2 Mod Power Reciprocal Rsqrt Sinh Sqrt Tan TrueDivide
 """
 _KEEP_ONES = {
     "Cast",
@@ -35,20 +35,24 @@ _KEEP_ONES = {
     "Multiply",
     "StopGradient",
 }
+_ACROSS = Refusal("broadcasts the batch axis of one tensor over another axis")
+_UNDESCRIBED = Refusal("takes steps whose padding is not known")
 
 
-@rule("op", _PLAIN + _RISKY)
+@rule("op", _PLAIN + _RISKY, sees_pairs=True)
 def _elementwise(plan: Planner, call: Call) -> Any:
     kind, operation, leaves = type(call.operation).__name__, call.operation, _leaves(call)
     # Clip keeps its bounds to itself, and Where with one argument lists indices.
     if any(np.ndim(getattr(operation, bound, 0)) > 1 for bound in ("x_min", "x_max")):
-        raise Unknown
+        return Refusal("has bounds with several axes")
     if kind == "Where" and len(leaves) < 3:
-        raise Unknown
-    operands, times = broadcast(plan, leaves, call.outputs.rank, call.name)
+        return Refusal("lists indices")
+    if isinstance(found := broadcast(plan, leaves, call.outputs.rank, call.name), Refusal):
+        return found
+    operands, times = found
     if kind in _RISKY.split():
-        if len(times) > 1 and isinstance(leaves[-1], Slot) and leaves[-1].times:
-            raise Unknown
+        if len(times) > 1 and kind != "Exp" and getattr(leaves[-1], "times", None):
+            return Refusal("may not be finite in the padding")
         operands = map_values(plan.made_safe, operands)
     given = Call(operation, *_with_leaves(call, operands), call.outputs)
     ones = kind in _KEEP_ONES and all(getattr(x, "ones", False) for x in leaves)
@@ -59,7 +63,7 @@ def _elementwise(plan: Planner, call: Call) -> Any:
         "some": some,
     }
     if kind in ("Cast", "ConvertToTensor"):
-        facts.update(never=call.x.never, source=call.x.source)
+        facts.update(never=call.x.never, source=call.x.source, is_input=call.x.is_input)
     if not any(isinstance(x, keras.Variable) for x in leaves):
         return plan.run(given, **facts)
     # Outside its layer, a weight is not cast to the dtype that the layer computes in.
@@ -84,11 +88,22 @@ def _tests_for_padding(kind: str, leaves: list[Any]) -> bool:
     return is_test and x.never == other
 
 
-@rule("keras", "Add Subtract Multiply Average Maximum Minimum")
+@rule("keras", "Add Subtract Multiply Average Maximum Minimum", sees_pairs=True)
 def _merge(plan: Planner, call: Call) -> Any:
     rank = call.outputs.rank
-    operands, times = broadcast(plan, [_of_rank(plan, x, rank) for x in call.x], rank, call.name)
-    return plan.run(Call(call.operation, (operands,), {}, call.outputs), times=times)
+    return merged(plan, call, [_of_rank(plan, x, rank) for x in call.x], rank)
+
+
+def merged(
+    plan: Planner, call: Call, parts: list[Any], rank: int, new_axis: int | None = None
+) -> Any:
+    """For an operation that takes a list, and joins it step by step."""
+    if isinstance(found := broadcast(plan, parts, rank, call.name), Refusal):
+        return found
+    parts, times = found
+    if new_axis is not None:
+        times = {axis + (axis >= new_axis): timeline for axis, timeline in times.items()}
+    return plan.run(Call(call.operation, (parts,), {}, call.outputs), times=times)
 
 
 def _of_rank(plan: Planner, x: Any, rank: int) -> Any:
@@ -98,28 +113,33 @@ def _of_rank(plan: Planner, x: Any, rank: int) -> Any:
             lambda _, x: arrays.expand_dims(x, 1),
             x,
             like=Value((x.shape[0], 1, *x.shape[1:]), x.dtype),
-            reach=Reach.STEP,
             times={axis + 1: timeline for axis, timeline in x.times.items()},
         )
     return x
 
 
-def broadcast(plan: Planner, operands: list[Any], rank: int, name: str) -> tuple[list[Any], Times]:
+def broadcast(
+    plan: Planner, operands: list[Any], rank: int, name: str
+) -> tuple[list[Any], Times] | Refusal:
     """Operands in one form, which is packed if they have one time axis between them."""
     times: Times = {}
     for x in values_in(operands):
         if x.times and x.rank != rank:
-            raise Unknown
+            return _ACROSS
         times = {**x.times, **times}
     if len(times) == 1:
         ((axis, timeline),) = times.items()
-        return [_on_rows(plan, x, axis - rank, rank, timeline, name) for x in operands], times
-    for x in values_in(operands):
+        rows = [_on_rows(plan, x, axis - rank, rank, timeline, name) for x in operands]
+        return next((x for x in rows if isinstance(x, Refusal)), (rows, times))
+    for x in operands:
+        shape = tuple(getattr(x, "shape", ()))
         for axis, timeline in times.items():
-            if axis in x.times and x.times[axis] is not timeline:
-                raise Unknown
-            if axis not in x.times and x.rank >= rank - axis and x.shape[axis - rank] != 1:
-                plan.adopt(x, timeline)
+            own = x.times.get(axis) if isinstance(x, Slot) else None
+            has_steps = len(shape) >= rank - axis and shape[axis - rank] != 1
+            if own not in (None, timeline):
+                return Refusal("joins sequences whose lengths may differ")
+            if own is None and has_steps and isinstance(x, Slot) and not plan.adopts(x, timeline):
+                return _UNDESCRIBED
     return map_values(plan.padded, operands), times
 
 
@@ -129,23 +149,26 @@ def _on_rows(plan: Planner, x: Any, axis: int, rank: int, timeline: Timeline, na
         return plan.aligned(x, timeline, name)
     if isinstance(x, (list, tuple)):
         if values_in(x):
-            raise Unknown
+            return Refusal("takes a list of tensors")
         x = np.asarray(x, keras.config.floatx()) if np.ndim(x) >= -axis else x
     shape = tuple(getattr(x, "shape", ()))
     has_batch = len(shape) == rank and shape[0] != 1
     has_steps = len(shape) >= -axis and shape[axis] != 1
     if not isinstance(x, Slot):
         if has_batch:
-            raise Unknown
-    elif has_steps:
-        plan.adopt(x, timeline)
+            return Refusal("takes a constant for each sequence of a batch")
+    elif has_steps and not plan.adopts(x, timeline):
+        return _UNDESCRIBED
     if has_batch and has_steps:
-        return plan.packed(x, {rank + axis: timeline})
+        return plan.changed(
+            x,
+            lambda run, x: run[timeline].pack_or_spread(x, rank + axis),
+            times={rank + axis: timeline},
+        )
     if has_batch:
         return plan.changed(
             x, lambda run, x: run[timeline].spread(x, rank + axis), times={rank + axis: timeline}
         )
-    # Broadcasting would lay the batch axis of a shorter shape over another.
-    if isinstance(x, Slot) and not x.is_table and 0 < len(shape) < rank and shape[0] != 1:
-        raise Unknown
+    if isinstance(x, Slot) and 0 < len(shape) < rank and shape[0] != 1:
+        return _ACROSS
     return plan.by_position(x, rank, rank + axis, timeline, name) if has_steps else x

@@ -8,75 +8,86 @@ import keras
 from keras_seqops._backends import arrays
 from keras_seqops._layout import INT32_MAX, Kind, Layout, Tensor, packed, padded
 from keras_seqops._models import private
-from keras_seqops._models.frames import Frame, Run, as_one_row, from_rows, to_rows
-from keras_seqops._models.graph import Call, Value, map_values
-from keras_seqops._models.masks import mask_of
-from keras_seqops._models.planner import Planner
-from keras_seqops._models.program import Slot, Unknown
+from keras_seqops._models.graph.calls import Call, Value, map_values
+from keras_seqops._models.graph.masks import mask_of, with_mask
+from keras_seqops._models.keras_versions import masked_query_averages
+from keras_seqops._models.program.frames import Frame, Run, as_one_row, from_rows, to_rows
+from keras_seqops._models.program.steps import Slot
+from keras_seqops._models.program.timelines import Timeline
 from keras_seqops._models.rules.arithmetic import broadcast
+from keras_seqops._models.rules.planner import Planner
 from keras_seqops._models.rules.stepwise import as_axes
-from keras_seqops._models.table import package_of, rule
-from keras_seqops._models.timelines import Timeline
+from keras_seqops._models.rules.table import Refusal, has_rule, package_of, rule
+from keras_seqops._primitives import reduce
 from keras_seqops._primitives.attention import attend, with_heads
 from keras_seqops._primitives.attention.plan import Options
 from keras_seqops._primitives.move import move
 
 _MASKS = ("query_mask", "value_mask", "key_mask")
+_OWN_MASKS = Refusal("takes a mask that may leave out real steps")
 
 
-@rule("keras_seqops", "CausalMask")
-def _causal_mask(plan: Planner, call: Call) -> Any:
-    x, mask = call.args
-    if mask is not None and not isinstance(mask, Slot):
-        raise Unknown
-    return plan.changed(mask or plan.ones(x.timeline, x.shape), lambda _, x: x, causal=True)
-
-
-@rule("keras", "MultiHeadAttention GroupedQueryAttention")
-@rule("keras_hub", "CachedMultiHeadAttention")
+@rule("keras", "MultiHeadAttention GroupedQueryAttention", sees_pairs=True)
+@rule("keras_hub", "CachedMultiHeadAttention", sees_pairs=True)
 def _attention(plan: Planner, call: Call) -> Any:
     layer, given = call.operation, call.named
-    config, mask = layer.get_config(), given.get("attention_mask")
-    key = given["value"] if given.get("key") is None else given["key"]
-    query, key, value = _sides(plan, call, given["query"], key, given["value"])
+    config = layer.get_config()
+    if not all(map(has_rule, private.layers_in(layer)[1:])):
+        return Refusal("has parts of its own")
     if given.get("cache") is not None or as_axes(config.get("attention_axes") or 1) != (1,):
-        raise Unknown
+        return Refusal("has a cache, or attends over other axes")
     if not all(given.get(name) is None or getattr(given[name], "ones", False) for name in _MASKS):
-        raise Unknown
-    causal = bool(given.get("use_causal_mask")) or getattr(mask, "causal", False)
-    mask = _read_mask(plan, mask, query, key, call.name)
-    parts = private.attention_parts(layer)
+        return _OWN_MASKS
+    key = given["value"] if given.get("key") is None else given["key"]
+    if isinstance(sides := _sides(plan, call, given["query"], key, given["value"]), Refusal):
+        return sides
+    query, key, _ = sides
+    mask = _read_mask(plan, given.get("attention_mask"), query, key, call.name)
+    if isinstance(mask, Refusal):
+        return mask
+    parts, scale = private.attention_parts(layer), private.attention_scale(layer)
     if package_of(type(layer)) == "keras_hub":  # whose `call` uses neither
         config, parts = {**config, "sliding_window": None}, parts and parts._replace(gate=None)
-    dropout = config["dropout"] * plan.training
-    options = Options(0, causal, config.get("sliding_window"), dropout)
-    selects_keys = options.sees_all and _is_by_key(mask)
-    has_own_mask = any(x.mask_rank and not x.times for x in (query, key, value))
-    if (
-        parts is None
-        or given.get("return_attention_scores")
-        or has_own_mask
-        or not (mask is None or selects_keys)
-    ):
-        return _on_padded(plan, call, (query, key, value), mask, causal)
-    q, k, v = map(plan.apply, parts[:3], (query, key, value))
-    options = options._replace(scale=q.shape[-1] ** -0.5)
+    causal, dropout = bool(given.get("use_causal_mask")), config["dropout"] * bool(plan.training)
+    options = Options(scale or 0, causal, config.get("sliding_window"), dropout)
+    if reason := _why_padded(call, sides, mask, options, parts is not None and scale is not None):
+        plan.remark(reason)
+        return _on_padded(plan, call, sides, mask, causal)
+    assert parts is not None
+    q, k, v = map(plan.apply, parts[:3], sides)
     like = Value((*q.shape[:-1], v.shape[-1]), v.dtype)
-    result = _on_rows(plan, q, k, v, mask, options, parts.seed, like)
+    averages = mask is not None and not config["dropout"] and masked_query_averages()
+    result = _on_rows(plan, (q, k, v), mask, options, parts.seed, averages, like)
     if parts.gate is not None:
         gate = plan.apply(parts.gate, query)
         result = plan.emit(lambda _, x, gate: x * gate, result, gate, like=like, times=q.times)
     return plan.apply(parts.output, result)
 
 
-def _sides(plan: Planner, call: Call, query: Any, key: Any, value: Any) -> tuple[Slot, Slot, Slot]:
+def _why_padded(
+    call: Call, sides: Sequence[Slot], mask: Any, options: Options, has_parts: bool
+) -> str | None:
+    """The one place that chooses between packed and padded attention."""
+    if not has_parts:
+        return "hides its parts in this version of Keras"
+    if call.named.get("return_attention_scores"):
+        return "returns its scores"
+    if any(x.mask_rank and not x.times for x in sides):
+        return "takes a Keras mask on a tensor without padding"
+    if mask is not None and not (options.sees_all and _is_by_key(mask)):
+        return "has a mask that differs from query to query"
+    return None
+
+
+def _sides(plan: Planner, call: Call, query: Any, key: Any, value: Any) -> Any:
     """Each is plain, or packed on axis 1; the key like the value."""
     for x in query, key, value:
         if not isinstance(x, Slot) or x.rank != 3 or list(x.times) not in ([], [1]):
-            raise Unknown
-    if key.times or value.times:
-        (value, key), _ = broadcast(plan, [value, key], 3, call.name)
-    return query, key, value
+            return Refusal("takes tensors that are not (batch, time, features)")
+    if not (key.times or value.times):
+        return query, key, value
+    found = broadcast(plan, [value, key], 3, call.name)
+    return found if isinstance(found, Refusal) else (query, *found[0][::-1])
 
 
 def _read_mask(plan: Planner, mask: Any, query: Slot, key: Slot, name: str) -> Any:
@@ -85,15 +96,16 @@ def _read_mask(plan: Planner, mask: Any, query: Slot, key: Slot, name: str) -> A
         return mask
     if mask.ones:
         return None
-    if mask.rank < 3:
-        raise Unknown
+    if mask.rank < 3 or any(axis < mask.rank - 2 for axis in mask.times):
+        return _OWN_MASKS
     for axis, side in (mask.rank - 2, query), (mask.rank - 1, key):
         if axis in mask.times and mask.times[axis] is not side.times.get(1):
+            if not (mask.is_packed and side.times):
+                return _OWN_MASKS
             mask = plan.aligned(mask, side.timeline, name)
-        elif axis not in mask.times and mask.shape[axis] != 1 and side.times:
-            plan.adopt(mask, side.timeline)
-    if any(axis < mask.rank - 2 for axis in mask.times):
-        raise Unknown
+        has_steps = axis not in mask.times and mask.shape[axis] != 1 and side.times
+        if has_steps and not plan.adopts(mask, side.timeline):
+            return _OWN_MASKS
     return mask
 
 
@@ -103,8 +115,16 @@ def _is_by_key(mask: Any) -> bool:
 
 
 def _on_rows(
-    plan: Planner, q: Slot, k: Slot, v: Slot, mask: Any, options: Options, seed: Any, like: Value
+    plan: Planner,
+    sides: Sequence[Slot],
+    mask: Any,
+    options: Options,
+    seed: Any,
+    averages: bool,
+    like: Value,
 ) -> Slot:
+    """If `averages`, a sequence whose keys are all masked gets the mean of its values."""
+    q, k, v = sides
     ours, theirs = q.times.get(1), k.times.get(1)
 
     def side(run: Run, timeline: Timeline | None, x: Tensor) -> tuple[Tensor, Layout]:
@@ -119,7 +139,12 @@ def _on_rows(
             side(run, theirs, v),
         )
         if mask is not None and theirs is not None:
-            (k, v), keys = _selected(run[theirs], mask, [k, v])
+            frame = run[theirs]
+            kept = arrays.cast(arrays.reshape(mask, (frame.rows,)), "bool") & frame.valid()
+            if averages:  # keys of 0 get equal weights
+                sees = reduce.spread(frame.count(kept), frame.layout) > 0
+                k, kept = arrays.select(sees, k), kept | (~sees & frame.valid())
+            (k, v), keys = _selected(frame, kept, [k, v])
         k, v = (with_heads(x, keys, int(q.shape[-2])) for x in (k, v))
         widths = [run[t].known_width for t in (ours, theirs) if t and not run[t].is_exact]
         is_bounded = widths and all(isinstance(width, int) for width in widths)
@@ -130,9 +155,8 @@ def _on_rows(
     return plan.emit(attend_rows, q, k, v, mask, like=like, times=q.times)
 
 
-def _selected(frame: Frame, mask: Tensor, tensors: list[Tensor]) -> tuple[list[Tensor], Layout]:
-    """Just the rows where `mask` is true."""
-    kept = arrays.cast(arrays.reshape(mask, (frame.rows,)), "bool") & frame.valid()
+def _selected(frame: Frame, kept: Tensor, tensors: list[Tensor]) -> tuple[list[Tensor], Layout]:
+    """Just the rows where `kept` is true."""
     source = Layout(Kind.MASK, 1, (1, frame.rows), as_one_row(kept))
     rows = [to_rows(move(as_one_row(x), source, padded(1, frame.rows, 1))) for x in tensors]
     offsets = arrays.offsets_from(arrays.as_index(frame.count(kept)))
@@ -152,6 +176,8 @@ def _on_padded(plan: Planner, call: Call, sides: Sequence[Slot], mask: Any, caus
     def attend_padded(run: Run, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Any:
         batch, queries, keys = *arrays.shape(query)[:2], arrays.shape(key)[1]
         seen = _seen_keys(run[theirs]) if theirs else arrays.full((batch, keys), True, "bool")
+        if mask is not None and theirs:
+            value = _padded_with_mean(value, seen)
         seen = arrays.broadcast_to(arrays.expand_dims(seen, 1), (batch, queries, keys))
         if causal:
             seen = seen & (arrays.arange(queries)[None, :, None] >= arrays.arange(keys)[None, None])
@@ -162,6 +188,13 @@ def _on_padded(plan: Planner, call: Call, sides: Sequence[Slot], mask: Any, caus
 
     results = plan.emit(attend_padded, *map_values(plan.padded, [*sides, mask]), like=call.outputs)
     return _packed_results(plan, results, ours, theirs)
+
+
+def _padded_with_mean(x: Tensor, real: Tensor) -> Tensor:
+    """A query that sees no key may average over all of them, and the padding must not count."""
+    count = arrays.sum(arrays.cast(real, arrays.dtype(x)), 1)
+    mean = arrays.expand_dims(arrays.sum(x / arrays.like(count, x), 1), 1)
+    return with_mask(arrays.select(real, x, mean), mask_of(x))
 
 
 def _packed_results(
@@ -178,11 +211,14 @@ def _packed_results(
 @rule("keras", "Attention AdditiveAttention")
 def _single_head(plan: Planner, call: Call) -> Any:
     layer, (query, value, *others) = call.operation, call.x
-    query, key, value = _sides(plan, call, query, (*others, value)[0], value)
+    if isinstance(sides := _sides(plan, call, query, (*others, value)[0], value), Refusal):
+        return sides
+    query, key, value = sides
     if not all(
         x is None or getattr(x, "ones", False) for x in keras.tree.flatten(call.named.get("mask"))
     ):
-        raise Unknown
+        return _OWN_MASKS
+    plan.remark("has no form for packed rows")
     options = {name: x for name, x in call.named.items() if name not in ("inputs", "mask")}
     ours, theirs = query.times.get(1), key.times.get(1)
 

@@ -2,51 +2,55 @@
 
 import itertools
 import math
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import keras
 
-from keras_seqops._backends import arrays
+from keras_seqops._backends import arrays, tracing
 from keras_seqops._layout import Tensor, padded, single
-from keras_seqops._models.frames import Frame, Run, from_rows, moved_axis, to_rows
-from keras_seqops._models.graph import Call
-from keras_seqops._models.planner import Planner
-from keras_seqops._models.program import Reach, Slot, Unknown
-from keras_seqops._models.rules.arithmetic import broadcast
+from keras_seqops._models import private
+from keras_seqops._models.graph.calls import Call
+from keras_seqops._models.program.frames import Frame, Run, from_rows, moved_axis, to_rows
+from keras_seqops._models.program.steps import Slot
+from keras_seqops._models.program.timelines import Timeline
+from keras_seqops._models.rules.arithmetic import merged
+from keras_seqops._models.rules.planner import Planner
 from keras_seqops._models.rules.stepwise import as_axes, stepwise
-from keras_seqops._models.table import rule
-from keras_seqops._models.timelines import Timeline
-from keras_seqops._primitives.move import move
+from keras_seqops._models.rules.table import Refusal, rule
+from keras_seqops._primitives.move import move, reverse
 from keras_seqops._primitives.rows import lengths_of
+
+_RESHAPES = Refusal("reshapes time or the batch")
 
 
 def _rearranged(plan: Planner, call: Call, order: Sequence[int | None]) -> Any:
     """`order` has, for each axis of the result, the axis of the input that it is."""
     x = call.x
     if len(call.inputs) > 1 or order[0] != 0 or not set(x.times) <= set(order):
-        raise Unknown
+        return Refusal("moves the batch axis, or drops time")
     times = {order.index(axis): timeline for axis, timeline in x.times.items()}
     return plan.run(call, times=dict(sorted(times.items())), ones=x.ones)
 
 
-@rule("op", "ExpandDims")
+@rule("op", "ExpandDims", sees_pairs=True)
 def _expand_dims(plan: Planner, call: Call) -> Any:
     rank, old = call.outputs.rank, iter(range(call.x.rank))
     new = {axis % rank for axis in as_axes(call.operation.axis)}
     return _rearranged(plan, call, [None if axis in new else next(old) for axis in range(rank)])
 
 
-@rule("op", "Squeeze")
+@rule("op", "Squeeze", sees_pairs=True)
 def _squeeze(plan: Planner, call: Call) -> Any:
     if call.operation.axis is None:
-        raise Unknown
+        return Refusal("may drop any axis")
     gone = {axis % call.x.rank for axis in as_axes(call.operation.axis)}
     return _rearranged(plan, call, [axis for axis in range(call.x.rank) if axis not in gone])
 
 
-@rule("op", "Transpose Swapaxes Moveaxis")
-@rule("keras", "Permute")
+@rule("op", "Transpose Swapaxes Moveaxis", sees_pairs=True)
+@rule("keras", "Permute", sees_pairs=True)
 def _transpose(plan: Planner, call: Call) -> Any:
     rank = call.x.rank
     sizes = call.operation.compute_output_spec(keras.KerasTensor(tuple(range(1, rank + 1)))).shape
@@ -58,54 +62,70 @@ def _transpose(plan: Planner, call: Call) -> Any:
 def _reshape(plan: Planner, call: Call) -> Any:
     x, new = call.x, call.outputs.shape
     if x.axis != 1 or len(call.inputs) > 1 or len(new) < 2 or None in (*x.shape[2:], *new[2:]):
-        raise Unknown
+        return _RESHAPES
     is_same_batch = new[0] == x.shape[0] or isinstance(call.operation, keras.Layer)
     if not is_same_batch or new[1] not in (None, x.shape[1]):
-        raise Unknown
+        return _RESHAPES
     if math.prod(new[2:]) != math.prod(x.shape[2:]):
-        raise Unknown
+        return _RESHAPES
     dtype = call.outputs.dtype
     return plan.emit(
         lambda _, x: arrays.reshape(arrays.cast(x, dtype), (*arrays.shape(x)[:2], *new[2:])),
         x,
         like=call.outputs,
-        reach=Reach.STEP,
         times=x.times,
         ones=x.ones,
     )
 
 
-@rule("op", "Split Flip Repeat Roll Cumsum Cumprod Sort Argsort Glu Sparsemax Normalize")
+@rule(
+    "op", "Split Repeat Roll Cumsum Cumprod Sort Argsort Glu Sparsemax Normalize", sees_pairs=True
+)
 def _along_another_axis(plan: Planner, call: Call) -> Any:
     if call.operation.axis is None:
-        raise Unknown
+        return Refusal("works along all axes")
     return stepwise(plan, call.mapped(plan.made_safe), *as_axes(call.operation.axis))
+
+
+@rule("op", "Flip", sees_pairs=True)
+def _flip(plan: Planner, call: Call) -> Any:
+    x, axes = call.x, call.operation.axis
+    if axes is None or not x.is_packed or [a % x.rank for a in as_axes(axes)] != [x.axis]:
+        return _along_another_axis(plan, call)
+    timeline, axis = x.timeline, x.axis
+
+    def flip(run: Run, x: Tensor) -> Tensor:
+        return from_rows(reverse(to_rows(x, axis), run[timeline].layout), axis)
+
+    return plan.emit(flip, x, like=call.outputs, times=x.times)
 
 
 @rule("op", "OneHot")
 def _one_hot(plan: Planner, call: Call) -> Any:
     if call.operation.axis not in (-1, call.x.rank):
-        raise Unknown
+        return Refusal("puts its classes before the last axis")
     return stepwise(plan, call)
 
 
-@rule("op", "GetItem")
+@rule("op", "GetItem", sees_pairs=True)
 def _index(plan: Planner, call: Call) -> Any:
     x, key = call.args
     key = list(key) if isinstance(key, (tuple, list)) else [key]
     if call.inputs != [x] or not all(k is None or k is ... or type(k) in (int, slice) for k in key):
-        raise Unknown
+        return Refusal("indexes by a tensor")
     rest = [slice(None)] * (x.rank - sum(type(k) in (int, slice) for k in key))
     at = key.index(...) if ... in key else len(key)
     key[at : at + 1] = rest
     entries = [i for i, k in enumerate(key) if k is not None]  # by axis
     if key[0] != slice(None):
-        raise Unknown
+        return Refusal("indexes the batch")
     if all(key[entries[axis]] in (slice(None), slice(0, None)) for axis in x.times):
         order = [
             None if k is None else entries.index(i) for i, k in enumerate(key) if type(k) is not int
         ]
         return _rearranged(plan, call, order)
+    if not x.is_packed:
+        return Refusal("indexes one of several time axes")
     return _one_step(plan, call, key, entries[x.axis])
 
 
@@ -117,10 +137,17 @@ def _one_step(plan: Planner, call: Call, key: list[Any], entry: int) -> Any:
     elif type(step) is int:
         key[entry] = 0
     else:
-        raise Unknown
+        return Refusal("takes a slice of time")
+    skipped = step if step >= 0 else -step - 1
 
     def pick(run: Run, x: Tensor) -> Tensor:
-        frame, skipped = run[timeline], step if step >= 0 else -step - 1
+        frame = run[timeline]
+        if skipped and _may_be_missing(frame.lengths, skipped):
+            warnings.warn(
+                f"`unpad`: {call.name} takes step {step}, which a sequence of under {skipped + 1} "
+                "steps does not have. It gets 0 there. Leave such sequences out, or pool instead.",
+                stacklevel=2,
+            )
         skip = arrays.indices((frame.batch,), skipped) if skipped else None
         source = frame.layout._replace(backwards=step < 0, skip=skip)
         rows = move(to_rows(x, axis), source, single(frame.batch))
@@ -129,40 +156,41 @@ def _one_step(plan: Planner, call: Call, key: list[Any], entry: int) -> Any:
     return plan.emit(pick, call.x, like=call.outputs)
 
 
-@rule("op", "Stack")
+def _may_be_missing(lengths: Tensor, skipped: int) -> bool:
+    known = tracing.host_values(lengths, wait=True)
+    is_short = known is None or ((known > 0) & (known <= skipped)).any()
+    return bool(is_short) and not private.is_building()
+
+
+@rule("op", "Stack", sees_pairs=True)
 def _stack(plan: Planner, call: Call) -> Any:
     parts, rank = list(call.x), call.outputs.rank
     new = call.operation.axis % rank
     if new == 0 or not all(isinstance(x, Slot) and x.times for x in parts):
-        raise Unknown
-    parts, times = broadcast(plan, parts, rank - 1, call.name)
-    times = {axis + (axis >= new): timeline for axis, timeline in times.items()}
-    return plan.run(Call(call.operation, (parts,), {}, call.outputs), times=times)
+        return Refusal("stacks before the batch, or tensors without steps")
+    return merged(plan, call, parts, rank - 1, new)
 
 
-@rule("op", "Concatenate")
-@rule("keras", "Concatenate")
+@rule("op", "Concatenate", sees_pairs=True)
+@rule("keras", "Concatenate", sees_pairs=True)
 def _concatenate(plan: Planner, call: Call) -> Any:
-    parts, rank = list(call.x), call.outputs.rank
-    if call.operation.axis is None or not all(isinstance(x, Slot) for x in parts):
-        raise Unknown
-    axis = call.operation.axis % rank
-    if axis == 0:
-        raise Unknown
-    if any(axis in x.times for x in parts):
-        return _end_to_end(plan, call, axis)
-    parts, times = broadcast(plan, parts, rank, call.name)
-    return plan.run(Call(call.operation, (parts,), {}, call.outputs), times=times)
+    parts, rank, axis = list(call.x), call.outputs.rank, call.operation.axis
+    if axis is None or axis % rank == 0 or not all(isinstance(x, Slot) for x in parts):
+        return Refusal("joins along the batch, or with a constant")
+    if any(axis % rank in x.times for x in parts):
+        return _end_to_end(plan, call, axis % rank)
+    return merged(plan, call, parts, rank)
 
 
 def _end_to_end(plan: Planner, call: Call, axis: int) -> Any:
     """Along time. A plain part, such as a class token, counts in full."""
-    parts, joined, dtype = list(call.x), Timeline(), call.outputs.dtype
+    parts, dtype = list(call.x), call.outputs.dtype
     if any(x.has_fine_mask or (not x.times and x.shape[axis] is None) for x in parts):
-        raise Unknown
-    if any(x.times and x.axis != axis for x in parts):
-        raise Unknown
+        return Refusal("joins steps whose padding is not known")
+    if any(list(x.times) not in ([], [axis]) for x in parts):
+        return Refusal("joins tensors with another time axis")
     timelines = [x.times.get(axis) for x in parts]
+    joined = Timeline(made_from=next(filter(None, timelines)))
     summable = "int32" if dtype == "bool" else dtype
 
     def join(run: Run, parts: list[Tensor]) -> Tensor:

@@ -8,12 +8,11 @@ import keras
 from keras_seqops._backends import arrays
 from keras_seqops._layout import Tensor
 from keras_seqops._models import private
-from keras_seqops._models.frames import Run, from_rows
-from keras_seqops._models.graph import Call
-from keras_seqops._models.masks import mask_of, with_mask
-from keras_seqops._models.planner import Planner
-from keras_seqops._models.program import Unknown
-from keras_seqops._models.table import rule
+from keras_seqops._models.graph.calls import Call
+from keras_seqops._models.graph.masks import mask_of, with_mask
+from keras_seqops._models.program.frames import Run, from_rows
+from keras_seqops._models.rules.planner import Planner
+from keras_seqops._models.rules.table import Refusal, rule
 from keras_seqops._primitives import reduce
 from keras_seqops._primitives.rows import widen
 
@@ -23,12 +22,12 @@ def _batch_normalization(plan: Planner, call: Call) -> Any:
     layer, x = call.operation, call.x
     channels, timeline, axis = layer.axis % x.rank, x.timeline, x.axis
     if channels in (0, axis) or not all(mask.ones for mask in call.inputs[1:]):
-        raise Unknown
+        return Refusal("has weights along time, or a mask of its own")
     if not plan.training:
-        return plan.run(Call(layer, (x,), {"training": False}, call.outputs), times=x.times)
+        return plan.run(call.with_first(x), times=x.times)
     masked, has_fine_mask = private.with_moments(layer, _moments), x.has_fine_mask
     if masked is None and channels != x.rank - 1:
-        raise Unknown
+        return Refusal("has its channels before the last axis")
 
     def normalize(run: Run, x: Tensor) -> Tensor:
         frame = run[timeline]
@@ -66,7 +65,7 @@ def _moments(layer: Any, x: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
 def _group_normalization(plan: Planner, call: Call) -> Any:
     layer, x, dtype = call.operation, call.x, call.outputs.dtype
     if x.axis != 1 or x.rank < 3 or layer.axis % x.rank != x.rank - 1 or None in x.shape[2:]:
-        raise Unknown
+        return Refusal("has its channels before the last axis")
     timeline, groups = x.timeline, layer.groups
     grouped = math.prod(x.shape[2:-1]), groups, x.shape[-1] // groups
 
@@ -77,7 +76,9 @@ def _group_normalization(plan: Planner, call: Call) -> Any:
             each_row = keras.ops.mean(x, (1, 3), keepdims=True)
             return reduce.spread(reduce.total(each_row, frame.layout, "mean"), frame.layout)
 
-        rows = arrays.reshape(widen(arrays.cast(x, dtype)), (frame.rows, *grouped))
+        rows = arrays.reshape(
+            widen(arrays.cast(x, dtype) if layer.autocast else x), (frame.rows, *grouped)
+        )
         centred = rows - mean(rows)
         scaled = centred / arrays.sqrt(mean(centred * centred) + layer.epsilon)
         y = arrays.reshape(scaled, arrays.shape(x))

@@ -7,36 +7,37 @@ import keras
 from keras_seqops import ops
 from keras_seqops._backends import arrays
 from keras_seqops._layout import Tensor
-from keras_seqops._models.frames import Run, from_rows, to_rows
-from keras_seqops._models.graph import Call
-from keras_seqops._models.planner import Planner
-from keras_seqops._models.program import Unknown
+from keras_seqops._models.graph.calls import Call
+from keras_seqops._models.program.frames import Run, from_rows, to_rows
+from keras_seqops._models.rules.planner import Planner
 from keras_seqops._models.rules.stepwise import as_axes, stepwise
-from keras_seqops._models.table import rule
+from keras_seqops._models.rules.table import Refusal, rule
 from keras_seqops._primitives import by_column
 
 _MODES = {
     "Sum": "sum", "Mean": "mean", "Max": "max", "Amax": "max", "Min": "min", "Amin": "min",
     "Any": "max", "All": "min", "Logsumexp": "logsumexp", "Var": "var", "Std": "std",
 }  # fmt: skip
+_OVER_BATCH = Refusal("works along the batch")
+_OWN_MASK = Refusal("takes a mask that may leave out real steps")
 
 
-@rule("op", " ".join(_MODES) + " Prod Argmax Argmin Norm")
+@rule("op", " ".join(_MODES) + " Prod Argmax Argmin Norm", sees_pairs=True)
 def _reduction(plan: Planner, call: Call) -> Any:
     operation, x = call.operation, call.x
     kind, keeps = type(operation).__name__, operation.keepdims
     if operation.axis is None or len(call.inputs) > 1:
-        raise Unknown
+        return _OVER_BATCH
     axes = {axis % x.rank for axis in as_axes(operation.axis)}
     if 0 in axes:
-        raise Unknown
+        return _OVER_BATCH
     if axes.isdisjoint(x.times):
         times = {a - (0 if keeps else sum(b < a for b in axes)): t for a, t in x.times.items()}
         safe = call.mapped(plan.made_safe) if kind in ("Std", "Norm") else call
         finds_some = x.some and kind == "Any" and len(axes) == x.rank - 2
         return plan.run(safe, times=times, ones=finds_some or (x.ones and kind in ("Any", "All")))
-    if kind not in _MODES or getattr(operation, "initial", None) is not None:
-        raise Unknown
+    if kind not in _MODES or getattr(operation, "initial", None) is not None or not x.is_packed:
+        return Refusal("has no form for packed rows")
     return _pool(plan, call, _MODES[kind], axes, keeps)
 
 
@@ -47,8 +48,10 @@ def _global_pooling(plan: Planner, call: Call) -> Any:
     layer, x = call.operation, call.x
     first = 1 if layer.data_format == "channels_last" else 2
     axes = set(range(first, first + x.rank - 2))
-    if x.axis not in axes or not all(mask.ones for mask in call.inputs[1:]):
-        raise Unknown
+    if not all(mask.ones for mask in call.inputs[1:]):
+        return _OWN_MASK
+    if x.axis not in axes or x.has_fine_mask:
+        return Refusal("pools over other axes than time")
     is_max = isinstance(layer, (keras.layers.GlobalMaxPooling1D, keras.layers.GlobalMaxPooling2D))
     return _pool(plan, call, "max" if is_max else "mean", axes, layer.keepdims)
 
@@ -57,7 +60,7 @@ def _pool(plan: Planner, call: Call, mode: Any, axes: set[int], keeps: bool) -> 
     timeline, axis, dtype = call.x.timeline, call.x.axis, call.outputs.dtype
     others = tuple(sorted(axes - {axis}))
     if others and mode in ("var", "std"):
-        raise Unknown
+        return Refusal("works along time and other axes at once")
 
     def pool(run: Run, x: Tensor) -> Tensor:
         x = arrays.cast(x, dtype)
@@ -76,19 +79,19 @@ def _pool(plan: Planner, call: Call, mode: Any, axes: set[int], keeps: bool) -> 
     return plan.emit(pool, call.x, like=call.outputs)
 
 
-@rule("op", "Softmax LogSoftmax")
-@rule("keras", "Softmax")
+@rule("op", "Softmax LogSoftmax", sees_pairs=True)
+@rule("keras", "Softmax", sees_pairs=True)
 def _softmax(plan: Planner, call: Call) -> Any:
     x, operation, dtype = call.x, call.operation, call.outputs.dtype
-    if operation.axis is None or not all(mask.ones for mask in call.inputs[1:]):
-        raise Unknown
-    if call.named.get("mask") is not None and len(call.inputs) == 1:
-        raise Unknown
+    if operation.axis is None:
+        return _OVER_BATCH
+    if call.named.get("mask") is not None and not getattr(call.named["mask"], "ones", False):
+        return _OWN_MASK
     axis, *others = axes = [axis % x.rank for axis in as_axes(operation.axis)]
     if x.times.keys().isdisjoint(axes):
         return stepwise(plan, Call(operation, (x,), {}, call.outputs), *axes)
     if others or x.has_fine_mask:
-        raise Unknown
+        return Refusal("works along time and other axes at once")
     timeline, log, is_packed = x.times[axis], type(operation).__name__ == "LogSoftmax", x.is_packed
 
     def softmax(run: Run, x: Tensor) -> Tensor:

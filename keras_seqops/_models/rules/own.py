@@ -8,18 +8,17 @@ import keras
 from keras_seqops import ops
 from keras_seqops._backends import arrays
 from keras_seqops._layout import Tensor, packed
-from keras_seqops._models import unknown
-from keras_seqops._models.frames import Run, from_rows, to_rows
-from keras_seqops._models.graph import Call, Value, map_values, values_in
-from keras_seqops._models.one_layer import all_options, inner_call
-from keras_seqops._models.planner import Planner
-from keras_seqops._models.program import Reach, Slot, Times, Unknown
+from keras_seqops._models.graph.calls import Call, Value, map_values, values_in
+from keras_seqops._models.program.frames import Run, from_rows, to_rows
+from keras_seqops._models.program.steps import Slot, Times
 from keras_seqops._models.rules.arithmetic import broadcast
-from keras_seqops._models.table import rule
+from keras_seqops._models.rules.planner import Planner
+from keras_seqops._models.rules.table import Refusal, rule
 from keras_seqops._primitives import reduce
 from keras_seqops._primitives.move import move
 
 _WHERE: tuple[str, ...] = ("lengths", "mask", "offsets")
+_UNREAD = Refusal("is given its sequences in a form that has no rule")
 
 
 class _Own(NamedTuple):
@@ -33,8 +32,6 @@ class _Own(NamedTuple):
 
 def _read(call: Call) -> _Own:
     operation = call.operation
-    if any(mask.rank > 2 for mask in values_in(call.named.get("mask"))):
-        raise Unknown
     if isinstance(operation, keras.Layer):
         x, where, _ = operation._given(call.x, call.named.get("mask"))
         weights = call.x.get("weights") if isinstance(call.x, dict) else None
@@ -53,16 +50,38 @@ def _read(call: Call) -> _Own:
 
 
 def _is_over_time(own: _Own) -> bool:
-    return isinstance(own.x, Slot) and own.where.get("axis", 1) % own.x.rank == own.x.axis == 1
+    x = own.x
+    return isinstance(x, Slot) and list(x.times) == [1] and own.where.get("axis", 1) % x.rank == 1
 
 
-def _kept(plan: Planner, own: _Own, name: str) -> Slot:
+def _over_time(function: Callable[[Planner, Call, _Own, Slot], Any]) -> Any:
+    """A rule that gets the call as `_read` and `_kept` see it."""
+
+    def read_first(plan: Planner, call: Call) -> Any:
+        if any(mask.rank > 2 for mask in values_in(call.named.get("mask"))):
+            return _UNREAD
+        own = _read(call)
+        if not _is_over_time(own):
+            return _within_steps(plan, call, own)
+        kept = _kept(plan, own, call.name)
+        return kept if isinstance(kept, Refusal) else function(plan, call, own, kept)
+
+    return read_first
+
+
+def _run_padded(plan: Planner, call: Call) -> Any:
+    plan.remark("has no form for packed rows")
+    return plan.run(call.mapped({x: plan.padded_with_mask(x) for x in call.inputs}.__getitem__))
+
+
+def _kept(plan: Planner, own: _Own, name: str) -> Any:
     """The packed mask of the steps that the call's own lengths or mask leave in."""
     timeline, lengths, mask = own.x.timeline, own.where.get("lengths"), own.where.get("mask")
     if "offsets" in own.where or own.x.has_fine_mask:
-        raise Unknown
+        return _UNREAD
     if mask is not None:
-        return broadcast(plan, [plan.ones(timeline, own.x.shape), mask], 2, name)[0][1]
+        found = broadcast(plan, [plan.ones(timeline, own.x.shape), mask], 2, name)
+        return found if isinstance(found, Refusal) else found[0][1]
     if lengths is None:
         return plan.ones(timeline, own.x.shape)
 
@@ -97,8 +116,10 @@ def _on_padded(plan: Planner, call: Call, own: _Own, kept: Slot) -> Any:
 def _within_steps(plan: Planner, call: Call, own: _Own) -> Any:
     """Over an axis after time, such as the words of each sentence."""
     x = own.x
-    if own.where.get("axis", 1) % x.rank <= x.axis or x.axis != 1:
-        raise Unknown
+    if list(getattr(x, "times", ())) != [1] or own.where.get("axis", 1) % x.rank <= 1:
+        return _UNREAD
+    if not isinstance(call.outputs, Value) or not all(slot.times for slot in call.inputs):
+        return _UNREAD
     given = call.mapped(lambda slot: plan.aligned(slot, x.timeline, call.name))
     return plan.without_mask(plan.run(given, times=x.times))
 
@@ -106,46 +127,42 @@ def _within_steps(plan: Planner, call: Call, own: _Own) -> Any:
 @rule("keras_seqops", "SequencePool SequenceFirst SequenceLast")
 def _row_each(plan: Planner, call: Call) -> Any:
     own = _read(call)
-    if not _is_over_time(own):
-        return _within_steps(plan, call, own)
-    if own.x.has_fine_mask and isinstance(call.operation, keras.Layer):
-        return plan.run(unknown.with_padded_inputs(plan, call), Reach.SEQUENCE)
-    kept = _kept(plan, own, call.name)
+    if _is_over_time(own) and own.x.has_fine_mask and isinstance(call.operation, keras.Layer):
+        return _run_padded(plan, call)
+    return _row_of_kept(plan, call)
+
+
+@_over_time
+def _row_of_kept(plan: Planner, call: Call, own: _Own, kept: Slot) -> Any:
     return _on_pair(plan, call, own, {}) if kept.ones else _on_padded(plan, call, own, kept)
 
 
 @rule("keras_seqops", "SequenceReverse SequenceSoftmax SequenceShift")
-def _same_steps(plan: Planner, call: Call) -> Any:
-    own = _read(call)
-    if not _is_over_time(own):
-        return _within_steps(plan, call, own)
-    plan.require_unmasked(_kept(plan, own, call.name), call.name)
+@_over_time
+def _same_steps(plan: Planner, call: Call, own: _Own, kept: Slot) -> Any:
+    plan.require_unmasked(kept, call.name)
     return _on_pair(plan, call, own, own.x.times)
 
 
 @rule("keras_seqops", "SequenceMask SequenceAlign")
-def _only_padding(plan: Planner, call: Call) -> Any:
-    own = _read(call)
-    if not _is_over_time(own):
-        return _within_steps(plan, call, own)
-    plan.require_unmasked(kept := _kept(plan, own, call.name), call.name)
+@_over_time
+def _only_padding(plan: Planner, call: Call, own: _Own, kept: Slot) -> Any:
+    plan.require_unmasked(kept, call.name)
     return own.x if isinstance(call.outputs, Value) else (own.x, kept)
 
 
 @rule("keras_seqops", "SequenceLengths")
 def _lengths(plan: Planner, call: Call) -> Any:
-    if not isinstance(call.x, Slot) or call.x.axis != 1 or not all(x.ones for x in call.inputs[1:]):
-        raise Unknown
+    if list(getattr(call.x, "times", ())) != [1] or not all(x.ones for x in call.inputs[1:]):
+        return _UNREAD
     timeline = call.x.timeline
     return plan.emit(lambda run: arrays.cast(run[timeline].lengths, "int32"), like=call.outputs)
 
 
 @rule("keras_seqops", "Pack")
-def _pack(plan: Planner, call: Call) -> Any:
-    own = _read(call)
-    if not _is_over_time(own):
-        raise Unknown
-    plan.require_unmasked(kept := _kept(plan, own, call.name), call.name)
+@_over_time
+def _pack(plan: Planner, call: Call, own: _Own, kept: Slot) -> Any:
+    plan.require_unmasked(kept, call.name)
     results = _on_padded(plan, call, own, kept)
     results[1].offsets_of = own.x.timeline
     return results
@@ -158,13 +175,13 @@ def _unpack(plan: Planner, call: Call) -> Any:
     )
     timeline = getattr(offsets, "offsets_of", None)
     if timeline is None and not any(x.times for x in call.inputs):
-        return plan.run_plain(call)
+        return plan.plain(call)
     if (
         timeline is None
         or values.times
         or call.named.get("axis", getattr(call.operation, "axis", 1)) != 1
     ):
-        raise Unknown
+        return _UNREAD
 
     def back(run: Run, values: Tensor, offsets: Tensor) -> list[Tensor]:
         frame = run[timeline]
@@ -184,10 +201,10 @@ def _resizing(plan: Planner, call: Call) -> Any:
     if call.operation.axis != 1 or any(
         x.has_fine_mask or list(x.times) not in ([], [1]) for x in call.inputs
     ):
-        raise Unknown
-    results = plan.run(unknown.with_padded_inputs(plan, call), Reach.SEQUENCE)
+        return _UNREAD
+    results, first = _run_padded(plan, call), next(x.timeline for x in call.inputs if x.times)
     values, *others = keras.tree.flatten(results)
-    return keras.tree.pack_sequence_as(results, [plan.packed_by_its_mask(values), *others])
+    return keras.tree.pack_sequence_as(results, [plan.packed_by_its_mask(values, first), *others])
 
 
 @rule("keras_seqops", "SequenceExpand")
@@ -195,7 +212,7 @@ def _expand(plan: Planner, call: Call) -> Any:
     x, where, _ = call.operation._given(call.x, None)
     mask = where.get("mask")
     if x.times or not getattr(mask, "ones", False) or where["axis"] != 1:
-        raise Unknown
+        return _UNREAD
     timeline = mask.timeline
     return plan.emit(
         lambda run, x: from_rows(reduce.spread(x, run[timeline].layout)),
@@ -209,12 +226,13 @@ def _attention(plan: Planner, call: Call) -> Any:
     options = {name: x for name, x in call.kwargs.items() if x is not None}
     where = {name: options.pop(name) for name in _WHERE if name in options}
     sides = [call.x, options.pop("key"), options.pop("value")]
-    if not all(isinstance(x, Slot) and x.axis == 1 for x in sides) or values_in(options):
-        raise Unknown
+    if any(list(getattr(x, "times", ())) != [1] for x in sides) or values_in(options):
+        return _UNREAD
     timeline = call.x.timeline
-    plan.require_unmasked(
-        _kept(plan, _Own(ops.sequence_attention, call.x, where, {}), call.name), call.name
-    )
+    kept = _kept(plan, _Own(ops.sequence_attention, call.x, where, {}), call.name)
+    if isinstance(kept, Refusal):
+        return kept
+    plan.require_unmasked(kept, call.name)
 
     def attend(run: Run, sides: list[Tensor]) -> Tensor:
         offsets = run[timeline].layout.tensor
@@ -227,21 +245,20 @@ def _attention(plan: Planner, call: Call) -> Any:
 def _from_mask(plan: Planner, call: Call) -> Any:
     mask = call.named.get("mask", call.x)
     if not getattr(mask, "ones", False) or mask.rank != 2:
-        raise Unknown
+        return _UNREAD
     if call.operation.function == "mask_to_lengths":
         return _lengths(plan, call)
     timeline = mask.timeline
     return plan.emit(
         lambda run: from_rows(run[timeline].positions()),
         like=call.outputs,
-        reach=Reach.POSITION,
         times=mask.times,
     )
 
 
 def _all_steps(plan: Planner, call: Call) -> Any:
     if call.x.axis != 1 or call.outputs.rank != 2:
-        raise Unknown
+        return _UNREAD
     return plan.ones(call.x.timeline, call.outputs.shape)
 
 
@@ -262,17 +279,31 @@ def _op(plan: Planner, call: Call) -> Any:
     if function == "unpack":
         return _unpack(plan, call)
     if not any(x.times for x in call.inputs):
-        return plan.run_plain(call)
-    if function not in _OPS:
-        raise Unknown
-    return _OPS[function](plan, call)
+        return plan.plain(call)
+    return _OPS[function](plan, call) if function in _OPS else Refusal("has no rule")
+
+
+def all_options(inputs: Any, options: dict[str, Any]) -> dict[str, Any]:
+    """With those that hold tensors, which `PerSequence` gets in its `inputs`."""
+    return {**options, **(inputs.get("arguments", {}) if isinstance(inputs, dict) else {})}
+
+
+def inner_call(layer: keras.Layer, x: Slot, options: dict[str, Any]) -> Call:
+    """What `PerSequence` does with its layer. Attention is to the sequence itself."""
+    if isinstance(layer, (keras.layers.MultiHeadAttention, keras.layers.GroupQueryAttention)):
+        return Call(layer, (x,) if "value" in options else (x, x), options)
+    return Call(layer, ([x, x] if isinstance(layer, keras.layers.Attention) else x,), options)
 
 
 @rule("keras_seqops", "PerSequence")
 def _per_sequence(plan: Planner, call: Call) -> Any:
     layer = call.operation
     x, where, _ = layer._given(call.x, call.named.get("mask"))
-    plan.require_unmasked(_kept(plan, _Own(layer, x, where, {}), call.name), call.name)
+    own = _Own(layer, x, where, {})
+    kept = _kept(plan, own, call.name) if _is_over_time(own) else _UNREAD
+    if isinstance(kept, Refusal):
+        return kept
+    plan.require_unmasked(kept, call.name)
     options = {name: x for name, x in call.kwargs.items() if name != "mask"}
     inner = inner_call(layer.layer, x, all_options(call.x, options))
     slots = []

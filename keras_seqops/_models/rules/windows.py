@@ -9,14 +9,13 @@ from typing import Any, NamedTuple
 
 from keras_seqops._backends import arrays, tracing
 from keras_seqops._layout import Layout, Tensor, packed
-from keras_seqops._models.frames import Frame, Run, as_one_row, from_rows, to_rows
-from keras_seqops._models.graph import Call
+from keras_seqops._models.graph.calls import Call
 from keras_seqops._models.keras_versions import average_skips_padding
-from keras_seqops._models.planner import Planner
-from keras_seqops._models.program import Unknown
-from keras_seqops._models.rules.stepwise import require_stepwise_activation
-from keras_seqops._models.table import rule
-from keras_seqops._models.timelines import Resize
+from keras_seqops._models.program.frames import Frame, Run, as_one_row, from_rows, to_rows
+from keras_seqops._models.program.timelines import Resize
+from keras_seqops._models.rules.planner import Planner
+from keras_seqops._models.rules.stepwise import with_activation
+from keras_seqops._models.rules.table import Refusal, rule
 from keras_seqops._primitives.by_column import moved
 from keras_seqops._primitives.rows import clamp
 
@@ -31,29 +30,34 @@ class _Row(NamedTuple):
     reach: int = 0  # the window, where "same" padding makes its start depend on the length
 
 
-def _first(setting: Any) -> Any:
-    return setting[0] if isinstance(setting, (list, tuple)) else setting
+def _along_time(call: Call, setting: Any) -> Any:
+    return setting[_dimension(call)] if isinstance(setting, (list, tuple)) else setting
 
 
 def _cells(steps: int, stride: int) -> int:
     return -(-max(steps, 0) // stride)
 
 
-def _time_axis(call: Call) -> int:
-    axis = 2 if getattr(call.operation, "data_format", None) == "channels_first" else 1
-    if call.x.axis != axis or len(call.inputs) > 1:
-        raise Unknown
-    return axis
+def _dimension(call: Call) -> int:
+    """Which of the layer's own dimensions time is."""
+    is_channels_first = getattr(call.operation, "data_format", None) == "channels_first"
+    return call.x.axis - 1 - is_channels_first
 
 
-def _span(layer: Any) -> int:
-    size = layer.pool_size if hasattr(layer, "pool_size") else layer.kernel_size
-    return (_first(size) - 1) * _first(getattr(layer, "dilation_rate", 1)) + 1
+def _refusal(call: Call) -> Refusal | None:
+    fits = len(call.inputs) == 1 and 0 <= _dimension(call) < call.x.rank - 2
+    return None if fits else Refusal("takes time for its channels")
+
+
+def _span(call: Call) -> int:
+    layer = call.operation
+    size = _along_time(call, layer.pool_size if hasattr(layer, "pool_size") else layer.kernel_size)
+    return (size - 1) * _along_time(call, getattr(layer, "dilation_rate", 1)) + 1
 
 
 @rule("keras", "Conv1D DepthwiseConv1D SeparableConv1D Conv2D DepthwiseConv2D SeparableConv2D")
+@with_activation
 def _convolution(plan: Planner, call: Call) -> Any:
-    require_stepwise_activation(plan, call, call.x.times)
     return _slide(plan, call)
 
 
@@ -66,13 +70,15 @@ def _max_pooling(plan: Planner, call: Call) -> Any:
 def _average_pooling(plan: Planner, call: Call) -> Any:
     is_same = call.operation.padding == "same"
     if is_same and not average_skips_padding():
-        raise Unknown
+        return Refusal("counts the padding of a window in this version of Keras")
     return _slide(plan, call, averages=is_same)
 
 
 def _slide(plan: Planner, call: Call, fill: float = 0, averages: bool = False) -> Any:
+    if refusal := _refusal(call):
+        return refusal
     layer = call.operation
-    span, stride, _ = _span(layer), _first(layer.strides), _time_axis(call)
+    span, stride = _span(call), _along_time(call, layer.strides)
     if span == stride == 1:
         return plan.run(call, times=call.x.times)
     if layer.padding == "valid":
@@ -85,23 +91,25 @@ def _slide(plan: Planner, call: Call, fill: float = 0, averages: bool = False) -
 
 
 @rule("keras", "Conv1DTranspose Conv2DTranspose")
+@with_activation
 def _transposed_convolution(plan: Planner, call: Call) -> Any:
+    if refusal := _refusal(call):
+        return refusal
     layer = call.operation
-    require_stepwise_activation(plan, call, call.x.times)
-    reach = _span(layer) + (_first(layer.output_padding) or 0)
-    return _stretch(plan, call, _cells(reach, _first(layer.strides)))
+    reach = _span(call) + (_along_time(call, layer.output_padding) or 0)
+    return _stretch(plan, call, _cells(reach, _along_time(call, layer.strides)))
 
 
 @rule("keras", "UpSampling1D UpSampling2D ZeroPadding1D ZeroPadding2D Cropping1D Cropping2D")
 def _resampling(plan: Planner, call: Call) -> Any:
     if getattr(call.operation, "interpolation", "nearest") != "nearest":
-        raise Unknown
-    return _stretch(plan, call, 0)
+        return Refusal("interpolates between steps")
+    return _refusal(call) or _stretch(plan, call, 0)
 
 
 def _stretch(plan: Planner, call: Call, gap: int) -> Any:
     """For a layer that makes `times * n + plus` steps of n, and starts them alike for any n."""
-    axis, shape, n = _time_axis(call), call.x.shape, 2**16
+    axis, shape, n = call.x.axis, call.x.shape, 2**16
     short, long = (
         call.operation.compute_output_shape((*shape[:axis], width, *shape[axis + 1 :]))[axis]
         for width in (n, n + 1)

@@ -4,12 +4,19 @@ import types
 from typing import Any
 
 
+def subclass(kind: type, **members: Any) -> type:
+    """With the name and module of `kind`, for which it stands."""
+    members = {"__module__": kind.__module__, "_stands_for": class_behind(kind), **members}
+    return types.new_class(kind.__name__, (kind,), {}, lambda body: body.update(members))
+
+
+def class_behind(kind: type) -> type:
+    return vars(kind).get("_stands_for", kind)
+
+
 def twin(layer: Any, **members: Any) -> Any:
     """Has the weights, settings and losses of `layer`, now and later, and these class members."""
-    kind, members = type(layer), {"__module__": type(layer).__module__, **members}
-    result: Any = object.__new__(
-        types.new_class(kind.__name__, (kind,), {}, lambda body: body.update(members))
-    )
+    result: Any = object.__new__(subclass(type(layer), **members))
     object.__setattr__(result, "__dict__", layer.__dict__)
     return result
 

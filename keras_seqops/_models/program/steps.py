@@ -1,7 +1,6 @@
 """What planning gives: a list of steps over slots, and the loop that runs it."""
 
 import dataclasses
-import enum
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,15 +8,11 @@ import keras
 
 from keras_seqops._backends import tracing
 from keras_seqops._layout import Tensor
-from keras_seqops._models.frames import Run
-from keras_seqops._models.graph import Value, map_values, values_in
-from keras_seqops._models.timelines import Timeline
+from keras_seqops._models.graph.calls import Call, Value, map_values, values_in
+from keras_seqops._models.program.frames import Run
+from keras_seqops._models.program.timelines import Timeline
 
 Times = dict[int, Timeline]
-
-
-class Unknown(Exception):
-    """No rule proves what this call does to a sequence."""
 
 
 @dataclasses.dataclass(eq=False)
@@ -31,13 +26,15 @@ class Slot(Value):
     ones: bool = False  # true on every real step, so as a mask it only marks the padding
     some: bool = False  # true in some feature of every real step
     never: Any = None  # a value that no real step has in all its features
-    causal: bool = False  # an attention mask to which the causal one is to be added
+    is_input: bool = False  # the padding was read from it, and its spare rows hold 0
+    as_given: "Slot | None" = None  # the input of the model that it is
+    has_holes: bool = False  # its Keras mask leaves out real steps
+    maker: tuple[Call, int] | None = None  # which result of which call it is in the stock model
+    is_deferred: bool = False  # it has no batch axis, so each call that takes it makes it anew
     # For a plain slot:
     source: Value | None = None  # the tensor of the graph that it is, but for its dtype
     origins: frozenset[Value] = frozenset()  # the inputs whose steps it may have
     history: tuple[str, ...] = ()  # the calls since then that may have mixed those
-    lost: bool = False  # it has padding, but an unknown layer hid where
-    is_table: bool = False  # it has positions, and no batch axis
     offsets_of: Timeline | None = None
 
     def stands_for(self, x: Value) -> None:
@@ -52,9 +49,8 @@ class Slot(Value):
 
     @property
     def axis(self) -> int:
-        if not self.is_packed:
-            raise Unknown
-        return next(iter(self.times))
+        (axis,) = self.times
+        return axis
 
     @property
     def timeline(self) -> Timeline:
@@ -62,23 +58,14 @@ class Slot(Value):
 
     @property
     def has_fine_mask(self) -> bool:
-        """A Keras mask with axes after time says more than the timeline, and stays attached."""
-        return self.mask_rank > 2
-
-
-class Reach(enum.IntEnum):
-    """What a result at one step depends on."""
-
-    STEP = 0
-    POSITION = 1
-    SEQUENCE = 2
+        """A Keras mask that says more than the timeline stays attached."""
+        return self.mask_rank > 2 or self.has_holes
 
 
 class Step(NamedTuple):
     function: Callable[..., Any]  # (run, *arguments)
     arguments: tuple[Any, ...]
     results: list[Any]
-    reach: Reach
 
 
 class Program:
@@ -93,12 +80,14 @@ class Program:
 
     @tracing.as_written
     def __call__(self, run: Run, inputs: Sequence[Tensor]) -> Any:
-        """The tensors of the `outputs`, flattened."""
+        """The tensors of the `outputs`, flattened; or None, if the plan turns out to be stale."""
         tensors = dict(zip(self.inputs, inputs, strict=True))
         for step, done in zip(self.steps, self.last_uses, strict=True):
             results = step.function(run, *map_values(tensors.__getitem__, step.arguments))
+            if run.is_stale:
+                return None
             if step.results:
                 tensors.update(zip(step.results, keras.tree.flatten(results), strict=True))
             for slot in done:
                 del tensors[slot]
-        return [tensors[slot] for slot in keras.tree.flatten(self.outputs)]
+        return map_values(tensors.__getitem__, keras.tree.flatten(self.outputs))

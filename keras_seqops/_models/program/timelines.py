@@ -28,10 +28,21 @@ class Timeline:
     resize: Resize = dataclasses.field(default_factory=Resize)
     table: np.ndarray = dataclasses.field(default_factory=lambda: _LENGTHS)  # by the root's length
     family: list["Timeline"] = dataclasses.field(default_factory=list)  # a root's descendants
+    made_from: "Timeline | None" = None  # for a root that is no input's
 
     @property
     def root(self) -> "Timeline":
         return self if self.parent is None else self.parent.root
+
+    @property
+    def input(self) -> "Timeline":
+        """The timeline of the input that it goes back to."""
+        root = self.root
+        return root if root.made_from is None else root.made_from.input
+
+    def length(self, of_root: int) -> int:
+        before = of_root if self.parent is None else self.parent.length(of_root)
+        return max(self.resize(before), 0) if before else 0
 
     def resized(self, resize: Resize) -> "Timeline":
         table = np.maximum(resize(self.table), 0) * (self.table > 0)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import keras
 
 from keras_seqops._layout import Tensor
-from keras_seqops._models.masks import MaskOf, WithMask
+from keras_seqops._models.graph.masks import MaskOf, WithMask
 
 Shape = tuple[int | None, ...]
 
@@ -47,19 +47,27 @@ class Call:
         return values_in((self.args, self.kwargs))
 
     @functools.cached_property
+    def parameters(self) -> list[str]:
+        return list(inspect.signature(self.operation.call).parameters)
+
+    @functools.cached_property
     def named(self) -> dict[str, Any]:
         """The arguments that were given, by the names in the signature."""
-        parameters = inspect.signature(self.operation.call).parameters
-        return {**dict(zip(parameters, self.args, strict=False)), **self.kwargs}
+        return {**dict(zip(self.parameters, self.args, strict=False)), **self.kwargs}
 
     @property
     def x(self) -> Any:
         """The first argument."""
-        return self.named[next(iter(inspect.signature(self.operation.call).parameters))]
+        return self.named[self.parameters[0]]
 
     def mapped(self, function: Callable[[Any], Any]) -> "Call":
         args, kwargs = map_values(function, (self.args, self.kwargs))
         return Call(self.operation, args, kwargs, self.outputs)
+
+    def with_first(self, x: Any, operation: Any = None) -> "Call":
+        """The same operation or another on `x` alone, with the same `training`."""
+        kwargs = {name: flag for name, flag in self.named.items() if name == "training"}
+        return Call(operation or self.operation, (x,), kwargs, self.outputs)
 
 
 class Graph(NamedTuple):
@@ -85,10 +93,25 @@ def map_values(function: Callable[[Any], Any], tree: Any) -> Any:
     return keras.tree.map_structure(lambda x: function(x) if isinstance(x, Value) else x, tree)
 
 
+def has_graph(model: Any) -> bool:
+    """Whether its class does nothing but run its graph."""
+    is_stock = isinstance(model, keras.Model) and type(model).call.__module__.startswith("keras.")
+    return is_stock and bool(getattr(model, "outputs", None))
+
+
 def is_graph_model(model: Any) -> bool:
     """Whether its graph is all that it does."""
-    stock = type(model).call.__module__.startswith("keras.")
-    return isinstance(model, keras.Model) and stock and bool(getattr(model, "outputs", None))
+    is_stock = type(model).__call__.__module__.startswith("keras.") if has_graph(model) else False
+    return is_stock and "call" not in vars(model)
+
+
+def runs_as(operation: Any) -> Any:
+    """A functional model that was converted in place stands for its converted copy."""
+    return getattr(getattr(operation, "__dict__", {}).get("call"), "converted", operation)
+
+
+def is_tensor(x: Any) -> bool:
+    return hasattr(x, "shape") and hasattr(x, "dtype") and not isinstance(x, keras.Variable)
 
 
 class _End(keras.Operation):

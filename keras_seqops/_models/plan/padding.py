@@ -1,15 +1,19 @@
 """Where the padding of an input is, and how the options of `unpad` and `audit` say it."""
 
 import dataclasses
+import functools
 import math
-from typing import Any, Literal
+import operator
+from collections.abc import Collection
+from typing import Any, Literal, NamedTuple
 
 from keras_seqops._backends import arrays
 from keras_seqops._core import arguments
 from keras_seqops._core.sequences import read_sequences
 from keras_seqops._dtypes import INTEGER_RANGE
 from keras_seqops._layout import Kind, Layout, Tensor
-from keras_seqops._models.graph import Value
+from keras_seqops._models.graph.calls import Value
+from keras_seqops._models.graph.masks import holds_other_than
 from keras_seqops._primitives.rows import PaddedRows
 
 NO_PADDING = (
@@ -29,14 +33,26 @@ class Padding:
     kind: Literal["mask", "lengths", "ends", "anywhere"]
     carrier: Value
     value: Any = None
+    also: tuple[Value, ...] = ()  # a step is real if it is so in any of these
+    is_guess: bool = False  # a value was given for all inputs, and this one may not be meant
 
-    def places(self, carrier: Tensor, x: Tensor) -> Layout:
+    def axis_of(self, x: Value) -> int:
+        """Time is the only axis that varies, or else the first."""
+        free = [axis for axis, size in enumerate(x.shape) if axis and size is None]
+        is_fixed = self.kind == "anywhere" or (self.kind == "mask" and self.carrier.shape[1])
+        return free[0] if len(free) == 1 and not is_fixed else 1
+
+    def places(self, carrier: Tensor, x: Tensor, *others: Tensor) -> Layout:
+        """All have time on axis 1."""
         if self.kind == "lengths":
             return read_sequences(x, carrier, None, None, 1).layout()
         if self.kind == "mask":
             mask = arrays.squeeze(carrier, 2) if len(carrier.shape) == 3 else carrier
             return read_sequences(x, None, mask, None, 1).layout()
-        layout = read_sequences(x, None, holds_other_than(carrier, self.value), None, 1).layout()
+        real = functools.reduce(
+            operator.or_, (holds_other_than(own, self.value) for own in (carrier, *others))
+        )
+        layout = read_sequences(x, None, real, None, 1).layout()
         if self.kind == "anywhere":
             return layout
         rows = PaddedRows(layout)
@@ -44,22 +60,17 @@ class Padding:
         return layout._replace(kind=Kind.MASK, tensor=rows.valid | (begun & ~ended))
 
 
-def holds_other_than(x: Tensor, value: Any) -> Tensor:
-    """For each step of (batch, time, ...), whether any feature differs from `value`."""
-    x = arrays.stop_gradient(x)
-    if math.isnan(value):
-        differs = arrays.equal(x, x)
-    else:
-        differs = ~arrays.equal(x, arrays.constant(value, arrays.dtype(x)))
-    for axis in range(len(x.shape) - 1, 1, -1):
-        differs = arrays.sum(arrays.cast(differs, "float32"), axis) > 0
-    return differs
+class Uses(NamedTuple):
+    """What the model's own layers do with its inputs."""
+
+    marked: Collection[Value] = ()  # they mark the padding of these
+    looked_up: Collection[Value] = ()  # and take these for tokens
 
 
 def declared_padding(
-    inputs: dict[str, Value], own: set[Value], mask: Any, lengths: Any, value: Any
+    inputs: dict[str, Value], uses: Uses, mask: Any, lengths: Any, value: Any
 ) -> dict[Value, Padding]:
-    """By input. `own` are those whose padding the model's layers mark."""
+    """By input."""
     options = {"mask": mask, "lengths": lengths, "value": value}
     given = {option: setting for option, setting in options.items() if setting is not None}
     if len(given) > 1 and not all(isinstance(setting, dict) for setting in given.values()):
@@ -69,9 +80,10 @@ def declared_padding(
         )
     result: dict[Value, Padding] = {}
     for option, setting in given.items():
+        is_guess = not isinstance(setting, dict) and option == "value"
         if not isinstance(setting, dict):
             carrier = None if option == "value" else named_input(inputs, option, setting)
-            setting = dict.fromkeys(_sequence_inputs(inputs, own, option, carrier), setting)
+            setting = dict.fromkeys(_sequence_inputs(inputs, uses, option, carrier), setting)
         for name, entry in setting.items():
             data = named_input(inputs, option, name)
             if data.rank < 2 or data in result:
@@ -79,7 +91,8 @@ def declared_padding(
                     f"`{option}` needs an input of shape (batch, time, ...) that no other option "
                     f"describes; {name!r} has {data.shape}."
                 )
-            result[data] = padding = _padding(inputs, option, data, entry)
+            padding = dataclasses.replace(_padding(inputs, option, data, entry), is_guess=is_guess)
+            result[data] = padding
             if option == "mask":
                 result[padding.carrier] = padding
     return result
@@ -105,28 +118,35 @@ def _padding(inputs: dict[str, Value], option: str, data: Value, entry: Any) -> 
     carrier = named_input(inputs, option, entry)
     rank, shape = (2, "(batch, time)") if option == "mask" else (1, "(batch,)")
     fits = carrier.rank >= rank and carrier.shape[rank:] in ((), (1,))
-    if not fits or (option == "mask" and arguments.differ(carrier.shape[1], data.shape[1])):
+    padding = Padding("mask" if option == "mask" else "lengths", carrier)
+    if not fits or (
+        option == "mask" and arguments.differ(carrier.shape[1], data.shape[padding.axis_of(data)])
+    ):
         raise ValueError(
             f"`{option}` must name an input of shape {shape}, for data of shape {data.shape}; "
             f"{entry!r} has {carrier.shape}."
         )
-    return Padding("mask" if option == "mask" else "lengths", carrier)
+    return padding
 
 
 def _sequence_inputs(
-    inputs: dict[str, Value], own: set[Value], option: str, carrier: Value | None
+    inputs: dict[str, Value], uses: Uses, option: str, carrier: Value | None
 ) -> list[str]:
     """Those that an option without a dict is about."""
     found = {name: x for name, x in inputs.items() if x is not carrier and x.rank > 1}
     if option == "mask" and carrier is not None and carrier.rank > 1:
         found = {n: x for n, x in found.items() if x.shape[1] == carrier.shape[1]} or found
     for is_likelier in (
-        lambda x: x.shape[1] is None,
-        lambda x: x.rank > 2 or x in own or (x.dtype in INTEGER_RANGE and x.shape[1] != 1),
-        lambda x: x not in own,
+        lambda x: x.shape[1] is None or x.shape[1:].count(None) == 1,
+        lambda x: (
+            x.rank > 2 or x in uses.looked_up or (x.dtype in INTEGER_RANGE and x.shape[1] != 1)
+        ),
+        # Beside tokens, other whole numbers are indices, unless they turn out to be merged in.
+        lambda x: x.rank > 2 or x in uses.looked_up or not uses.looked_up,
+        lambda x: x not in uses.marked,
     ):
         found = {name: x for name, x in found.items() if is_likelier(x)} or found
-    if len({x.shape[1] for x in found.values()}) != 1:
+    if len({None if None in x.shape[1:] else x.shape[1] for x in found.values()}) != 1:
         shapes = {name: x.shape for name, x in inputs.items()}
         raise ValueError(
             f"`{option}` must be a dict from data input to its setting, because the shapes do not "

@@ -5,17 +5,19 @@ Its rows fill a batch of 1, or of 2 under XLA. Spare rows hold anything finite, 
 gradient of 0.
 """
 
+import copy
+
 import keras
 
 from keras_seqops import _overflow
 from keras_seqops._backends import arrays, tracing
 from keras_seqops._dtypes import FLOAT_MAX
-from keras_seqops._layout import Layout, Size, Tensor, packed, padded
+from keras_seqops._layout import Kind, Layout, Size, Tensor, packed, padded
 from keras_seqops._models.private import is_building
-from keras_seqops._models.timelines import Resize, Timeline
+from keras_seqops._models.program.timelines import Resize, Timeline
 from keras_seqops._overflow import Overflow
 from keras_seqops._primitives import reduce
-from keras_seqops._primitives.move import fill_padding, move
+from keras_seqops._primitives.move import move
 from keras_seqops._primitives.rows import PackedRows, clamp, lengths_of, rows_of
 
 
@@ -41,9 +43,13 @@ def as_one_row(rows: Tensor, axis: int = 1) -> Tensor:
 def from_rows(rows: Tensor, axis: int = 1) -> Tensor:
     """On a CPU, XLA takes thirty times as long for the gradient of a scale if the batch is 1."""
     count, *features = arrays.shape(rows)
-    if not (tracing.under_xla() and isinstance(count, int) and count % 2 == 0):
+    if not _is_halved(count):
         return as_one_row(rows, axis)
     return moved_axis(arrays.reshape(rows, (2, count // 2, *features)), 1, axis)
+
+
+def _is_halved(rows: Size) -> bool:
+    return tracing.under_xla() and isinstance(rows, int) and rows % 2 == 0
 
 
 class Frame:
@@ -57,6 +63,7 @@ class Frame:
         exact = tracing.exact_size(offsets[-1]) if may_be_exact else None
         self.lengths, self.batch, self.known_width = lengths, batch, width
         self.is_exact = exact is not None  # then only a batch without steps has a spare row
+        self.is_full = isinstance(exact, int) and exact > 0
         self.rows = arrays.at_least(bound if exact is None else exact, 1)
         if isinstance(self.rows, int) and not self.is_exact:
             self.rows += self.rows % 2  # for `from_rows`
@@ -68,6 +75,17 @@ class Frame:
         """Of the padded form."""
         return self.longest() if self.known_width is None else self.known_width
 
+    @property
+    def row_shape(self) -> tuple[Size, Size]:
+        """The batch and time axes of the packed form."""
+        return (2, self.rows // 2) if _is_halved(self.rows) else (1, self.rows)
+
+    @property
+    def is_sparse(self) -> bool:
+        """Whether the packed form may be the smaller one."""
+        sizes = self.rows, self.batch, self.width
+        return not all(isinstance(n, int) for n in sizes) or sizes[0] < sizes[1] * sizes[2]
+
     def longest(self) -> Size:
         """The least width that can be had here, and at least 1."""
         if self.is_exact or not tracing.under_xla():
@@ -77,6 +95,11 @@ class Frame:
             if exact is not None:
                 return arrays.at_least(exact, 1)
         return self.rows if self.known_width is None else arrays.at_least(self.known_width, 1)
+
+    def with_width(self, width: Size) -> "Frame":
+        result = copy.copy(self)
+        result.known_width, result.places = width, None
+        return result
 
     def resized(self, resize: Resize) -> "Frame":
         grown = clamp(self.lengths * resize.times + resize.plus)
@@ -114,12 +137,30 @@ class Frame:
         """From a time axis of 1."""
         return from_rows(reduce.spread(arrays.squeeze(x, axis), self.layout), axis)
 
-    def cleared(self, x: Tensor, axis: int) -> Tensor:
-        """Padded `x` with zeros beyond the lengths on `axis`."""
-        return moved_axis(fill_padding(moved_axis(x, axis, 1), self.at_the_end()), 1, axis)
+    def pack_or_spread(self, x: Tensor, axis: int) -> Tensor:
+        """From a time axis that may turn out to be 1, as that of `x[:, -1:]` does."""
+        size = arrays.shape(x)[axis]
+        if isinstance(size, int):
+            return self.spread(x, axis) if size == 1 else self.pack(x, axis)
+        steps = arrays.clip(arrays.arange(self.width), 0, arrays.as_index(size) - 1)
+        return self.pack(arrays.take(x, steps, axis), axis)
+
+    def fitted(self, x: Tensor, axis: int) -> Tensor:
+        """Padded `x`, cut or widened to this width on `axis`, with zeros beyond the lengths."""
+        x = moved_axis(x, axis, 1)
+        source = padded(self.batch, arrays.shape(x)[1], 1)
+        return moved_axis(move(x, source, self.at_the_end()), 1, axis)
+
+    def moved(self, x: Tensor, axis: int, source: Layout, target: Layout) -> Tensor:
+        """Between two padded layouts of these sequences."""
+        if source.kind is not Kind.MASK and target.kind is not Kind.MASK:
+            return x
+        return moved_axis(move(moved_axis(x, axis, 1), source, target), 1, axis)
 
     def made_safe(self, x: Tensor, axis: int) -> Tensor:
         """Spare rows repeat a real one, so that a logarithm or root is finite there too."""
+        if self.is_full:
+            return x
         rows, valid = to_rows(x, axis), self.valid()
         harmless = 0.5 if arrays.dtype(x) in FLOAT_MAX else 1
         filler = arrays.select(valid[:1], arrays.stop_gradient(rows[:1]), harmless)
@@ -136,12 +177,26 @@ class Run:
     def __init__(self) -> None:
         self.frames: dict[Timeline, Frame] = {}
         self.spoilt: Tensor = None
+        self.is_stale = False  # the batch has shown a step that its plan does not hold
 
     def __getitem__(self, timeline: Timeline) -> Frame:
         if timeline not in self.frames:
             assert timeline.parent is not None
             self.frames[timeline] = self[timeline.parent].resized(timeline.resize)
         return self.frames[timeline]
+
+    def cropped(self, timelines: list[Timeline]) -> "Run":
+        """The same batch, with padded forms no wider than its longest sequence."""
+        result = Run()
+        for timeline in {*timelines, *(timeline.root for timeline in timelines)}:
+            result.frames[timeline] = self[timeline].with_width(self[timeline].longest())
+        return result
+
+    def viewed(self) -> "Run":
+        """The same batch, for code whose tensors may not leave it, such as a branch of a graph."""
+        result = Run()
+        result.frames = dict(self.frames)
+        return result
 
     def start(self, root: Timeline, places: Layout, size: int | None = None) -> None:
         lengths, is_padded = lengths_of(places), len(places.shape) == 2
@@ -154,7 +209,21 @@ class Run:
         frame = self.frames[root] = Frame(lengths, places.batch, width, bound, size is None)
         frame.places = places
 
-    def fitted(self, x: Tensor, root: Timeline) -> Tensor:
+    def padded(self, x: Tensor, times: dict[int, Timeline]) -> Tensor:
+        """From the form that a slot with these times has, with zeros after each sequence."""
+        for axis, timeline in times.items():
+            frame = self[timeline]
+            x = frame.unpack(x, axis) if len(times) == 1 else frame.fitted(x, axis)
+        return x
+
+    def packed(self, x: Tensor, times: dict[int, Timeline]) -> Tensor:
+        """The way back, from any width."""
+        for axis, timeline in times.items():
+            frame = self[timeline]
+            x = frame.pack(x, axis) if len(times) == 1 else frame.fitted(x, axis)
+        return x
+
+    def checked(self, x: Tensor, root: Timeline) -> Tensor:
         """An input, which must have the batch and width that the padding of `root` describes."""
         frame, shape = self[root], arrays.shape(x)
         expected = frame.batch, frame.width
@@ -179,9 +248,12 @@ class Run:
                 _overflow.report(kind.name, limit, known.max(), where)
             return counts
         counts = tracing.watch(counts, limit, kind)
-        beyond = counts > limit if matters is None else (counts > limit) & matters
-        self.spoilt = beyond if self.spoilt is None else self.spoilt | beyond
+        self.spoil(counts > limit if matters is None else (counts > limit) & matters)
         return counts
+
+    def spoil(self, sequences: Tensor) -> None:
+        if sequences is not None:
+            self.spoilt = sequences if self.spoilt is None else self.spoilt | sequences
 
     def marked(self, x: Tensor) -> Tensor:
         """A result with the batch first, and NaN for the spoilt sequences."""

@@ -1,5 +1,6 @@
 """Reading and setting Keras masks, for which Keras has no public function but calling a layer."""
 
+import math
 from typing import Any
 
 import keras
@@ -53,3 +54,20 @@ def with_mask(x: Tensor, mask: Tensor) -> Tensor:
 def mask_of(x: Tensor) -> Tensor:
     found = _mask_of(x)
     return found[0] if found else None
+
+
+def mask_or_ones(x: Tensor, rank: int) -> Tensor:
+    mask = mask_of(x)
+    return arrays.full(arrays.shape(x)[:rank], True, "bool") if mask is None else mask
+
+
+def holds_other_than(x: Tensor, value: Any) -> Tensor:
+    """For each step of (batch, time, ...), whether any feature differs from `value`."""
+    x = arrays.stop_gradient(x)
+    if math.isnan(value):
+        differs = arrays.equal(x, x)
+    else:
+        differs = ~arrays.equal(x, arrays.constant(value, arrays.dtype(x)))
+    for axis in range(len(x.shape) - 1, 1, -1):
+        differs = arrays.sum(arrays.cast(differs, "float32"), axis) > 0
+    return differs

@@ -1,45 +1,38 @@
 """The moves that rules are made of. Each adds steps to a program and gives their slots."""
 
-import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import keras
 
 from keras_seqops._backends import arrays
 from keras_seqops._layout import Tensor, padded
-from keras_seqops._models.frames import Run, from_rows, to_rows
-from keras_seqops._models.graph import Call, Value
-from keras_seqops._models.masks import mask_of, with_mask
-from keras_seqops._models.program import Reach, Slot, Step, Times, Unknown
-from keras_seqops._models.timelines import Timeline
+from keras_seqops._models.graph.calls import Call, Value
+from keras_seqops._models.graph.masks import mask_of, mask_or_ones, with_mask
+from keras_seqops._models.program.frames import Run, from_rows, to_rows
+from keras_seqops._models.program.steps import Slot, Step, Times
+from keras_seqops._models.program.timelines import Timeline
 from keras_seqops._overflow import Overflow
 from keras_seqops._primitives.move import move
+
+
+@dataclasses.dataclass
+class Direct:
+    """A step that only calls the user's layer or op."""
+
+    operation: Any
+
+    def __call__(self, _: Run, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self.operation(*args, **kwargs)
 
 
 class Builder:
     def __init__(self) -> None:
         self.steps: list[Step] = []
-        self.unknown: list[str] = []  # the names for the warning
-
-    @contextlib.contextmanager
-    def attempt(self) -> Iterator[None]:
-        """If the block raises, it leaves nothing behind."""
-        steps, unknown = len(self.steps), len(self.unknown)
-        try:
-            yield
-        except BaseException:
-            del self.steps[steps:], self.unknown[unknown:]
-            raise
 
     def emit(
-        self,
-        function: Callable[..., Any],
-        *arguments: Any,
-        like: Any = None,
-        reach: Reach = Reach.SEQUENCE,
-        **facts: Any,
+        self, function: Callable[..., Any], *arguments: Any, like: Any = None, **facts: Any
     ) -> Any:
         """`function(run, *arguments)` gives tensors `like` these values, with these facts."""
 
@@ -49,33 +42,23 @@ class Builder:
 
         results = None if like is None else keras.tree.map_structure(slot, like)
         flat = [] if like is None else keras.tree.flatten(results)
-        self.steps.append(Step(function, arguments, flat, reach))
+        self.steps.append(Step(function, arguments, flat))
         return results
 
-    def run(self, call: Call, reach: Reach = Reach.STEP, **facts: Any) -> Any:
+    def run(self, call: Call, **facts: Any) -> Any:
         """The call as it stands, on whatever form its slots have."""
-        operation = call.operation
-        return self.emit(
-            lambda _, args, kwargs: operation(*args, **kwargs),
-            call.args,
-            call.kwargs,
-            like=call.outputs,
-            reach=reach,
-            **facts,
-        )
+        return self.emit(Direct(call.operation), call.args, call.kwargs, like=call.outputs, **facts)
 
     def changed(self, slot: Slot, function: Callable[[Run, Tensor], Tensor], **facts: Any) -> Slot:
         """The same data in another form. A fine Keras mask takes the same way."""
 
         def both(run: Run, x: Tensor) -> Tensor:
             mask = mask_of(x)
-            is_fine = mask is not None and len(mask.shape) > 2
+            is_fine = mask is not None and (slot.has_holes or len(mask.shape) > 2)
             return with_mask(function(run, x), function(run, mask) if is_fine else None)
 
         result = dataclasses.replace(slot, **facts)
-        self.steps.append(
-            Step(both if slot.has_fine_mask else function, (slot,), [result], Reach.STEP)
-        )
+        self.steps.append(Step(both if slot.has_fine_mask else function, (slot,), [result]))
         return result
 
     def without_mask(self, slot: Slot) -> Slot:
@@ -91,14 +74,7 @@ class Builder:
     def padded(self, slot: Slot) -> Slot:
         """As a plain tensor, with zeros after each sequence."""
         times = slot.times
-
-        def pad(run: Run, x: Tensor) -> Tensor:
-            for axis, timeline in times.items():
-                frame = run[timeline]
-                x = frame.unpack(x, axis) if len(times) == 1 else frame.cleared(x, axis)
-            return x
-
-        return self.changed(slot, pad, times={}) if times else slot
+        return self.changed(slot, lambda run, x: run.padded(x, times), times={}) if times else slot
 
     def padded_with_mask(self, slot: Slot) -> Slot:
         result = self.padded(slot)
@@ -109,14 +85,13 @@ class Builder:
 
     def packed(self, slot: Slot, times: Times) -> Slot:
         """From a plain tensor that is padded at the end on these axes."""
-        if len(times) != 1:
-            return self.changed(slot, lambda _, x: x, times=times) if times else slot
-        ((axis, timeline),) = times.items()
-        return self.changed(slot, lambda run, x: run[timeline].pack(x, axis), times=times)
+        if not times:
+            return slot
+        return self.changed(slot, lambda run, x: run.packed(x, times), times=times)
 
-    def packed_by_its_mask(self, slot: Slot) -> Slot:
+    def packed_by_its_mask(self, slot: Slot, made_from: Timeline) -> Slot:
         """On a new timeline, from the Keras mask of a plain tensor padded at the end."""
-        timeline = Timeline()
+        timeline = Timeline(made_from=made_from)
 
         def start(run: Run, x: Tensor) -> None:
             batch, width = arrays.shape(x)[:2]
@@ -157,29 +132,34 @@ class Builder:
         return self.emit(
             lambda run: from_rows(arrays.full((run[timeline].rows,), True, "bool")),
             like=Value(tuple(shape[:2]), "bool"),
-            reach=Reach.STEP,
             times={1: timeline},
             ones=True,
         )
+
+    def keras_mask(self, x: Slot) -> Slot:
+        """The Keras mask that `x` has in the stock model."""
+        if list(x.times) == [1] and not x.has_fine_mask:
+            return self.ones(x.timeline, x.shape)
+        rank, like = x.mask_rank, Value(x.shape[: x.mask_rank], "bool")
+        times = {axis: timeline for axis, timeline in x.times.items() if axis < rank}
+        maker = Call(mask_or_ones, (x, rank), {}, like), 0
+        return self.emit(lambda _, x: mask_or_ones(x, rank), x, like=like, times=times, maker=maker)
 
     def require_unmasked(self, mask: Slot, name: str) -> None:
         """A layer's own mask must agree with the padding, since no other layer will see it."""
         if mask.ones:
             return
-        if mask.rank != 2:
-            raise Unknown
         timeline = mask.timeline
 
         def check(run: Run, mask: Tensor) -> None:
             left_out = run[timeline].count(~arrays.cast(to_rows(mask), "bool"))
             run.limit(left_out, 0, Overflow.MASKED, where=name)
 
-        self.emit(check, mask, reach=Reach.STEP)
+        self.emit(check, mask)
 
     def require_positions(self, timeline: Timeline, count: int, name: str) -> None:
         self.emit(
-            lambda run: run.limit(run[timeline].lengths, count, Overflow.POSITIONS, where=name),
-            reach=Reach.POSITION,
+            lambda run: run.limit(run[timeline].lengths, count, Overflow.POSITIONS, where=name)
         )
 
     def by_position(self, table: Any, rank: int, axis: int, timeline: Timeline, name: str) -> Slot:
@@ -196,4 +176,4 @@ class Builder:
             positions = positions if count is None else arrays.clip(positions, 0, count - 1)
             return from_rows(arrays.take(rows, positions), axis)
 
-        return self.emit(gather, table, like=like, reach=Reach.POSITION)
+        return self.emit(gather, table, like=like)

@@ -1,0 +1,262 @@
+"""What probes have shown of a piece of code. Equal blocks of a model share it."""
+
+import bisect
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import keras
+
+from keras_seqops._backends import tracing
+from keras_seqops._models.fallback import hooks, probe
+from keras_seqops._models.fallback.alone import Traits
+from keras_seqops._models.fallback.forms import Form, Lineage, Observer, Shape, forms_of
+from keras_seqops._models.fallback.job import Job
+from keras_seqops._models.fallback.parts import Script
+from keras_seqops._models.fallback.probe import Batch, RootLengths, Verdict
+from keras_seqops._models.fallback.region import Region
+from keras_seqops._models.fallback.samples import Roles, sample_of
+from keras_seqops._models.fallback.ways import ON_ROWS, Way
+from keras_seqops._models.graph.calls import quietly, values_in
+from keras_seqops._models.graph.flag import current_flag
+from keras_seqops._models.graph.settings import settings_of
+
+# The longest sequence of the first probe. Its size must not be that of any other axis.
+_TOPS = 17, 19, 11, 7, 5, 64, 16, 263, 1031, 4096
+_EXACT_ROWS = 512  # code that reads its width is tested on each number of rows up to this
+
+
+class Demand(NamedTuple):
+    """The batch that a way is wanted for."""
+
+    widths: RootLengths
+    sequences: Sequence[RootLengths] | None  # None in a trace
+    rows: int  # of the first root
+    has_spare_rows: bool
+
+
+@dataclasses.dataclass
+class _Trial:
+    script: Script
+    verdict: Verdict
+    lengths: set[RootLengths]
+    rows: set[int]
+
+
+@contextlib.contextmanager
+def probing(region: Region) -> Iterator[None]:
+    """Runs eagerly even inside a trace, and leaves the user's counters and flag as they were."""
+    numbers = [
+        (layer, {n: x for n, x in settings_of(layer).items() if isinstance(x, (int, float))})
+        for layer in region.layers()
+    ]
+    with tracing.outside_traces(), hooks.unhandled(), quietly():
+        flag = current_flag()
+        yield
+        current_flag(training=flag)
+    for layer, values in numbers:
+        vars(layer).update(values)
+
+
+class Evidence:
+    def __init__(self, region: Region, roles: Roles) -> None:
+        """`region` is planned for inference, or for training where only that has unknown code."""
+        self.sample = sample_of(region, roles)
+        self.rungs: list[int] = []
+        self.lengths_may_differ = True  # between roots
+        self.has_holes: set[int] = set()  # the results whose own masks leave out real steps
+        self._traits: dict[bool | None, Traits] = {}
+        self._trials: dict[Hashable, _Trial] = {}
+        self._batches: dict[bool | None, Batch] = {}
+        self.forms = self._probed_forms(region) or self._declared_forms(region)
+
+    @property
+    def has_one_width(self) -> bool:
+        return self.sample is not None and not self.rungs
+
+    def contradict(self, result: int, axis: int) -> None:
+        """A batch has shown that the lengths on this axis are others than we thought."""
+        numbers = [n for form in self.forms for n in (form or {}).values() if isinstance(n, int)]
+        form = {**(self.forms[result] or {}), axis: max(numbers, default=-1) + 1}
+        self.forms = [*self.forms[:result], dict(sorted(form.items())), *self.forms[result + 1 :]]
+        self._trials.clear()
+
+    def traits(self, job: Job) -> Traits:
+        if job.training not in self._traits:
+            region, found = job.region, Traits()
+            if self.sample is not None and self.rungs:
+                short, long = (
+                    self._roots_at(region, self.rungs[i]) for i in (len(self.rungs) // 3, -1)
+                )
+                with probing(region):
+                    found = probe.traits_of(region, self.sample, short, long)
+            self._traits[job.training] = found
+        return self._traits[job.training]
+
+    def script(self, job: Job, way: Way, demand: Demand) -> Script:
+        return self._trials[way, job.training, demand.has_spare_rows].script
+
+    def verdict(self, job: Job, way: Way, demand: Demand) -> Verdict:
+        """Probes again wherever `demand` goes beyond what was tested."""
+        if self.sample is None or not self.rungs:
+            return probe.FAILED
+        region, traits = job.region, self.traits(job)
+        key, spare = (
+            (way, job.training, demand.has_spare_rows),
+            7 if demand.has_spare_rows else None,
+        )
+        if key not in self._trials:
+            first, script = [self._roots_at(region, rung) for rung in self.rungs], Script()
+            with probing(region):
+                batch = self._batches.get(job.training)
+                if batch is None or batch.region is not region:
+                    batch = self._batches[job.training] = Batch(region, self.sample, first)
+                verdict = probe.judge(
+                    job, way, script, traits, batch, range(len(first)), spare, True
+                )
+            self._trials[key] = _Trial(script, verdict, set(first), {sum(n[0] for n in first)})
+        trial = self._trials[key]
+        if trial.verdict.values and not traits.is_random and tracing.can_probe():
+            self._extend(job, way, trial, demand, spare)
+        return trial.verdict
+
+    def _extend(self, job: Job, way: Way, trial: _Trial, demand: Demand, spare: int | None) -> None:
+        region, traits = job.region, self.traits(job)
+        widest = [max(sizes) for sizes in zip(*trial.lengths, strict=True)]
+        wanted = (
+            {demand.widths, *(demand.sequences or ())} if traits.reads_width else {demand.widths}
+        )
+        new = [
+            own
+            for own in sorted(wanted - trial.lengths)
+            if all(own)
+            and (traits.reads_width or any(a > b for a, b in zip(own, widest, strict=True)))
+        ]
+        is_each_tested = traits.reads_width and demand.rows <= _EXACT_ROWS
+        has_new_rows = way is ON_ROWS and (
+            demand.rows not in trial.rows if is_each_tested else demand.rows > max(trial.rows)
+        )
+        if not new and not has_new_rows:
+            return
+        short = self._roots_at(region, self.rungs[len(self.rungs) // 3])
+        batches = [[short, *new]] if new else []
+        if has_new_rows:
+            batches.append(list(demand.sequences or _filling(short, demand)))
+        assert self.sample is not None
+        with probing(region):
+            for sequences in batches:
+                batch = Batch(region, self.sample, sequences)
+                ends = {
+                    sequences.index(min(filter(all, sequences), default=sequences[0])),
+                    sequences.index(max(sequences)),
+                }
+                rows = range(len(sequences)) if sequences[1:] == new else sorted(ends)
+                if not probe.judge(
+                    job, way, trial.script, traits, batch, rows, spare, False
+                ).values:
+                    trial.verdict = probe.FAILED
+                    self._check_forms(job, batch, rows)
+                    return
+        trial.lengths.update(new)
+        trial.rows.add(demand.rows)
+
+    def _check_forms(self, job: Job, batch: Batch, rows: Sequence[int]) -> None:
+        for row in rows:
+            outcome = batch.alone(row)
+            for i, x in enumerate(outcome.results if outcome else ()):
+                for axis, entry in (self.forms[i] or {}).items():
+                    if (
+                        isinstance(entry, Lineage)
+                        and x is not None
+                        and x.shape[axis] != entry.length(batch.sequences[row])
+                    ):
+                        self.contradict(i, axis)
+
+    def _roots_at(self, region: Region, rung: int) -> RootLengths:
+        lengths = []
+        for i, root in enumerate(region.roots):
+            wanted = max(rung - i * (1 + rung % 3) * self.lengths_may_differ, 1)
+            own = next(timeline for timeline in region.timelines if timeline.root is root)
+            lengths.append(bisect.bisect_left(range(2**31), wanted, key=own.length))
+        return tuple(lengths)
+
+    def _probed_forms(self, region: Region) -> list[Form] | None:
+        sample = self.sample
+        if sample is None:
+            return None
+
+        @functools.cache
+        def shapes_at(rung: int, apart: bool, copies: int = 1) -> list[Shape] | None:
+            batch = Batch(region, sample, [self._roots_at(region, rung)] * copies)
+            outcome = probe.stock_outcome(region, batch.arrays)
+            if outcome is not None:
+                masks = outcome.results[len(outcome.results) - len(region.masked) :]
+                self.has_holes |= {
+                    i
+                    for i, x in zip(region.masked, masks, strict=True)
+                    if x is not None and not x.all()
+                }
+            return outcome and [tuple(x.shape) for x in outcome.results if x is not None]
+
+        taken = {n for layer in region.layers() for weight in layer.weights for n in weight.shape}
+        taken |= {n for x in region.operands for a, n in enumerate(x.shape) if a not in x.times}
+        own = sample.width(region, region.timelines[0])
+        tops = [top for top in _TOPS if top not in taken and top <= max(4 * own, 64)]
+        for apart in (True, False)[: len(region.roots)]:
+            self.lengths_may_differ = apart
+            for top in [*tops, own]:
+                if not _has_steps(shapes_at(top, apart)):
+                    continue
+                rungs = sorted({1, max(top // 4, 1), (top + 1) // 2, top})
+                self.rungs = [rung for rung in rungs if _has_steps(shapes_at(rung, apart))]
+                twice = shapes_at(top, apart, 2)
+                if len(self.rungs) > 1 and twice is not None:
+                    lineages = [Lineage.of(timeline, region.roots) for timeline in region.timelines]
+                    observer = Observer(
+                        self.rungs,
+                        lineages,
+                        functools.partial(self._roots_at, region),
+                        functools.partial(shapes_at, apart=apart),
+                    )
+                    return forms_of(observer, twice, _stock_shapes(region, twice))
+        self.rungs = []
+        return None
+
+    def _declared_forms(self, region: Region) -> list[Form]:
+        """Without a probe, from the shapes in the graph."""
+        shapes = _stock_shapes(region, [])
+        if region.call.outputs is None and self.sample is not None:
+            shapes = [
+                (None, *x.shape[1:])
+                for x in keras.tree.flatten(self.sample.results)
+                if x is not None
+            ]
+        first = next(x for x in region.operands if x.times)
+        axis, timeline = next(iter(first.times.items()))
+        forms: list[Form] = []
+        for i, shape in enumerate(shapes):
+            form: dict[int, Any] = {
+                a: 8 * i + a for a, size in enumerate(shape) if a and size is None
+            }
+            if len(shape) == first.rank > 2 and shape[axis] == first.shape[axis]:
+                form[axis] = Lineage.of(timeline, region.roots)
+            forms.append(form if shape[:1] == first.shape[:1] else None)
+        return forms
+
+
+def _stock_shapes(region: Region, seen: list[Shape]) -> list[Any]:
+    """A subclassed model has no graph, so a size that no probe changes counts as fixed."""
+    if region.call.outputs is None:
+        return seen
+    shapes = [x.shape for x in values_in(region.call.outputs)]
+    return [*shapes, *(shapes[i][:rank] for i, rank in region.masked.items())]
+
+
+def _has_steps(shapes: list[Shape] | None) -> bool:
+    return shapes is not None and all(0 not in shape for shape in shapes)
+
+
+def _filling(short: RootLengths, demand: Demand) -> list[RootLengths]:
+    return [short, *[demand.widths] * -(-demand.rows // demand.widths[0])]

@@ -1,0 +1,61 @@
+"""Unknown code as a step of one plan."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from keras_seqops._backends import arrays
+from keras_seqops._layout import Tensor, padded
+from keras_seqops._models.fallback.forms import Form
+from keras_seqops._models.fallback.region import Region
+from keras_seqops._models.fallback.samples import Sample
+from keras_seqops._models.program.frames import Run
+from keras_seqops._models.program.steps import Program, Times
+from keras_seqops._models.program.timelines import Timeline
+
+
+@dataclasses.dataclass
+class Job:
+    """A region, with the time axes of its results. None is for a result without a batch axis."""
+
+    region: Region
+    sample: Sample | None
+    forms: list[Form]
+    training: bool | None
+    programs: dict[Any, Program | None] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        numbers = {n for form in self.forms for n in (form or {}).values() if isinstance(n, int)}
+        self.irregular = {n: Timeline(made_from=self.region.timelines[0]) for n in numbers}
+        self.times: list[Times | None] = [
+            form and {axis: self._timeline(entry) for axis, entry in form.items()}
+            for form in self.forms
+        ]
+
+    def _timeline(self, entry: Any) -> Timeline:
+        return self.irregular[entry] if isinstance(entry, int) else entry.found(self.region.roots)
+
+    @property
+    def batched(self) -> list[bool]:
+        if self.sample is None:
+            return [bool(x.times) or x.shape[:1] == (None,) for x in self.region.operands]
+        return [self.sample.is_batched(self.region, i) for i in range(len(self.sample.arrays))]
+
+    def start_irregular(
+        self, run: Run, results: Sequence[Tensor], lengths: Callable[..., Tensor]
+    ) -> None:
+        """`lengths(timeline, width)` gives those of a timeline that no formula describes."""
+        batch = run[self.region.timelines[0]].batch
+        for x, times in zip(results, self.times, strict=True):
+            for axis, timeline in (times or {}).items():
+                if timeline in self.irregular.values():
+                    width = arrays.shape(x)[axis]
+                    own = arrays.as_index(lengths(timeline, width))
+                    run.start(timeline, padded(batch, width, 1, own))
+                    run[timeline].places = None
+
+    def packed(self, run: Run, results: Sequence[Tensor]) -> list[Tensor]:
+        return [
+            None if times is None else run.packed(arrays.alias(x), times)
+            for x, times in zip(results, self.times, strict=True)
+        ]

@@ -1,0 +1,103 @@
+"""Runs the user's `call` on symbolic tensors, so that the rules see each op inside.
+
+It is for traces, where no width can follow the data. Each trace opens the code anew, with that
+trace's weights and attributes, and only after a probe has agreed in values and gradients.
+"""
+
+import dataclasses
+from typing import Any
+
+import keras
+
+from keras_seqops._models.graph.calls import Call, Graph, StandIns, quietly, record, values_in
+from keras_seqops._models.graph.twins import fixed, twin
+from keras_seqops._models.program.steps import Slot
+from keras_seqops._models.rules.planner import Planner
+from keras_seqops._models.rules.table import Refusal, has_rule, package_of
+
+
+def holds_code(layer: Any) -> bool:
+    """Whether the user may have written what it does."""
+    if not isinstance(layer, keras.Layer):
+        return False
+    is_wrapper = isinstance(layer, (keras.layers.Lambda, keras.layers.Activation, keras.Model))
+    return is_wrapper or package_of(type(layer)) != "keras" or "call" in vars(layer)
+
+
+def open_call(call: Call) -> Graph | None:
+    """None if a graph cannot hold it.
+
+    The inputs are those of `StandIns`. The outputs are the results, and the layer's own masks.
+    """
+    layer, found = call.operation, []
+    if not holds_code(layer):
+        return None
+    stand_ins = StandIns.of(call, _any_width)
+
+    def look_inside(self: Any, *args: Any, **kwargs: Any) -> Any:
+        results, masks = self.call(*args, **kwargs), None
+        if isinstance(layer, keras.layers.Lambda) or not type(
+            layer
+        ).compute_mask.__module__.startswith("keras."):
+            masks = self.compute_mask(args[0] if args else None, kwargs.get("mask"))
+        found.append(record(stand_ins.tensors, [results, masks]))
+        return keras.KerasTensor(())
+
+    opened = twin(layer, compute_output_spec=look_inside, supports_masking=fixed(False))
+    # Symbolic tensors that `call` stores on itself must not reach the user's layer.
+    object.__setattr__(opened, "__dict__", dict(layer.__dict__))
+    try:
+        with quietly():
+            opened(*stand_ins.call.args, **stand_ins.call.kwargs)
+    except Exception:  # code written for real tensors fails in any way
+        return None
+    return found[0]
+
+
+def _any_width(slot: Slot) -> tuple[int | None, ...]:
+    return tuple(None if axis in slot.times else size for axis, size in enumerate(slot.shape))
+
+
+class Opener(Planner):
+    """What it cannot open runs padded, and is listed in `refused`."""
+
+    def __init__(self, training: bool | None, is_probe: bool) -> None:
+        super().__init__(training)
+        self._is_probe = is_probe
+
+    def call(self, call: Call, key: Any = None) -> Any:
+        if self._is_probe and isinstance(call.operation, keras.Layer) and has_rule(call.operation):
+            call = dataclasses.replace(call, kwargs={**call.kwargs, "training": False})
+        return super().call(call, key)
+
+    def unknown(self, call: Call, refusal: Refusal, key: Any) -> Any:
+        graph = open_call(call)
+        if graph is not None:
+            return self.inside(call, graph)
+        self.refused.append(call)
+        results = self.run(call.mapped({x: self.padded_with_mask(x) for x in call.inputs}.get))
+        times = next(x.times for x in call.inputs if x.times)
+
+        def packed(slot: Slot) -> Slot:
+            kept = {a: t for a, t in times.items() if a < slot.rank and slot.shape[a] is None}
+            return self.packed(slot, kept)
+
+        return keras.tree.map_structure(packed, results)
+
+    def inside(self, call: Call, graph: Graph) -> Any:
+        # Slots learn their shapes from a graph, and these are the model's.
+        data = [self.changed(x, lambda _, x: x) for x in call.inputs]
+        results, masks = graph.outputs
+        # A mask that comes of masks alone only marks the padding.
+        own_masks = [
+            mask
+            for mask in values_in(masks)
+            if mask.rank == 2 and set(graph.pruned(mask).inputs) & set(graph.inputs[: len(data)])
+        ]
+        needed = graph.pruned([results, own_masks])._replace(inputs=graph.inputs)
+        inputs = [*data, *(self.keras_mask(x) for x in data if x.mask_rank)]
+        results, own_masks = self.graph(needed, inputs)
+        for mask in own_masks:
+            if mask.times:
+                self.require_unmasked(mask, call.name)
+        return results

@@ -1,0 +1,123 @@
+"""Gives the calls that no rule covers to the fallback."""
+
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_seqops._backends import arrays, tracing
+from keras_seqops._layout import Tensor
+from keras_seqops._models import private
+from keras_seqops._models.fallback import hooks
+from keras_seqops._models.fallback.evidence import probing
+from keras_seqops._models.fallback.identity import Knowledge
+from keras_seqops._models.fallback.region import Region
+from keras_seqops._models.fallback.samples import Role, sample_of, to_numpy
+from keras_seqops._models.fallback.step import NO_BATCH, Fallback
+from keras_seqops._models.graph.calls import Call, Value, is_tensor, values_in
+from keras_seqops._models.graph.masks import with_mask
+from keras_seqops._models.program.frames import Run, to_rows
+from keras_seqops._models.program.steps import Slot
+from keras_seqops._models.rules.planner import Decision, Planner
+from keras_seqops._models.rules.table import Refusal
+from keras_seqops._overflow import Overflow
+
+
+class LivePlanner(Planner):
+    def __init__(self, training: bool | None, knowledge: Knowledge, exact: bool) -> None:
+        super().__init__(training)
+        self.knowledge, self.exact = knowledge, exact
+
+    def role(self, slot: Slot) -> Role:
+        return Role()
+
+    def probed(self, step: Fallback) -> None:
+        """A subclass may learn from it where the padding is."""
+
+    def unknown(self, call: Call, refusal: Refusal, key: Any) -> Any:
+        region = Region(self, call)
+        step = Fallback(region, self.knowledge, self.role, self.training, self.exact)
+        self.probed(step)
+        sample = step.evidence.sample
+        structure = call.outputs if call.outputs is not None else sample and sample.results
+        if structure is None:
+            return None
+        self.decisions.append(Decision(call.name, step, refusal.reason))
+        slots = self._results(step)
+        count = len(slots) - len(region.masked)
+        for i, mask in zip(region.masked, slots[count:], strict=True):
+            if slots[i].times and mask.times:
+                slots[i] = self._masked(step, i, slots[i], mask)
+        leaves, results = keras.tree.flatten(structure), iter(slots)
+        flat = [next(results) if is_tensor(x) else x for x in leaves]
+        for index, slot in enumerate(flat):
+            if isinstance(slot, Slot):
+                slot.maker = call, index
+        return keras.tree.pack_sequence_as(structure, flat)
+
+    def materialized(self, slot: Slot) -> Slot:
+        """A deferred slot as an output of the model, which only the padded batch can give."""
+        assert slot.maker is not None
+        layer = keras.layers.Identity(name=slot.maker[0].name, autocast=False)
+        region = Region(self, Call(layer, (slot,), {}, Value(slot.shape, slot.dtype)))
+        step = Fallback(region, self.knowledge, self.role, self.training, self.exact)
+        step.doubt = NO_BATCH
+        self.decisions.append(Decision(layer.name, step, ""))
+        return self._emit(step)[0]
+
+    def _emit(self, step: Fallback) -> list[Slot]:
+        operands = step.region.operands
+        return self.emit(step, operands, [x.as_given for x in operands], like=step.specs)
+
+    def _results(self, step: Fallback) -> list[Slot]:
+        if step.job.times and all(times is None for times in step.job.times):
+            return [Slot(x.shape, x.dtype, is_deferred=True) for x in step.specs]
+        slots = self._emit(step)
+        for slot, times in zip(slots, step.job.times, strict=True):
+            slot.times, slot.is_deferred = times or {}, times is None
+        return slots
+
+    def _masked(self, step: Fallback, i: int, x: Slot, mask: Slot) -> Slot:
+        """The result of code that makes Keras masks, which mostly only mark the padding again."""
+        always = any(own.has_holes or own.mask_rank > 2 for own in step.region.data)
+        if mask.rank > 2 or always or i in step.holes or step.region.masks_any_value:
+            facts = {"times": x.times, "has_holes": mask.rank == 2}
+            return self.emit(lambda _, x, mask: with_mask(x, mask), x, mask, like=x, **facts)
+        timeline = mask.timeline
+
+        def check(run: Run, mask: Tensor) -> None:
+            left_out = run[timeline].count(~arrays.cast(to_rows(mask), "bool"))
+            known = tracing.host_values(left_out, wait=True)
+            if known is None:
+                run.limit(left_out, 0, Overflow.MASKED, where=step.region.name)
+            elif known.any() and not private.is_building():
+                step.evidence.has_holes.add(i)
+                run.is_stale = True
+
+        self.emit(check, mask)
+        return x
+
+    def lookups_inside(self, call: Call) -> dict[int, Any]:
+        """The inputs of a plain call, by number, that reach an `Embedding` or `Masking` as they are.
+
+        Each comes with the value that such a layer takes for padding, or None.
+        """
+        region, seen = Region(self, call), []
+
+        def note(layer: Any, method: Any, args: Any, kwargs: Any) -> Any:
+            value = getattr(layer, "mask_value", 0 if getattr(layer, "mask_zero", False) else None)
+            seen.extend((to_numpy(x), value) for x in args[:1] if not kwargs.get("reverse"))
+            return method(*args, **kwargs)
+
+        with probing(region), hooks.handled(list(filter(is_lookup, region.layers())), note):
+            sample = sample_of(region, self.role)
+        found: dict[int, Any] = {}
+        for i, array in enumerate(sample.arrays[: len(values_in(call.inputs))] if sample else ()):
+            for x, value in seen:
+                if np.array_equal(array.astype(x.dtype), x) and found.get(i) is None:
+                    found[i] = value
+        return found
+
+
+def is_lookup(layer: keras.Layer) -> bool:
+    return isinstance(layer, (keras.layers.Embedding, keras.layers.Masking))

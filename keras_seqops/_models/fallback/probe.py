@@ -1,0 +1,375 @@
+"""The one way of probing: a way must give made-up sequences what each gets alone."""
+
+import contextlib
+import dataclasses
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from keras_seqops._backends import arrays, autodiff, tracing
+from keras_seqops._layout import Tensor, padded
+from keras_seqops._models.fallback import hooks
+from keras_seqops._models.fallback.alone import Group, LossKind, Traits, joined_losses
+from keras_seqops._models.fallback.job import Job
+from keras_seqops._models.fallback.parts import Script, stock_parts, without_noise
+from keras_seqops._models.fallback.region import Region
+from keras_seqops._models.fallback.samples import Sample, has_nan, to_numpy, to_tensors
+from keras_seqops._models.fallback.scopes import GAINS, Shaken, is_seed
+from keras_seqops._models.fallback.ways import UNTOUCHED, Way
+from keras_seqops._models.program.frames import Run
+from keras_seqops._models.rules.recurrent import has_batch_statistics
+
+RootLengths = tuple[int, ...]  # of one sequence
+
+_TOLERANCES = {"float16": 8e-3, "bfloat16": 5e-2}
+_ON_CPU, _ON_ACCELERATOR, _QUANTIZED = 1e-4, 4e-3, 2e-2
+_FRAMEWORKS = {"keras", "keras_seqops", "jax", "jaxlib", "numpy", "tensorflow", "torch"}
+_SIZE_NAMES = {"shape", "get_shape", "size", "numel", "len"}
+
+
+class Outcome(NamedTuple):
+    """Of one run."""
+
+    results: list[np.ndarray | None]
+    losses: list[np.ndarray]
+    scope: Shaken
+    gradients: list[np.ndarray]
+
+
+class Verdict(NamedTuple):
+    values: bool  # and gradients
+    side_effects: bool  # losses and updates
+
+
+FAILED = Verdict(False, False)
+
+
+@dataclasses.dataclass
+class Batch:
+    """Made-up sequences, padded at the end with zeros."""
+
+    region: Region
+    sample: Sample
+    sequences: Sequence[RootLengths]
+
+    def __post_init__(self) -> None:
+        roots = self.region.roots
+        self.lengths = {
+            t: np.array([t.length(own[roots.index(t.root)]) for own in self.sequences])
+            for t in self.region.timelines
+        }
+        self.arrays = self.sample.drawn(self.region, self.lengths)
+        self._alone: dict[Any, Outcome | None] = {}
+
+    def cropped(self, rows: Sequence[int]) -> list[np.ndarray]:
+        """Some sequences, which have one length."""
+        results = []
+        for i, (slot, x) in enumerate(zip(self.region.operands, self.arrays, strict=True)):
+            x = x[list(rows)] if self.sample.is_batched(self.region, i) else x
+            for axis, timeline in slot.times.items():
+                x = x.take(range(self.lengths[timeline][rows[0]]), axis)
+            results.append(x)
+        return results
+
+    def alone(self, row: int, with_gradients: bool = False) -> Outcome | None:
+        if (row, with_gradients) not in self._alone:
+            self._alone[row, with_gradients] = stock_outcome(
+                self.region, self.cropped([row]), with_gradients
+            )
+        return self._alone[row, with_gradients]
+
+
+def stock_outcome(
+    region: Region, given: Sequence[np.ndarray], with_gradients: bool = False
+) -> Outcome | None:
+    def function(tensors: list[Tensor]) -> list[Tensor]:
+        with hooks.handled(stock_parts(region), without_noise):
+            return region(tensors)
+
+    return _outcome(function, given, (lambda _, x: x) if with_gradients else None)
+
+
+def _outcome(
+    function: Callable[[list[Tensor]], Any],
+    given: Sequence[np.ndarray],
+    watched: Callable[[int, Tensor], Tensor] | None,
+) -> Outcome | None:
+    """None if it fails. The gradients are of the part of each result that `watched` picks."""
+    tensors = to_tensors(given)
+    floats = [i for i, x in enumerate(given) if "float" in x.dtype.name]
+    seen: list[Any] = []
+
+    def total(gains: Tensor, *chosen: Tensor) -> tuple[Tensor, Any]:
+        operands = [dict(zip(floats, chosen, strict=True)).get(i, x) for i, x in enumerate(tensors)]
+        with Shaken(gains) as scope:
+            results = function(operands)
+        seen.append(scope)
+        value = arrays.full((), 0, "float32")
+        for i, x in enumerate(results if watched and results else ()):
+            if x is not None and "float" in arrays.dtype(x):
+                x = arrays.cast(watched(i, x), "float32")  # type: ignore[misc]
+                weights = np.cos(np.arange(np.prod(x.shape, dtype=int), dtype="float32") * 0.7)
+                value += arrays.sum(x * arrays.convert(weights.reshape(tuple(x.shape))))
+        updates = [x for _, x in scope.updates.values()]
+        return value, (results, scope.losses, updates)
+
+    try:
+        arguments = [arrays.full((GAINS,), 1, "float32"), *(tensors[i] for i in floats)]
+        if watched:
+            (results, losses, updates), gradients = autodiff.gradients(total, arguments)
+        else:
+            (results, losses, updates), gradients = total(None, *arguments[1:])[1], []
+        if results is None:
+            return None
+        (scope,) = seen
+        scope.updates = {
+            key: (variable, to_numpy(x))
+            for (key, (variable, _)), x in zip(scope.updates.items(), updates, strict=True)
+        }
+        scope.state_mapping.clear()
+        results = [None if x is None else to_numpy(x) for x in results]
+        return Outcome(results, list(map(to_numpy, losses)), scope, list(map(to_numpy, gradients)))
+    except Exception:  # code fails in any way on data that it was not written for
+        return None
+
+
+def judge(
+    job: Job,
+    way: Way,
+    script: Script,
+    traits: Traits,
+    batch: Batch,
+    rows: Sequence[int],
+    spare_rows: int | None,
+    is_thorough: bool,
+) -> Verdict:
+    """Compares some `rows` of the batch. If thorough, also gradients, losses and updates."""
+    run, tolerance = _started(batch, spare_rows), _tolerance(job.region, batch)
+    if traits.is_random:
+        return _judge_random(job, way, batch, tolerance)
+    alone = {row: found for row in rows if (found := batch.alone(row))}
+    if not alone:
+        return FAILED
+    row = sorted(alone)[len(alone) // 2 - 1]  # one with padding
+    reference = batch.alone(row, with_gradients=True) if is_thorough else None
+
+    def watched(i: int, x: Tensor) -> Tensor:
+        assert reference is not None
+        return x[row : row + 1][tuple(map(slice, np.shape(reference.results[i])))]
+
+    found = _outcome(_through(job, way, script, run), batch.arrays, watched if reference else None)
+    if found is None or not all(
+        _same_sequence(job, run, found, i, own, tolerance) for i, own in alone.items()
+    ):
+        return FAILED
+    if (
+        reference
+        and None not in job.times
+        and not _same_gradients(batch, row, found, reference, 20 * tolerance)
+    ):
+        return FAILED
+    if not is_thorough:
+        return Verdict(True, True)
+    groups = [Group(np.array([i]), own.results, own.losses) for i, own in alone.items()]
+    losses = joined_losses(groups, traits.losses, batch.lengths[job.region.timelines[0]])
+    same_losses = _close(sum(map(np.sum, found.losses)), sum(map(to_numpy, losses)), 10 * tolerance)
+    return Verdict(
+        True, same_losses and _same_updates(batch, found, list(alone.values()), tolerance)
+    )
+
+
+def _started(batch: Batch, spare_rows: int | None) -> Run:
+    run = Run()
+    for root, lengths in zip(batch.region.roots, np.transpose(batch.sequences), strict=True):
+        places = padded(
+            len(lengths), int(lengths.max()), 1, arrays.as_index(arrays.convert(lengths, "int32"))
+        )
+        run.start(root, places, None if spare_rows is None else int(lengths.sum()) + spare_rows)
+    return run
+
+
+def _through(job: Job, way: Way, script: Script, run: Run) -> Callable[[list[Tensor]], Any]:
+    """The way as a function of padded tensors."""
+
+    def function(tensors: list[Tensor]) -> Any:
+        given = [
+            run.packed(x, slot.times) for slot, x in zip(job.region.operands, tensors, strict=True)
+        ]
+        results = way.function(job, run, given, script, True)
+        return results and [
+            None if times is None else run.padded(x, times)
+            for x, times in zip(results, job.times, strict=True)
+        ]
+
+    return function
+
+
+def _same_sequence(
+    job: Job, run: Run, found: Outcome, row: int, alone: Outcome, tolerance: float
+) -> bool:
+    for x, own, times in zip(found.results, alone.results, job.times, strict=True):
+        if times is None or x is None or own is None:
+            continue
+        lengths = {axis: int(to_numpy(run[t].lengths)[row]) for axis, t in times.items()}
+        ours = x[row : row + 1][tuple(slice(lengths.get(axis)) for axis in range(x.ndim))]
+        if not _close(ours, own, tolerance):
+            return False
+    return True
+
+
+def _same_gradients(
+    batch: Batch, row: int, found: Outcome, alone: Outcome, tolerance: float
+) -> bool:
+    floats = [i for i, x in enumerate(batch.arrays) if "float" in x.dtype.name]
+    for i, ours, own in zip([None, *floats], found.gradients, alone.gradients, strict=False):
+        wanted = own.astype("float64")
+        if i is not None and batch.sample.is_batched(batch.region, i):
+            wanted = np.zeros(ours.shape)
+            wanted[row : row + 1][tuple(map(slice, own.shape))] = own
+        scale = max(
+            np.abs(x.astype("float64")).max(initial=0) for x in (own, alone.gradients[0] * 1e-2)
+        )
+        if not _close(ours, wanted, tolerance, scale):
+            return False
+    return True
+
+
+def _same_updates(batch: Batch, found: Outcome, alone: list[Outcome], tolerance: float) -> bool:
+    """Right if the data does not matter, or if they are those of all steps end to end."""
+    ours = _kept(found)
+    if all(_all_close(ours, _kept(own), tolerance) for own in alone):
+        return True
+    every = [batch.cropped([row]) for row in range(len(batch.sequences))]
+    joined = [
+        np.concatenate(parts, slot.axis) if slot.is_packed else parts[0]
+        for slot, *parts in zip(batch.region.operands, *every, strict=True)
+    ]
+    own = stock_outcome(batch.region, joined)
+    return own is not None and _all_close(ours, _kept(own), tolerance)
+
+
+def _judge_random(job: Job, way: Way, batch: Batch, tolerance: float) -> Verdict:
+    """Other shapes draw other numbers. So the shapes stay, and only the padding changes."""
+    if way is not UNTOUCHED or job.sample is None:
+        return FAILED
+    noisy = [x.copy() for x in job.sample.arrays]
+    for slot, x in zip(job.region.operands, noisy, strict=True):
+        if slot.is_packed and "float" in slot.dtype and len(np.unique(x[0].astype("float32"))) > 2:
+            x[1] = x[0] * 3
+    first, second = (
+        _outcome(
+            _through(dataclasses.replace(job, sample=sample), way, Script(), _started(batch, None)),
+            batch.arrays,
+            None,
+        )
+        for sample in (job.sample, dataclasses.replace(job.sample, arrays=noisy))
+    )
+    if first is None or second is None or not _all_close(first.results, second.results, tolerance):
+        return FAILED
+    same = _all_close([*first.losses, *_kept(first)], [*second.losses, *_kept(second)], tolerance)
+    return Verdict(True, same)
+
+
+def traits_of(region: Region, sample: Sample, short: RootLengths, long: RootLengths) -> Traits:
+    batch = Batch(region, sample, [long, long, short])
+    one, other = batch.alone(0), batch.alone(2)
+    if one is None or other is None:
+        return Traits()
+    tolerance, names, statistics = _tolerance(region, batch), set(), []
+
+    def note(layer: Any, method: Any, args: Any, kwargs: Any) -> Any:
+        statistics.append(kwargs.get("training") and has_batch_statistics(layer))
+        return without_noise(layer, method, args, kwargs)
+
+    def watched(tensors: list[Tensor]) -> list[Tensor]:
+        with hooks.handled(stock_parts(region), note), _names_read(names):
+            return region(tensors)
+
+    both = _outcome(watched, batch.cropped([0, 1]), None)
+    is_random = any(is_seed(variable) for variable, _ in one.scope.updates.values())
+    firsts = [
+        x[:1] if np.shape(x)[1:] == np.shape(y)[1:] and np.ndim(x) else y
+        for x, y in zip((both or one).results, one.results, strict=True)
+    ]  # type: ignore[index]
+    return Traits(
+        _loss_kinds(batch, other) if other.losses else (),
+        is_random,
+        both is None or not (is_random or _all_close(firsts, one.results, tolerance)),
+        any(statistics) or not _all_close(_kept(one), _kept(other), tolerance),
+        both is None or not _SIZE_NAMES.isdisjoint(names),
+        list(one.scope.read.values()),
+    )
+
+
+def _loss_kinds(batch: Batch, short: Outcome) -> tuple[LossKind, ...]:
+    """By how each grows when a sequence is there twice, or is twice as long."""
+    longer = batch.cropped([2])
+    for i, slot in enumerate(batch.region.operands):
+        for axis in slot.times:
+            longer[i] = np.concatenate([longer[i]] * 2, axis)
+    outcomes = [stock_outcome(batch.region, given) for given in (batch.cropped([2, 2]), longer)]
+
+    def grows(outcome: Outcome | None, i: int) -> bool:
+        losses = outcome.losses if outcome else []
+        return i >= len(losses) or abs(losses[i].sum()) > 1.5 * abs(short.losses[i].sum())
+
+    return tuple(
+        LossKind.SUM
+        if grows(outcomes[0], i)
+        else LossKind.MEAN_OF_SEQUENCES
+        if grows(outcomes[1], i)
+        else LossKind.MEAN_OF_STEPS
+        for i in range(len(short.losses))
+    )
+
+
+@contextlib.contextmanager
+def _names_read(names: set[str]) -> Iterator[None]:
+    """Collects the names in all of the user's functions that run."""
+
+    def note(frame: Any, event: str, _: Any) -> None:
+        if event == "call":
+            package = str(frame.f_globals.get("__name__")).partition(".")[0]
+            if package not in _FRAMEWORKS and package not in sys.stdlib_module_names:
+                is_ours = package == "optree" or frame.f_code.co_filename.startswith("<")
+                names.update(() if is_ours and package != "__main__" else frame.f_code.co_names)
+
+    outer = sys.getprofile()
+    sys.setprofile(note)
+    try:
+        yield
+    finally:
+        sys.setprofile(outer if callable(outer) else None)
+
+
+def _kept(outcome: Outcome) -> list[np.ndarray]:
+    return [x for variable, x in outcome.scope.updates.values() if not is_seed(variable)]
+
+
+def _tolerance(region: Region, batch: Batch) -> float:
+    layers = region.layers()
+    dtypes = [*(x.dtype.name for x in batch.arrays), *(layer.compute_dtype for layer in layers)]
+    on_cpu = tracing.host_values(arrays.full((1,), 0, "float32"), wait=False) is not None
+    least = _ON_CPU if on_cpu else _ON_ACCELERATOR
+    if any(getattr(layer, "quantization_mode", None) for layer in layers):
+        least = _QUANTIZED
+    return max(least, *(_TOLERANCES.get(dtype, 0) for dtype in dtypes))
+
+
+def _all_close(ours: Sequence[Any], theirs: Sequence[Any], tolerance: float) -> bool:
+    return len(ours) == len(theirs) and all(
+        a is b or _close(a, b, tolerance) for a, b in zip(ours, theirs, strict=True)
+    )
+
+
+def _close(ours: Any, theirs: Any, tolerance: float, scale: float | None = None) -> bool:
+    """NaN proves nothing, and the huge values of an additive mask must not hide the others."""
+    ours, theirs = np.asarray(ours), np.asarray(theirs)
+    if ours.shape != theirs.shape or "float" not in theirs.dtype.name:
+        return np.array_equal(ours, theirs)
+    ours, theirs = ours.astype("float64"), theirs.astype("float64")
+    if scale is None:
+        scale = np.abs(theirs).max(initial=0, where=np.abs(theirs) < 1e4)
+    return not has_nan(theirs) and np.allclose(ours, theirs, tolerance, tolerance * scale + 1e-30)

@@ -1,0 +1,63 @@
+"""Builds the converted model around a functional or `Sequential` one."""
+
+from typing import Any
+
+import keras
+
+from keras_seqops._models import private
+from keras_seqops._models.graph.calls import is_graph_model, quietly
+from keras_seqops._models.plan.options import Options
+from keras_seqops._models.unpadded import Output, Unpadded, UnpaddedModel
+
+
+def converted(model: keras.Model, options: Options) -> UnpaddedModel:
+    is_sequential = isinstance(model, keras.Sequential)
+    given = model.inputs[0] if is_sequential else model.input
+    results = model.outputs[0] if is_sequential and len(model.outputs) == 1 else None
+    if results is None:
+        results = model.outputs if is_sequential else model.output
+    graph = _plain_graph(model)
+    core = Unpadded(graph, **options.config(), name=_unused("unpadded", model))
+    optional = {x.name for x in model.layers if getattr(x, "optional", False)}
+
+    def like(x: Any) -> Any:
+        extra = {"optional": True} if x.name in optional else {}
+        return keras.Input(batch_shape=x.shape, dtype=x.dtype, name=x.name, **extra)
+
+    inputs = keras.tree.map_structure(like, given)
+    # Losses and metrics find an output by the name of its layer.
+    taken = {x.name for x in model.inputs}
+    names = [f"{name}_output" if name in taken else name for name in graph.output_names]
+    layers = {name: Output(name=name) for name in names}
+    outputs = [
+        layers[name](x) for name, x in zip(names, core(keras.tree.flatten(inputs)), strict=True)
+    ]
+    result = UnpaddedModel(inputs, keras.tree.pack_sequence_as(results, outputs), name=model.name)
+    vars(result)["_made_from"] = lambda: model  # a function, which Keras neither tracks nor saves
+    return result
+
+
+def _plain_graph(model: keras.Model) -> keras.Model:
+    """Subclasses such as keras-hub's backbones are saved as their constructor's arguments.
+
+    That would untie a layer that one of them shares with the graph around it.
+    """
+    graph = keras.Model(model.inputs, model.outputs, name="stock")
+    outer = {id(layer) for layer in graph.layers}
+
+    def is_tied(layer: keras.Layer) -> bool:
+        is_subclass = is_graph_model(layer) and not type(layer).__module__.startswith("keras.")
+        return is_subclass and any(id(part) in outer for part in private.layers_in(layer)[1:])
+
+    def plain(layer: Any) -> Any:
+        return keras.Model(layer.input, layer.output, name=layer.name) if is_tied(layer) else layer
+
+    if not any(map(is_tied, graph.layers)):
+        return graph
+    with quietly():
+        return keras.models.clone_model(graph, input_tensors=graph.input, clone_function=plain)
+
+
+def _unused(name: str, model: keras.Model) -> str:
+    taken = {layer.name for layer in model.layers} | {x.name for x in model.inputs}
+    return _unused(f"{name}_again", model) if name in taken else name

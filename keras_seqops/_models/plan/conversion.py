@@ -1,0 +1,129 @@
+"""The plans of one graph, for each value of `training`. They follow the layers' settings."""
+
+import dataclasses
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import keras
+
+from keras_seqops._backends import tracing
+from keras_seqops._layout import Tensor
+from keras_seqops._models import private
+from keras_seqops._models.graph.calls import Graph, Value, map_values, values_in
+from keras_seqops._models.graph.settings import Watch, describe_code
+from keras_seqops._models.plan.padding import Padding, Uses
+from keras_seqops._models.plan.placing import follow_input, placed
+from keras_seqops._models.plan.planner import Memory, ModelPlanner
+from keras_seqops._models.program.frames import Run
+from keras_seqops._models.program.steps import Program
+from keras_seqops._models.rules import every  # noqa: F401
+from keras_seqops._models.rules.table import has_rule
+
+MODES = False, None, True
+
+
+class Plan(NamedTuple):
+    program: Program
+    planner: ModelPlanner
+
+
+class Conversion:
+    def __init__(self, graph: Graph, exact: bool = False) -> None:
+        self.graph = graph
+        self._memory = Memory(exact)
+        self._plans: dict[Hashable, Plan] = {}
+        self._layers = [
+            x for call in graph.calls for x in private.layers_in(call.operation) if has_rule(x)
+        ]
+        self._watch, self._settings = Watch(lambda: self._layers), None
+
+    @property
+    def padding(self) -> dict[Value, Padding]:
+        return self._memory.padding
+
+    @property
+    def exact(self) -> bool:
+        return self._memory.exact
+
+    def uses(self) -> Uses:
+        """What the model's own layers do with its inputs."""
+        planner = ModelPlanner(self._memory, False, asks_for_tokens=True)
+        planner.graph(self.graph, planner.enter(self.graph.inputs))
+        self.plan_for(False)
+        marked = {x for x, padding in self.padding.items() if padding.carrier is x}
+        return Uses(marked, planner.looked_up | marked)
+
+    def start(
+        self,
+        padding: dict[Value, Padding],
+        sizes: dict[Value, int],
+        modes: Sequence[bool | None] = MODES,
+    ) -> None:
+        """Plans all modes now, since `torch.compile` could not follow that later."""
+        self._memory.padding, self._memory.sizes = dict(padding), sizes
+        self._plans.clear()
+        for training in modes:
+            self.plan_for(training)
+        self._settings_changed()
+
+    def plan_for(self, training: bool | None, absent: tuple[bool, ...] = ()) -> Plan:
+        """`absent` says for each input whether it is None."""
+        key = training, absent if any(absent) else ()
+        while key not in self._plans:
+            with tracing.outside_traces():
+                plan = self._planned(*key)
+            if plan.planner.found:
+                assert not plan.planner.found.items() <= self.padding.items()
+                self.padding.update(plan.planner.found)
+                self._plans.clear()
+            else:
+                self._plans[key] = plan
+        return self._plans[key]
+
+    def _planned(self, training: bool | None, absent: tuple[bool, ...]) -> Plan:
+        gone = {x for x, is_absent in zip(self.graph.inputs, absent, strict=False) if is_absent}
+        kept = {
+            x: own for x, own in self.padding.items() if gone.isdisjoint([own.carrier, *own.also])
+        }
+        planner = ModelPlanner(dataclasses.replace(self._memory, padding=kept), training)
+        inputs = planner.enter(self.graph.inputs)
+        outputs = planner.graph(self.graph, [None if x.source in gone else x for x in inputs])
+        outputs = map_values(
+            lambda x: planner.materialized(x) if x.is_deferred and not planner.found else x, outputs
+        )
+        return Plan(Program(inputs, planner.steps, outputs), planner)
+
+    def _settings_changed(self) -> bool:
+        if not self._watch.changed():
+            return False
+        before, self._settings = self._settings, list(map(describe_code, self._layers))
+        return before != self._settings
+
+    def __call__(self, inputs: Sequence[Tensor], training: bool | None) -> Any:
+        """The results, structured like the graph's."""
+        if tracing.can_probe() and self._settings_changed():
+            self._plans.clear()
+        training, absent = (
+            training if training is None else bool(training),
+            tuple(x is None for x in inputs),
+        )
+        while True:
+            program, run = self.plan_for(training, absent).program, Run()
+            results = program(run, inputs)
+            if not run.is_stale:
+                break
+            self._plans.clear()
+        for timeline in {t for slot in values_in(program.outputs) for t in slot.times.values()}:
+            follow_input(run, timeline)
+        slots = keras.tree.flatten(program.outputs)
+        results = [placed(run, slot, x) for slot, x in zip(slots, results, strict=True)]
+        return keras.tree.pack_sequence_as(program.outputs, results)
+
+    def as_stock(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """The graph as it stands, at any width that its layers take."""
+        tensors = dict(zip(self.graph.inputs, inputs, strict=True))
+        for call in self.graph.calls:
+            args, kwargs = map_values(tensors.__getitem__, (call.args, call.kwargs))
+            results = keras.tree.flatten(call.operation(*args, **kwargs))
+            tensors.update(zip(keras.tree.flatten(call.outputs), results, strict=True))
+        return [tensors[x] for x in self.graph.outputs]

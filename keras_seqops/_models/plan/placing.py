@@ -1,0 +1,50 @@
+"""Returns the results of a program to their places."""
+
+from typing import Any
+
+from keras_seqops._backends import arrays
+from keras_seqops._layout import Kind, Layout, Tensor
+from keras_seqops._models.graph.masks import mask_of, with_mask
+from keras_seqops._models.program.frames import Frame, Run
+from keras_seqops._models.program.steps import Slot
+from keras_seqops._models.program.timelines import Timeline
+
+
+def places_of(frame: Frame) -> Layout:
+    return frame.places or frame.at_the_end()
+
+
+def follow_input(run: Run, timeline: Timeline) -> None:
+    """In an output as wide as the input, a sequence with as many steps gets the input's places."""
+    frame, source = run[timeline], run[timeline.input]
+    if frame is source or source.places is None or source.places.kind is not Kind.MASK:
+        return
+    width, given = frame.width, source.mask(source.places)
+    keeps = arrays.equal(frame.lengths, source.lengths)
+    if not (isinstance(width, int) and isinstance(source.width, int)):
+        last = arrays.as_index(source.width) - 1
+        keeps = keeps & arrays.equal(arrays.as_index(width) - 1, last)
+        given = arrays.take(given, arrays.clip(arrays.arange(width), 0, last), 1)
+    elif width != source.width:
+        return
+    mask = arrays.select(keeps, given, frame.mask())
+    frame.places = frame.at_the_end()._replace(kind=Kind.MASK, tensor=mask)
+
+
+def placed(run: Run, slot: Any, x: Tensor) -> Tensor:
+    """Padded with zeros, with each step in its place, and with its Keras mask."""
+    if not isinstance(slot, Slot):
+        return x
+    if not slot.times:
+        return x if run.spoilt is None else with_mask(run.marked(x), mask_of(x))
+    if not slot.is_packed:
+        for axis, timeline in slot.times.items():
+            frame = run[timeline]
+            x = frame.moved(frame.fitted(x, axis), axis, frame.at_the_end(), places_of(frame))
+        return run.marked(x)
+    frame = run[slot.timeline]
+    target, fine = places_of(frame), mask_of(x) if slot.has_fine_mask else None
+    mask = frame.mask(target) if fine is None else frame.unpack(fine, slot.axis, target)
+    return with_mask(
+        run.marked(frame.unpack(x, slot.axis, target)), mask if slot.axis == 1 else None
+    )

@@ -1,0 +1,221 @@
+"""Plans a whole model: packs each input where its padding is known, and looks for more of it."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+from keras_seqops._dtypes import INTEGER_RANGE
+from keras_seqops._layout import Tensor
+from keras_seqops._models import private
+from keras_seqops._models.fallback.identity import Knowledge
+from keras_seqops._models.fallback.planner import LivePlanner, is_lookup
+from keras_seqops._models.fallback.samples import Role
+from keras_seqops._models.fallback.step import Fallback
+from keras_seqops._models.graph.calls import Call, Graph, Value, values_in
+from keras_seqops._models.plan.padding import Padding
+from keras_seqops._models.program.frames import Run, moved_axis
+from keras_seqops._models.program.steps import Slot
+from keras_seqops._models.program.timelines import Timeline
+from keras_seqops._models.rules.table import Refusal, has_rule
+
+# On a plain tensor these are known to leave the steps apart.
+_KEEP_STEPS = {
+    "Cast", "ConvertToTensor", "ExpandDims", "Identity", "IntegerLookup", "StringLookup",
+    "TextVectorization", "WithMask", "Dense", "Rescaling", "Normalization",
+}  # fmt: skip
+_SAME_DATA = {"Cast", "ConvertToTensor", "Identity", "WithMask"}
+
+
+@dataclasses.dataclass
+class Memory:
+    """What lasts from one plan of a model to the next."""
+
+    exact: bool = False
+    padding: dict[Value, Padding] = dataclasses.field(default_factory=dict)
+    sizes: dict[Value, int] = dataclasses.field(default_factory=dict)
+    knowledge: Knowledge = dataclasses.field(default_factory=Knowledge)
+    graphs: dict[Any, Graph] = dataclasses.field(default_factory=dict)
+    lookups: dict[Any, dict[int, Any]] = dataclasses.field(default_factory=dict)
+
+
+class ModelPlanner(LivePlanner):
+    """If it has `found` padding that it did not know, its plan is void."""
+
+    def __init__(
+        self, memory: Memory, training: bool | None, asks_for_tokens: bool = False
+    ) -> None:
+        super().__init__(training, memory.knowledge, memory.exact)
+        self._memory, self._asks_for_tokens = memory, asks_for_tokens
+        self.padding = dict(memory.padding)
+        self.found: dict[Value, Padding] = {}
+        self.roots: dict[Padding, Timeline] = {}
+        self.inputs: dict[Value, Slot] = {}  # before packing
+        self.described: set[Value] = set()  # the inputs whose padding is known, now or later
+        self.looked_up: set[Value] = set()
+        self.before_padding: list[str] = []  # the calls that may mix steps before it is known
+
+    def enter(self, inputs: list[Value]) -> list[Slot]:
+        """The slots that a program is given."""
+        for x in inputs:
+            origins = frozenset([x] if x.rank > 1 else [])
+            self.inputs[x] = Slot(x.shape, x.dtype, source=x, origins=origins)
+        return list(self.inputs.values())
+
+    def unknown(self, call: Call, refusal: Refusal, key: Any) -> Any:
+        return self.placeholders(call) if self.found else super().unknown(call, refusal, key)
+
+    def inner_graph(self, call: Call, key: Any) -> Graph:
+        key = key or id(call.operation)
+        if key not in self._memory.graphs:
+            self._memory.graphs[key] = super().inner_graph(call, key)
+        return self._memory.graphs[key]
+
+    def role(self, slot: Slot) -> Role:
+        own = self.padding.get(slot.source) if slot.source else None
+        kinds = {
+            padding.kind for padding in self.padding.values() if padding.carrier is slot.source
+        }
+        return Role((own and own.value) or 0, "mask" in kinds, "lengths" in kinds)
+
+    def plain(self, call: Call, key: Any = None) -> Any:
+        kind, inputs = type(call.operation).__name__, call.inputs
+        origins = frozenset().union(*(x.origins for x in inputs))
+        if origins and not self.found and not has_rule(call.operation):
+            self._look_inside(call, key)
+        results = self.run(call)
+        history = [name for x in inputs for name in x.history]
+        if origins and kind not in _KEEP_STEPS:
+            history.append(call.name)
+        for slot in values_in(results):
+            if slot.rank > 1 and kind != "RepeatVector" and (kind, slot.rank) != ("Dense", 2):
+                slot.origins, slot.history = origins, tuple(dict.fromkeys(history))
+            if kind in _SAME_DATA and has_rule(call.operation):
+                slot.source, slot.offsets_of = inputs[0].source, inputs[0].offsets_of
+        return results
+
+    def _look_inside(self, call: Call, key: Any) -> None:
+        """A layer within unknown code may mark the padding of an input."""
+        parts = list(filter(is_lookup, private.layers_in(call.operation)))
+        marks = any(getattr(part, "mask_zero", True) for part in parts)
+        if not marks and not (parts and self._asks_for_tokens):
+            return
+        key = key or id(call.operation)
+        if key not in self._memory.lookups:
+            self._memory.lookups[key] = self.lookups_inside(call)
+        for i, value in self._memory.lookups[key].items():
+            if call.inputs[i].origins and call.inputs[i].rank > 1:
+                self.looks_up(call.inputs[i], value)
+
+    def looks_up(self, slot: Slot, marks: Any) -> None:
+        self.looked_up.update(slot.origins)
+        if marks is not None and slot.source is not None and not self.found:
+            self.found[slot.source] = Padding("anywhere", slot.source, marks)
+
+    def adopts(self, slot: Slot, timeline: Timeline) -> bool:
+        """The inputs behind `slot` have the padding of `timeline`."""
+        padding = self._padding_of(timeline.root)
+        if padding is not None and padding.carrier in self.inputs and not self.found:
+            width = next(
+                x.shape[own.axis_of(x)] for x, own in self.padding.items() if own == padding
+            )
+            alike = [x for x in slot.origins if x.shape[1] == width and None not in x.shape[2:]]
+            self.found.update({x: padding for x in alike if x not in self.padding})
+        return all(x.shape[1] == 1 for x in slot.origins)
+
+    def probed(self, step: Fallback) -> None:
+        region = step.region
+        if not step.evidence.rungs:
+            for slot in region.data:
+                if not slot.times:
+                    self.adopts(slot, region.timelines[0])
+        elif not step.evidence.lengths_may_differ:
+            self._meet(*region.roots[:2])
+        if step.takes_positions:
+            self.described.update(x for slot in region.data if not slot.times for x in slot.origins)
+
+    def require_same(self, ours: Timeline, theirs: Timeline, name: str) -> None:
+        self._meet(ours.root, theirs.root)
+        super().require_same(ours, theirs, name)
+
+    def _meet(self, *roots: Timeline) -> None:
+        """Segment ids hold the padding value on real steps too, so they share that of the tokens."""
+        a, b = sorted(map(self._padding_of, roots), key=lambda own: not _is_doubtful(own))
+        if a is None or b is None or a == b or not _is_doubtful(a) or self.found:
+            return
+        if b.carrier in self.inputs and a.carrier.shape[1] == b.carrier.shape[1]:
+            joint = dataclasses.replace(b, also=(*b.also, a.carrier, *a.also)) if b.is_guess else b
+            self.found = {x: joint for x, own in self.padding.items() if own in (a, b)}
+
+    def _padding_of(self, root: Timeline) -> Padding | None:
+        return next((padding for padding, own in self.roots.items() if own is root), None)
+
+    def ordered(self, graph: Graph, slots: dict[Value, Any]) -> Iterator[Call]:
+        """A layer may mark the padding of a tensor beside which other branches use the same steps."""
+        made = set(values_in([call.outputs for call in graph.calls]))
+        marked = [x for x in self.padding if x in made]
+        first = graph.pruned(marked).calls
+        yield from first
+        for own in [slots[x] for x in marked if slots[x].times and not slots[x].history]:
+            for x, slot in slots.items():
+                is_plain = isinstance(slot, Slot) and not (slot.times or slot.history)
+                if (
+                    is_plain
+                    and slot.origins & own.origins
+                    and slot.shape[1] == own.shape[1]
+                    and slot.dtype != "string"
+                ):
+                    slots[x] = self._packed(slot, self.padding[own.source])
+        yield from (call for call in graph.calls if call not in first)
+
+    def arrived(self, slot: Any) -> Any:
+        if not isinstance(slot, Slot) or slot.times or slot.source not in self.padding:
+            return slot
+        return self._packed(slot, self.padding[slot.source])
+
+    def _packed(self, slot: Slot, padding: Padding) -> Slot:
+        if padding not in self.roots:
+            self._start(padding, slot)
+        root, is_carrier = self.roots[padding], slot.source is padding.carrier
+        axis = padding.axis_of(slot)
+        self.before_padding.extend(slot.history)
+        self.described.update(slot.origins)
+
+        def pack(run: Run, x: Tensor) -> Tensor:
+            x = moved_axis(run.checked(moved_axis(x, axis, 1), root), 1, axis)
+            return run[root].pack(x, axis, run[root].places)
+
+        return self.changed(
+            slot,
+            pack,
+            times={axis: root},
+            ones=is_carrier and padding.kind == "mask",
+            never=padding.value if is_carrier and padding.kind == "anywhere" else None,
+            is_input=True,
+            as_given=slot,
+        )
+
+    def _start(self, padding: Padding, data: Slot) -> None:
+        root = self.roots[padding] = Timeline()
+        described = [x for x, own in self.padding.items() if own == padding]
+        described += [*data.origins, padding.carrier]
+        sizes = self._memory.sizes
+        size = max((sizes[x] for x in described if x in sizes), default=None)
+        slots = [
+            self.inputs.get(padding.carrier, data),
+            data,
+            *(self.inputs[x] for x in padding.also),
+        ]
+        axes = [padding.axis_of(x) if x.rank > 2 else None for x in slots]
+
+        def start(run: Run, tensors: list[Tensor]) -> None:
+            given = [
+                x if axis is None else moved_axis(x, axis, 1)
+                for x, axis in zip(tensors, axes, strict=True)
+            ]
+            run.start(root, padding.places(*given), size)
+
+        self.emit(start, slots)
+
+
+def _is_doubtful(padding: Padding | None) -> bool:
+    return padding is not None and padding.is_guess and padding.carrier.dtype in INTEGER_RANGE

@@ -1,0 +1,101 @@
+"""Converts a subclassed model, whose inputs only a call shows, as one piece of unknown code."""
+
+import warnings
+from collections.abc import Hashable
+from typing import Any
+
+import keras
+
+from keras_seqops._backends import arrays, tracing
+from keras_seqops._layout import Tensor
+from keras_seqops._models.graph.calls import Call, Graph, Value, is_tensor
+from keras_seqops._models.graph.settings import describe
+from keras_seqops._models.plan import account
+from keras_seqops._models.plan.conversion import Conversion
+from keras_seqops._models.plan.options import Options
+
+
+class Subclassed:
+    def __init__(self, stock: keras.Model, options: Options) -> None:
+        self._stock, self._options = stock, options
+        self._conversions: dict[Hashable, Conversion | None] = {}
+
+    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any], training: bool | None) -> Any:
+        conversion = tracing.uncompiled(self.conversion_for)(args, kwargs)
+        if conversion is not None:
+            return conversion(list(filter(is_tensor, keras.tree.flatten((args, kwargs)))), training)
+        warnings.warn(
+            f"`unpad`: Padding may change the result of {self._stock.name}, which took none of the "
+            "data that we made up to learn its outputs, so it runs as it did. Convert "
+            "`keras.Model(inputs, model(inputs))` instead.",
+            stacklevel=2,
+        )
+        return self._stock(*args, **kwargs)
+
+    def conversion_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Conversion | None:
+        """A model that takes no other width than that of this batch is converted for that one."""
+        return self._conversion(args, kwargs, False) or self._conversion(args, kwargs, True)
+
+    def _conversion(self, args: Any, kwargs: Any, is_fixed: bool) -> Conversion | None:
+        leaves = keras.tree.flatten_with_path((args, kwargs))
+        tensors = {_name(path): x for path, x in leaves if is_tensor(x)}
+        free = () if is_fixed else self._sequences(tensors)
+        inputs = {name: _value(x, name in free) for name, x in tensors.items()}
+        key = (
+            tuple((name, x.shape, x.dtype) for name, x in inputs.items()),
+            tuple((path, describe(x)) for path, x in leaves if not is_tensor(x)),
+        )
+        if key not in self._conversions:
+            given = [inputs[_name(path)] if is_tensor(x) else x for path, x in leaves]
+            call = Call(self._stock, *keras.tree.pack_sequence_as((args, kwargs), given))
+            conversion = Conversion(Graph(list(inputs.values()), [call], None), self._options.exact)
+            self._options.start(conversion, inputs)
+            is_known = conversion.plan_for(False).program.outputs is not None
+            if is_known:
+                account.warn(conversion, inputs, under_xla=False)
+            self._conversions[key] = conversion if is_known else None
+        return self._conversions[key]
+
+    def _sequences(self, tensors: dict[str, Tensor]) -> set[str]:
+        """The inputs whose width may vary."""
+        settings = [x for x in self._options.padding.values() if isinstance(x, dict)]
+        mask = self._options.mask
+        named = {name for setting in settings for name in setting}
+        named |= set(mask.values()) if isinstance(mask, dict) else {mask}
+        shapes = {n: arrays.static_shape(x) for n, x in tensors.items() if len(x.shape) > 1}
+        found = {
+            n
+            for n, shape in shapes.items()
+            if len(shape) > 2 or "float" not in arrays.dtype(tensors[n])
+        }
+        found = (found - named) or set(shapes) - named
+        if isinstance(mask, str) and mask in shapes:
+            found = {name for name in found if shapes[name][1] in (None, shapes[mask][1])}
+        elif settings:
+            found = {
+                name
+                for name in found
+                if len(shapes[name]) == 2 and "int" in arrays.dtype(tensors[name])
+            }
+        if len(found) > 1:  # one number for each sequence is none
+            found = {name for name in found if shapes[name][1:] != (1,)} or found
+        return found | named
+
+
+def _name(path: tuple[Any, ...]) -> str:
+    """The key in a dict, or the place in a list, within the first argument."""
+    is_first = path[:2] == (0, 0)
+    return (
+        ".".join(
+            map(str, path[2:] if is_first else path[1:] if path[0] else ["argument", *path[1:]])
+        )
+        or "0"
+    )
+
+
+def _value(x: Tensor, is_sequence: bool) -> Value:
+    shape = arrays.static_shape(x)
+    return Value(
+        (None, None, *shape[2:]) if is_sequence else (None, *shape[1:])[: len(shape)],
+        arrays.dtype(x),
+    )

@@ -1,0 +1,192 @@
+"""Subclassed layers that do what `unpad` must not overlook. Each takes and gives four features."""
+
+import keras
+from keras import layers as kl
+from keras import ops as ko
+
+
+class Own(kl.Layer):
+    """Its weights start as zeros, which hides what it does with them."""
+
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.kernel = self.add_weight(shape=(4, 4), initializer="zeros")
+        self.gate = self.add_weight(shape=(4,), initializer="zeros")
+
+    def compute_output_shape(self, shape, *_):
+        return shape
+
+    def change(self):
+        """What a user may do to its attributes after converting."""
+
+
+def width_of(x):
+    return ko.cast(ko.shape(x)[1], "float32")
+
+
+def positions_of(x):
+    return ko.cast(ko.arange(ko.shape(x)[1]), "float32")
+
+
+class StepByStep(Own):
+    def call(self, x):
+        return x + ko.tanh(x @ self.kernel) * ko.clip(self.gate, -0.2, 9.0)
+
+
+class RootWithoutEpsilon(Own):
+    def call(self, x):
+        return x / ko.sqrt(ko.mean(x * x, -1, keepdims=True)) + self.gate
+
+
+class AddsPositions(Own):
+    def call(self, x):
+        return x + ko.sin(positions_of(x)[:, None] * self.gate)
+
+
+class DividesByWidth(Own):
+    def call(self, x):
+        return x + self.gate / width_of(x)
+
+
+class ChangesWhenWide(Own):
+    """Beyond all widths of the first probe."""
+
+    def call(self, x):
+        return x * ko.where(width_of(x) > 20, 1.5, 1.0)
+
+
+class ChangesAtOneWidth(Own):
+    def call(self, x):
+        return x * ko.where(ko.equal(width_of(x), 23), 1.5, 1.0)
+
+
+class GatedMixing(Own):
+    def call(self, x):
+        return x + ko.mean(x, 1, keepdims=True) * self.gate
+
+
+class RunningMean(Own):
+    def call(self, x):
+        return ko.cumsum(x, 1) / (1 + positions_of(x)[:, None]) + self.gate
+
+
+class Attends(Own):
+    def call(self, x):
+        return ko.softmax((x @ self.kernel) @ ko.swapaxes(x, 1, 2) / 4) @ x
+
+
+class AttendsWithBias(Own):
+    def call(self, x, bias):
+        scores = (x @ self.kernel) @ ko.swapaxes(x, 1, 2) / 4
+        return ko.softmax(scores + bias + 0.1 * positions_of(x)) @ x
+
+    def compute_output_shape(self, x_shape):
+        return x_shape
+
+
+class MixesLater(Own):
+    mixes = False
+
+    def call(self, x):
+        return x - ko.max(x, 1, keepdims=True) / 2 if self.mixes else x + self.gate
+
+    def change(self):
+        self.mixes = True
+
+
+class Heated(Own):
+    temperature = 1.0
+
+    def call(self, x):
+        return x / self.temperature
+
+    def change(self):
+        self.temperature = 1.7
+
+
+class MixesInTraining(Own):
+    def call(self, x, training=False):
+        return x - ko.mean(x, 1, keepdims=True) / 2 if training else x
+
+
+class ReversesGradient(Own):
+    def call(self, x):
+        @ko.custom_gradient
+        def reverse(x):
+            return x + 0, lambda *args, upstream=None: -(args[0] if upstream is None else upstream)
+
+        return reverse(x)
+
+
+class MixesOnlyGradients(Own):
+    def call(self, x):
+        mean = ko.mean(x, 1, keepdims=True)
+        return x + mean - ko.stop_gradient(mean)
+
+
+class Penalizes(Own):
+    """A sum over the real steps."""
+
+    def call(self, x):
+        self.add_loss(0.01 * ko.sum(ko.square(x + self.gate)))
+        return x
+
+
+class Halves(Own):
+    def call(self, x):
+        return x[:, ::2] + self.gate
+
+    def compute_output_shape(self, shape):
+        return shape[0], None, 4
+
+
+class KeepsTheFirstSteps(Halves):
+    def call(self, x):
+        return x[:, :21] + self.gate
+
+
+class Returns(Own):
+    def call(self, parts):
+        return {"y": parts["a"] + parts["b"] * self.gate, "more": (parts["a"] * 2, None)}
+
+    def compute_output_spec(self, parts):
+        def like():
+            return keras.KerasTensor(parts["a"].shape)
+
+        return {"y": like(), "more": (like(), None)}
+
+
+class Table(Own):
+    """Without a batch axis, and not the same at each width."""
+
+    def call(self, x):
+        return positions_of(x)[:, None] / width_of(x) * self.gate
+
+    def compute_output_shape(self, shape):
+        return shape[1:]
+
+
+class Wraps(kl.Layer):
+    """Stock layers inside code of the user's."""
+
+    def __init__(self, inner, reads_width=False, **kwargs):
+        super().__init__(**kwargs)
+        self.inner, self.dense, self.reads_width = inner, kl.Dense(4), reads_width
+
+    def build(self, shape):
+        self.dense.build(shape)
+        is_attention = isinstance(self.inner, kl.MultiHeadAttention)
+        self.inner.build(*[shape] * (1 + is_attention))
+
+    def call(self, x):
+        y = self.dense(x + 0.1 * ko.sin(positions_of(x))[:, None] if self.reads_width else x)
+        is_attention = isinstance(self.inner, kl.MultiHeadAttention)
+        return x + ko.tanh(self.inner(*[y] * (1 + is_attention)))
+
+    def compute_output_shape(self, shape):
+        return shape
+
+
+class OwnConvolution(kl.Conv1D):
+    def convolution_op(self, x, kernel):
+        return super().convolution_op(x - ko.mean(x, 1, keepdims=True) / 2, kernel)

@@ -1,0 +1,228 @@
+"""Seeded random models, and the three laws as a check against the stock model.
+
+`python -m tests.models.random_models 2000` checks that many, and prints the counts.
+"""
+
+import collections
+import sys
+import warnings
+
+import keras
+import numpy as np
+from keras import layers as kl
+from keras import ops as ko
+
+from keras_seqops import unpad
+from tests.frameworks import BACKEND, numpy, tensor, value_and_gradients
+from tests.models import misbehaving as own
+from tests.models.alone import floats, pad, randomize, real_steps
+
+# Few enough that JAX meets most of its programs again. No probe of a conversion has 23 or 30 steps.
+LENGTHS = [(6, 23, 2), (30, 3, 23), (3, 6, 1)]
+
+
+def same_length(rng):
+    """A stock layer that mixes steps, and keeps their number and four features."""
+    makers = [
+        lambda: kl.Conv1D(4, 3, padding="same"),
+        lambda: kl.Conv1D(4, 2, padding="causal", dilation_rate=2, activation="tanh"),
+        lambda: kl.MaxPooling1D(2, 1, "same"),
+        lambda: kl.GroupNormalization(1),
+        lambda: kl.SimpleRNN(4, return_sequences=True, go_backwards=True),
+        lambda: kl.MultiHeadAttention(2, 2),
+    ]
+    return makers[rng.integers(len(makers))]()
+
+
+def stock(x, rng, _):
+    layer = same_length(rng)
+    return layer(x, x) if isinstance(layer, kl.MultiHeadAttention) else layer(x)
+
+
+def shared(x, rng, _):
+    dense = kl.Dense(4)
+    tied = kl.Lambda(lambda x: x @ ko.transpose(dense.kernel), output_shape=lambda shape: shape)
+    return tied(dense(ko.tanh(dense(x))))
+
+
+def additive_mask(x, rng, real):
+    if real is None:
+        return own.Attends()(x)
+    return own.AttendsWithBias()(x, (ko.cast(real, "float32")[:, None] - 1) * 1e9)
+
+
+def structures(x, *_):
+    found = own.Returns()({"a": x, "b": kl.Dense(4)(x)})
+    return found["y"] + found["more"][0]
+
+
+def applying(make):
+    return lambda x, *_: make()(x)
+
+
+KEEP_LENGTHS = [
+    *[stock] * 4,
+    shared,
+    additive_mask,
+    structures,
+    lambda x, rng, _: own.Wraps(same_length(rng))(x),
+    lambda x, rng, _: own.Wraps(same_length(rng), reads_width=True)(x),
+    lambda x, *_: x + own.Table()(x),
+    lambda x, *_: x - x[:, -1:] / 2,
+    lambda x, *_: ko.cumsum(ko.flip(x, 1), 1) / 4,
+    lambda x, *_: ko.roll(x, 1, 1),
+    lambda x, *_: x * ko.softmax(x, 1),
+    lambda x, *_: ko.swapaxes(kl.Dense(4)(ko.swapaxes(x, 0, 1)), 0, 1),
+    lambda x, *_: kl.Lambda(lambda x: x - ko.min(x, 1, keepdims=True) / 2, lambda s: s)(x),
+    applying(lambda: kl.Dense(4, lambda x: ko.log(ko.abs(x) + 0.1))),
+    applying(lambda: kl.Dense(4, activity_regularizer="l2")),
+    applying(lambda: keras.Sequential([kl.Dense(4), own.GatedMixing()])),
+    applying(lambda: own.OwnConvolution(4, 1)),
+    *map(
+        applying,
+        [
+            kl.LayerNormalization,
+            own.StepByStep,
+            own.RootWithoutEpsilon,
+            own.AddsPositions,
+            own.DividesByWidth,
+            own.ChangesWhenWide,
+            own.GatedMixing,
+            own.RunningMean,
+            own.Attends,
+            own.MixesLater,
+            own.Heated,
+            own.MixesInTraining,
+            own.ReversesGradient,
+            own.MixesOnlyGradients,
+            own.Penalizes,
+        ],
+    ),
+]
+CHANGE_LENGTHS = [
+    applying(lambda: kl.Conv1D(4, 3, 2, "same")),
+    applying(lambda: kl.ZeroPadding1D((1, 0))),
+    applying(own.Halves),
+    applying(own.KeepsTheFirstSteps),
+    lambda x, *_: ko.concatenate([x[:, :1], x], 1),
+]
+HEADS = [
+    lambda x: x,
+    lambda x: x,
+    lambda x: kl.GlobalMaxPooling1D()(x),
+    lambda x: kl.Lambda(lambda x: ko.mean(x, 1), (4,))(x),
+]
+
+
+def random_model(rng):
+    """And the options of `unpad`."""
+    x = y = keras.Input((None, 4), name="x")
+    mask = real = keras.Input((None,), dtype="bool", name="real") if rng.random() < 0.4 else None
+    for _ in range(rng.integers(1, 5)):
+        resizes = rng.random() < 0.15
+        pieces = CHANGE_LENGTHS if resizes else KEEP_LENGTHS
+        y, real = pieces[rng.integers(len(pieces))](y, rng, real), None if resizes else real
+    y = HEADS[rng.integers(len(HEADS))](y)
+    if mask is None:
+        return keras.Model([x], y), {"value": np.nan}
+    return keras.Model([x, mask], [y, ko.cast(mask, "float32")]), {"mask": "real"}
+
+
+def reference(model, sequences, training):
+    """For each sequence alone: its result, its losses, and the gradients of a sum over it."""
+    found = []
+    for x in sequences:
+        real = [np.ones((1, len(x)), bool)] * (len(model.inputs) - 1)
+        found.append(measured(model, [x[None], *real], training))
+    return found
+
+
+def measured(model, inputs, training):
+    def function(x):
+        y = keras.tree.flatten(model([x, *tensor(inputs[1:])], training=training))[0]
+        return ko.sum(ko.sin(y)), (y, sum(model.losses, ko.zeros(())))
+
+    return value_and_gradients(function, tensor(inputs[0]), model.trainable_weights)
+
+
+def assert_close(found, expected, tolerance=2e-3):
+    scale = max(np.abs(expected).max(initial=0), 1)
+    np.testing.assert_allclose(found, expected, atol=tolerance * scale, rtol=0, equal_nan=False)
+
+
+def assert_rows(found, alone, mask):
+    for y, ((expected, _), _, _), real in zip(found, alone, mask, strict=True):
+        wanted = np.zeros_like(y)
+        keeps_places = y.ndim == 2 and (len(y), expected.shape[1]) == (len(real), real.sum())
+        if keeps_places and y[~real].any():  # its width only happens to be the input's
+            keeps_places = False
+        wanted[real if keeps_places else slice(expected.shape[1])] = expected[0]
+        assert_close(y, wanted)
+
+
+def check(seed):
+    """Gives "right" or "warned", and raises for a wrong result of which nothing was said."""
+    rng = np.random.default_rng(seed)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        model, options = random_model(rng)
+        ours = unpad(model, **options, size=64 if seed % 8 == 4 else None)
+    randomize(model, seed)
+    for layer in model.layers:
+        getattr(layer, "change", lambda: None)()
+    lengths, training = LENGTHS[rng.integers(len(LENGTHS))], bool(rng.integers(2))
+    sequences = floats(lengths, 4, seed=seed)
+    mask = real_steps(lengths, max(lengths) + 1, ("post", "pre")[rng.integers(2)])
+    inputs = [pad(sequences, mask, np.nan), mask][: len(model.inputs)]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "`unpad`")
+        alone = reference(model, sequences, training)
+        (y, loss), by_input, by_weights = measured(ours, inputs, training)
+    assert_rows(y, alone, mask)
+    assert_close(by_input, pad([each[1][0] for each in alone], mask))
+    for i, gradient in enumerate(by_weights):
+        assert_close(gradient, sum(each[2][i] for each in alone))
+    regularizes = any(layer.activity_regularizer for layer in model.layers)
+    if not (regularizes and any(isinstance(layer, own.Penalizes) for layer in model.layers)):
+        assert_close(loss, sum(each[0][1] for each in alone) / (len(alone) if regularizes else 1))
+    if seed % 8 == 1:
+        full = [np.stack(floats([6] * 3, 4)), np.ones((3, 6), bool)][: len(inputs)]
+        found, expected = (measured(each, full, training) for each in (ours, model))
+        for a, b in zip(*map(keras.tree.flatten, (found, expected)), strict=True):
+            assert_close(a, b)
+    if seed % 4 or BACKEND not in ("jax", "tensorflow"):
+        return "right"
+    return check_compiled(
+        ours, model, inputs, sequences, mask, is_xla=seed % 8 == 4 or BACKEND == "jax"
+    )
+
+
+def check_compiled(ours, model, inputs, sequences, mask, is_xla):
+    ours.compile(jit_compile=is_xla)
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        y = keras.tree.flatten(ours.predict_on_batch(inputs))[0]
+    if any("`unpad`" in str(warning.message) for warning in said):
+        assert is_xla, "Only XLA may cost a sequence its own result."
+        return "warned under XLA"
+    assert_rows(numpy(y), reference(model, sequences, False), mask)
+    return "right, also under XLA" if is_xla else "right, also in a graph"
+
+
+def main(stop, start=0):
+    counts = collections.Counter()
+    for seed in range(start, stop):
+        try:
+            counts[check(seed)] += 1
+        except Exception as error:
+            counts["wrong" if isinstance(error, AssertionError) else "crashed"] += 1
+            print(seed, type(error).__name__, " ".join(str(error).split())[:200], flush=True)
+        if seed % 100 == 99:
+            print(f"after {seed + 1 - start}: {dict(counts)}", flush=True)
+            keras.utils.clear_session()
+    print(BACKEND, dict(counts))
+    return bool(counts["wrong"] + counts["crashed"])
+
+
+if __name__ == "__main__":
+    sys.exit(main(*map(int, sys.argv[1:])))
