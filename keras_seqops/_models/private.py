@@ -30,6 +30,11 @@ def layers_in(operation: Any) -> list[keras.Layer]:
     return list(getattr(operation, "_flatten_layers", lambda: [operation])())
 
 
+def has_added(layer: keras.Layer, loss: Tensor) -> bool:
+    """Within a stateless scope."""
+    return id(loss) in getattr(layer, "_loss_ids", ())
+
+
 def rematerializes(layer: keras.Layer) -> bool:
     return bool(getattr(layer, "_remat_mode", None))
 

@@ -153,7 +153,7 @@ class Returns(Own):
         def like():
             return keras.KerasTensor(parts["a"].shape)
 
-        return {"y": like(), "more": (like(), None)}
+        return {"y": like(), "more": (like(), like())}
 
 
 class Table(Own):

@@ -211,6 +211,7 @@ def check_compiled(ours, model, inputs, sequences, mask, is_xla):
 
 def main(stop, start=0):
     counts = collections.Counter()
+    warnings.simplefilter("ignore")
     for seed in range(start, stop):
         try:
             counts[check(seed)] += 1

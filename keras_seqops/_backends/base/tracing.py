@@ -87,3 +87,15 @@ class Tracing:
     def compiles_with_xla(self) -> bool:
         """Whether `fit` and `predict` do so unless they are told otherwise."""
         return False
+
+    def run_once(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Calls `function` in the way that costs least for shapes that will not come again."""
+        return function(*arguments)
+
+    def shapes_only(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """The same, if only the shapes of the results are needed."""
+        return function(*arguments)
+
+    def compiles_each_op(self) -> bool:
+        """Then `run_once` traces its function."""
+        return False

@@ -13,6 +13,8 @@ from keras_seqops._backends.jax.watch import watched
 from keras_seqops._layout import Size, Tensor
 from keras_seqops._overflow import Overflow
 
+_NEEDS_VALUES = jax.errors.JAXTypeError, jax.errors.JAXIndexError
+
 
 def split(arguments: Any) -> tuple[tuple, list]:
     """What is static in `arguments`, and their arrays."""
@@ -32,6 +34,19 @@ def join(static: tuple, arrays: list) -> Any:
 @functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
 def _call(function: Callable[..., Tensor], static: tuple, arrays: list) -> Tensor:
     return function(*join(static, arrays))
+
+
+def _traced_or_eager(traced: Callable[..., Any], eager: Callable[..., Any], arguments: Any) -> Any:
+    """Python that branches on values cannot be traced. Keras raises that again, as another class."""
+    try:
+        return traced(*arguments)
+    except Exception as error:
+        cause: BaseException | None = error
+        while cause is not None and not isinstance(cause, _NEEDS_VALUES):
+            cause = cause.__context__
+        if cause is None:
+            raise
+    return eager(*arguments)
 
 
 class Tracing(base.Tracing):
@@ -73,4 +88,14 @@ class Tracing(base.Tracing):
         return _call(function, *split(arguments))
 
     def compiles_with_xla(self) -> bool:
+        return True
+
+    def run_once(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        options = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
+        return _traced_or_eager(jax.jit(function, compiler_options=options), function, arguments)
+
+    def shapes_only(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return _traced_or_eager(functools.partial(jax.eval_shape, function), function, arguments)
+
+    def compiles_each_op(self) -> bool:
         return True

@@ -1,5 +1,6 @@
 """Graphs, XLA and devices."""
 
+import concurrent.futures
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -84,3 +85,8 @@ class Tracing(base.Tracing):
 
     def compiles_with_xla(self) -> bool:
         return sees_gpu()
+
+    def run_once(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """`outside_traces` stops every tape of its thread, even one that is started within it."""
+        with concurrent.futures.ThreadPoolExecutor(1) as thread:
+            return thread.submit(function, *arguments).result()

@@ -103,6 +103,8 @@ def _surprises(
 ) -> Iterator[tuple[int, int]]:
     assert group.results is not None and first.results is not None
     for i, (x, other, form) in enumerate(zip(group.results, first.results, job.forms, strict=True)):
+        if form is not None and x.shape[:1] != (len(group.rows),):
+            yield i, 0
         for axis in () if form is None else range(1, len(x.shape)):
             entry = (form or {}).get(axis)
             if isinstance(entry, Lineage) and x.shape[axis] != entry.length(roots[group.rows[0]]):

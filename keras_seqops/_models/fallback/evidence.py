@@ -17,7 +17,7 @@ from keras_seqops._models.fallback.job import Job
 from keras_seqops._models.fallback.parts import Script
 from keras_seqops._models.fallback.probe import Batch, RootLengths, Verdict
 from keras_seqops._models.fallback.region import Region
-from keras_seqops._models.fallback.samples import Roles, sample_of
+from keras_seqops._models.fallback.samples import Roles, has_nan, sample_of
 from keras_seqops._models.fallback.ways import ON_ROWS, Way
 from keras_seqops._models.graph.calls import quietly, values_in
 from keras_seqops._models.graph.flag import current_flag
@@ -25,6 +25,7 @@ from keras_seqops._models.graph.settings import settings_of
 
 # The longest sequence of the first probe. Its size must not be that of any other axis.
 _TOPS = 17, 19, 11, 7, 5, 64, 16, 263, 1031, 4096
+_SPARE_ROWS = 9
 _EXACT_ROWS = 512  # code that reads its width is tested on each number of rows up to this
 
 
@@ -61,8 +62,7 @@ def probing(region: Region) -> Iterator[None]:
 
 
 class Evidence:
-    def __init__(self, region: Region, roles: Roles) -> None:
-        """`region` is planned for inference, or for training where only that has unknown code."""
+    def __init__(self, region: Region, roles: Roles, training: bool | None) -> None:
         self.sample = sample_of(region, roles)
         self.rungs: list[int] = []
         self.lengths_may_differ = True  # between roots
@@ -71,6 +71,28 @@ class Evidence:
         self._trials: dict[Hashable, _Trial] = {}
         self._batches: dict[bool | None, Batch] = {}
         self.forms = self._probed_forms(region) or self._declared_forms(region)
+        if self.sample is not None and self.rungs:
+            self._look_at_values(region, training)
+
+    def _look_at_values(self, region: Region, training: bool | None) -> None:
+        assert self.sample is not None
+        self.sample.takes_negatives = True
+        outcome = self._first_batch(region, training).alone(0)
+        if outcome is None or any(map(has_nan, outcome.results)):
+            self.sample.takes_negatives = False
+            self._batches.clear()
+        if region.masked and (
+            outcome := self._first_batch(region, training).alone(len(self.rungs))
+        ):
+            masks = outcome.results[-len(region.masked) :]
+            self.has_holes = {i for i, x in zip(region.masked, masks, strict=True) if not x.all()}
+
+    def _first_batch(self, region: Region, training: bool | None) -> Batch:
+        assert self.sample is not None
+        if training not in self._batches or self._batches[training].region is not region:
+            sequences = [self._roots_at(region, rung) for rung in (self.rungs[0], *self.rungs)]
+            self._batches[training] = Batch(region, self.sample, sequences)
+        return self._batches[training]
 
     @property
     def has_one_width(self) -> bool:
@@ -79,44 +101,39 @@ class Evidence:
     def contradict(self, result: int, axis: int) -> None:
         """A batch has shown that the lengths on this axis are others than we thought."""
         numbers = [n for form in self.forms for n in (form or {}).values() if isinstance(n, int)]
-        form = {**(self.forms[result] or {}), axis: max(numbers, default=-1) + 1}
-        self.forms = [*self.forms[:result], dict(sorted(form.items())), *self.forms[result + 1 :]]
+        form = self.forms[result]
+        if axis and form is not None:
+            form = dict(sorted({**form, axis: max(numbers, default=-1) + 1}.items()))
+        self.forms = [*self.forms[:result], form if axis else None, *self.forms[result + 1 :]]
         self._trials.clear()
 
     def traits(self, job: Job) -> Traits:
         if job.training not in self._traits:
             region, found = job.region, Traits()
             if self.sample is not None and self.rungs:
-                short, long = (
-                    self._roots_at(region, self.rungs[i]) for i in (len(self.rungs) // 3, -1)
-                )
                 with probing(region):
-                    found = probe.traits_of(region, self.sample, short, long)
+                    found = probe.traits_of(self._first_batch(region, job.training), job.with_batch_axis)
             self._traits[job.training] = found
         return self._traits[job.training]
 
     def script(self, job: Job, way: Way, demand: Demand) -> Script:
-        return self._trials[way, job.training, demand.has_spare_rows].script
+        return self._trials[_key(job, way, demand)].script
 
     def verdict(self, job: Job, way: Way, demand: Demand) -> Verdict:
         """Probes again wherever `demand` goes beyond what was tested."""
         if self.sample is None or not self.rungs:
             return probe.FAILED
         region, traits = job.region, self.traits(job)
-        key, spare = (
-            (way, job.training, demand.has_spare_rows),
-            7 if demand.has_spare_rows else None,
-        )
+        key = _key(job, way, demand)
+        spare = _SPARE_ROWS if key[-1] else None
         if key not in self._trials:
-            first, script = [self._roots_at(region, rung) for rung in self.rungs], Script()
+            script = Script()
             with probing(region):
-                batch = self._batches.get(job.training)
-                if batch is None or batch.region is not region:
-                    batch = self._batches[job.training] = Batch(region, self.sample, first)
-                verdict = probe.judge(
-                    job, way, script, traits, batch, range(len(first)), spare, True
-                )
-            self._trials[key] = _Trial(script, verdict, set(first), {sum(n[0] for n in first)})
+                batch = self._first_batch(region, job.training)
+                rows = range(len(batch.sequences))
+                verdict = probe.judge(job, way, script, traits, batch, rows, spare, True)
+            total = sum(lengths[0] for lengths in batch.sequences)
+            self._trials[key] = _Trial(script, verdict, set(batch.sequences), {total})
         trial = self._trials[key]
         if trial.verdict.values and not traits.is_random and tracing.can_probe():
             self._extend(job, way, trial, demand, spare)
@@ -135,12 +152,14 @@ class Evidence:
             and (traits.reads_width or any(a > b for a, b in zip(own, widest, strict=True)))
         ]
         is_each_tested = traits.reads_width and demand.rows <= _EXACT_ROWS
-        has_new_rows = way is ON_ROWS and (
-            demand.rows not in trial.rows if is_each_tested else demand.rows > max(trial.rows)
+        has_new_rows = (
+            way is ON_ROWS
+            and demand.rows > 0
+            and (demand.rows not in trial.rows if is_each_tested else demand.rows > max(trial.rows))
         )
         if not new and not has_new_rows:
             return
-        short = self._roots_at(region, self.rungs[len(self.rungs) // 3])
+        short = self._roots_at(region, self.rungs[-2])
         batches = [[short, *new]] if new else []
         if has_new_rows:
             batches.append(list(demand.sequences or _filling(short, demand)))
@@ -190,15 +209,7 @@ class Evidence:
         @functools.cache
         def shapes_at(rung: int, apart: bool, copies: int = 1) -> list[Shape] | None:
             batch = Batch(region, sample, [self._roots_at(region, rung)] * copies)
-            outcome = probe.stock_outcome(region, batch.arrays)
-            if outcome is not None:
-                masks = outcome.results[len(outcome.results) - len(region.masked) :]
-                self.has_holes |= {
-                    i
-                    for i, x in zip(region.masked, masks, strict=True)
-                    if x is not None and not x.all()
-                }
-            return outcome and [tuple(x.shape) for x in outcome.results if x is not None]
+            return probe.shapes_of(region, batch.arrays)
 
         taken = {n for layer in region.layers() for weight in layer.weights for n in weight.shape}
         taken |= {n for x in region.operands for a, n in enumerate(x.shape) if a not in x.times}
@@ -209,7 +220,7 @@ class Evidence:
             for top in [*tops, own]:
                 if not _has_steps(shapes_at(top, apart)):
                     continue
-                rungs = sorted({1, max(top // 4, 1), (top + 1) // 2, top})
+                rungs = sorted({1, max(top // 2, 1), top})
                 self.rungs = [rung for rung in rungs if _has_steps(shapes_at(rung, apart))]
                 twice = shapes_at(top, apart, 2)
                 if len(self.rungs) > 1 and twice is not None:
@@ -244,6 +255,11 @@ class Evidence:
                 form[axis] = Lineage.of(timeline, region.roots)
             forms.append(form if shape[:1] == first.shape[:1] else None)
         return forms
+
+
+def _key(job: Job, way: Way, demand: Demand) -> tuple[Way, bool | None, bool]:
+    """A traced probe has spare rows, and what is right with them is right without."""
+    return way, job.training, demand.has_spare_rows or tracing.compiles_each_op()
 
 
 def _stock_shapes(region: Region, seen: list[Shape]) -> list[Any]:

@@ -24,11 +24,11 @@ class Knowledge:
         # Attributes that the code itself changes, such as counters and caches, are not settings.
         self._volatile: set[Hashable] = set()
 
-    def about(self, identity: "Identity", roles: Roles) -> Evidence:
+    def about(self, identity: "Identity", roles: Roles, training: bool | None) -> Evidence:
         before = identity.described()
         if (found := self._evidence.get(self._key(identity, before))) is None:
             with probing(identity.region):
-                found = Evidence(identity.region, roles)
+                found = Evidence(identity.region, roles, training)
                 after = identity.described()
             self._volatile |= {
                 name for name in before | after if before.get(name) != after.get(name)

@@ -41,6 +41,11 @@ class Job:
             return [bool(x.times) or x.shape[:1] == (None,) for x in self.region.operands]
         return [self.sample.is_batched(self.region, i) for i in range(len(self.sample.arrays))]
 
+    @property
+    def with_batch_axis(self) -> tuple[int, ...]:
+        """The numbers of those results."""
+        return tuple(i for i, times in enumerate(self.times) if times is not None)
+
     def start_irregular(
         self, run: Run, results: Sequence[Tensor], lengths: Callable[..., Tensor]
     ) -> None:

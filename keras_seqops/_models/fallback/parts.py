@@ -127,7 +127,7 @@ class Play:
         free |= {0} if times else set()
         self.is_off_script |= self.is_on_rows and len(times) > 1
         lineages = tuple((axis, Lineage.of(t, self.region.roots)) for axis, t in times.items())
-        is_padding = is_mask and len(shape) == 2 and self._is_all_true(x, times)
+        is_padding = is_mask and len(shape) == 2 and self._is_all_true(x, times) is not False
         general = tuple(None if axis in free else size for axis, size in enumerate(shape))
         return _Argument(general, lineages, is_padding)
 
@@ -135,11 +135,12 @@ class Play:
         """Of the batch and time axes."""
         return frame.row_shape if self.is_on_rows else (frame.batch, frame.width)
 
-    def _is_all_true(self, mask: Tensor, times: Times) -> bool:
+    def _is_all_true(self, mask: Tensor, times: Times) -> bool | None:
+        """None in a trace, where `_require_all_true` checks it later."""
         if len(times) != 1:
             return False
         known = tracing.host_values(self._left_out(mask, times), wait=True)
-        return known is not None and not known.any()
+        return None if known is None else not known.any()
 
     def _left_out(self, mask: Tensor, times: Times) -> Tensor:
         ((axis, timeline),) = times.items()
@@ -172,7 +173,7 @@ class Play:
                 self.is_off_script = True
                 return None
             if masks.get(id(x)) == "attention_mask" and self.run[self._timelines[0]].is_full:
-                is_padding = self._is_all_true(x, times)
+                is_padding = bool(self._is_all_true(x, times))
             slots[id(x)] = Slot(shape, arrays.dtype(x), times=times, ones=is_padding)
         return slots
 

@@ -8,13 +8,12 @@ import numpy as np
 from keras_seqops._backends import arrays, tracing
 from keras_seqops._layout import Tensor
 from keras_seqops._models import private
-from keras_seqops._models.fallback import hooks
 from keras_seqops._models.fallback.evidence import probing
 from keras_seqops._models.fallback.identity import Knowledge
 from keras_seqops._models.fallback.region import Region
-from keras_seqops._models.fallback.samples import Role, sample_of, to_numpy
+from keras_seqops._models.fallback.samples import Role, sample_of
 from keras_seqops._models.fallback.step import NO_BATCH, Fallback
-from keras_seqops._models.graph.calls import Call, Value, is_tensor, values_in
+from keras_seqops._models.graph.calls import Call, Value, is_tensor
 from keras_seqops._models.graph.masks import with_mask
 from keras_seqops._models.program.frames import Run, to_rows
 from keras_seqops._models.program.steps import Slot
@@ -27,6 +26,7 @@ class LivePlanner(Planner):
     def __init__(self, training: bool | None, knowledge: Knowledge, exact: bool) -> None:
         super().__init__(training)
         self.knowledge, self.exact = knowledge, exact
+        self.has_unknown_code = False
 
     def role(self, slot: Slot) -> Role:
         return Role()
@@ -66,7 +66,7 @@ class LivePlanner(Planner):
         return self._emit(step)[0]
 
     def _emit(self, step: Fallback) -> list[Slot]:
-        operands = step.region.operands
+        operands, self.has_unknown_code = step.region.operands, True
         return self.emit(step, operands, [x.as_given for x in operands], like=step.specs)
 
     def _results(self, step: Fallback) -> list[Slot]:
@@ -102,18 +102,12 @@ class LivePlanner(Planner):
 
         Each comes with the value that such a layer takes for padding, or None.
         """
-        region, seen = Region(self, call), []
-
-        def note(layer: Any, method: Any, args: Any, kwargs: Any) -> Any:
+        region, found = Region(self, call), dict[int, Any]()
+        with probing(region):
+            sample = sample_of(region, self.role, list(filter(is_lookup, region.layers())))
+        for layer, x in sample.seen if sample else ():
             value = getattr(layer, "mask_value", 0 if getattr(layer, "mask_zero", False) else None)
-            seen.extend((to_numpy(x), value) for x in args[:1] if not kwargs.get("reverse"))
-            return method(*args, **kwargs)
-
-        with probing(region), hooks.handled(list(filter(is_lookup, region.layers())), note):
-            sample = sample_of(region, self.role)
-        found: dict[int, Any] = {}
-        for i, array in enumerate(sample.arrays[: len(values_in(call.inputs))] if sample else ()):
-            for x, value in seen:
+            for i, array in enumerate(sample.arrays[: len(call.inputs)] if sample else ()):
                 if np.array_equal(array.astype(x.dtype), x) and found.get(i) is None:
                     found[i] = value
         return found

@@ -2,10 +2,13 @@
 
 import contextlib
 import dataclasses
+import functools
+import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import keras
 import numpy as np
 
 from keras_seqops._backends import arrays, autodiff, tracing
@@ -16,7 +19,7 @@ from keras_seqops._models.fallback.job import Job
 from keras_seqops._models.fallback.parts import Script, stock_parts, without_noise
 from keras_seqops._models.fallback.region import Region
 from keras_seqops._models.fallback.samples import Sample, has_nan, to_numpy, to_tensors
-from keras_seqops._models.fallback.scopes import GAINS, Shaken, is_seed
+from keras_seqops._models.fallback.scopes import Shaken, is_seed, unit_gains
 from keras_seqops._models.fallback.ways import UNTOUCHED, Way
 from keras_seqops._models.program.frames import Run
 from keras_seqops._models.rules.recurrent import has_batch_statistics
@@ -32,9 +35,10 @@ _SIZE_NAMES = {"shape", "get_shape", "size", "numel", "len"}
 class Outcome(NamedTuple):
     """Of one run."""
 
-    results: list[np.ndarray | None]
+    results: list[Any]
     losses: list[np.ndarray]
-    scope: Shaken
+    updates: list[tuple[keras.Variable, np.ndarray]]
+    variables: list[keras.Variable]  # those that it read
     gradients: list[np.ndarray]
 
 
@@ -73,65 +77,78 @@ class Batch:
             results.append(x)
         return results
 
-    def alone(self, row: int, with_gradients: bool = False) -> Outcome | None:
-        if (row, with_gradients) not in self._alone:
-            self._alone[row, with_gradients] = stock_outcome(
-                self.region, self.cropped([row]), with_gradients
-            )
-        return self._alone[row, with_gradients]
+    def alone(self, row: int, watched: tuple[int, ...] | None = None) -> Outcome | None:
+        """With the gradients of the `watched` results."""
+        if watched is None:  # any run will do
+            watched = next((own for i, own in self._alone if i == row and self._alone[i, own]), None)
+        if (row, watched) not in self._alone:
+            self._alone[row, watched] = stock_outcome(self.region, self.cropped([row]), watched)
+        return self._alone[row, watched]
 
 
 def stock_outcome(
-    region: Region, given: Sequence[np.ndarray], with_gradients: bool = False
+    region: Region, given: Sequence[np.ndarray], watched: tuple[int, ...] | None = None
 ) -> Outcome | None:
     def function(tensors: list[Tensor]) -> list[Tensor]:
         with hooks.handled(stock_parts(region), without_noise):
             return region(tensors)
 
-    return _outcome(function, given, (lambda _, x: x) if with_gradients else None)
+    return _outcome(region, function, given, watched and (lambda results: [results[i] for i in watched]))
 
 
 def _outcome(
+    region: Region,
     function: Callable[[list[Tensor]], Any],
     given: Sequence[np.ndarray],
-    watched: Callable[[int, Tensor], Tensor] | None,
+    watched: Any,
 ) -> Outcome | None:
-    """None if it fails. The gradients are of the part of each result that `watched` picks."""
-    tensors = to_tensors(given)
+    """None if it fails. The gradients are of the tensors that `watched(results)` picks."""
     floats = [i for i, x in enumerate(given) if "float" in x.dtype.name]
-    seen: list[Any] = []
+    scopes: list[Shaken] = []
 
-    def total(gains: Tensor, *chosen: Tensor) -> tuple[Tensor, Any]:
-        operands = [dict(zip(floats, chosen, strict=True)).get(i, x) for i, x in enumerate(tensors)]
-        with Shaken(gains) as scope:
+    def total(others: list[Tensor], gains: Tensor, *chosen: Tensor) -> tuple[Tensor, Any]:
+        operands = list((dict(enumerate(others)) | dict(zip(floats, chosen, strict=True))).values())
+        scopes.append(scope := Shaken(gains, region.layers()))
+        with scope:
             results = function(operands)
-        seen.append(scope)
         value = arrays.full((), 0, "float32")
-        for i, x in enumerate(results if watched and results else ()):
-            if x is not None and "float" in arrays.dtype(x):
-                x = arrays.cast(watched(i, x), "float32")  # type: ignore[misc]
-                weights = np.cos(np.arange(np.prod(x.shape, dtype=int), dtype="float32") * 0.7)
-                value += arrays.sum(x * arrays.convert(weights.reshape(tuple(x.shape))))
-        updates = [x for _, x in scope.updates.values()]
-        return value, (results, scope.losses, updates)
+        for x in watched(results) if watched and results else ():
+            if "float" in arrays.dtype(x):
+                weights = 0.7 + np.cos(np.arange(math.prod(x.shape), dtype="float32") * 0.7)
+                weights = arrays.convert(weights.reshape(tuple(x.shape)))
+                value = value + keras.ops.sum(arrays.cast(x, "float32") * weights)
+        scope.state_mapping.clear()
+        return value, (results, scope.losses, [x for _, x in scope.updates.values()])
+
+    def whole(gains: Tensor, tensors: list[Tensor]) -> Any:
+        arguments = [gains, *(tensors[i] for i in floats)]
+        if watched:
+            return autodiff.gradients(functools.partial(total, tensors), arguments)
+        return total(tensors, *arguments)[1], []
 
     try:
-        arguments = [arrays.full((GAINS,), 1, "float32"), *(tensors[i] for i in floats)]
-        if watched:
-            (results, losses, updates), gradients = autodiff.gradients(total, arguments)
-        else:
-            (results, losses, updates), gradients = total(None, *arguments[1:])[1], []
-        if results is None:
-            return None
-        (scope,) = seen
-        scope.updates = {
-            key: (variable, to_numpy(x))
-            for (key, (variable, _)), x in zip(scope.updates.items(), updates, strict=True)
-        }
-        scope.state_mapping.clear()
-        results = [None if x is None else to_numpy(x) for x in results]
-        return Outcome(results, list(map(to_numpy, losses)), scope, list(map(to_numpy, gradients)))
+        found = tracing.run_once(whole, unit_gains(), to_tensors(given))
+        (results, losses, values), gradients = keras.tree.map_structure(
+            lambda x: x if x is None else to_numpy(x), found
+        )
     except Exception:  # code fails in any way on data that it was not written for
+        return None
+    updates = list(
+        zip((variable for variable, _ in scopes[-1].updates.values()), values, strict=True)
+    )
+    return results and Outcome(results, losses, updates, list(scopes[-1].read.values()), gradients)
+
+
+def shapes_of(region: Region, given: Sequence[np.ndarray]) -> list[tuple[int, ...]] | None:
+    def function(gains: Tensor, tensors: list[Tensor]) -> list[Tensor]:
+        with Shaken(gains, region.layers()):
+            return region(tensors)
+
+    try:
+        return [
+            tuple(x.shape) for x in tracing.shapes_only(function, unit_gains(), to_tensors(given))
+        ]
+    except Exception:
         return None
 
 
@@ -146,29 +163,27 @@ def judge(
     is_thorough: bool,
 ) -> Verdict:
     """Compares some `rows` of the batch. If thorough, also gradients, losses and updates."""
-    run, tolerance = _started(batch, spare_rows), _tolerance(job.region, batch)
+    tolerance = _tolerance(job.region, batch)
     if traits.is_random:
         return _judge_random(job, way, batch, tolerance)
     alone = {row: found for row in rows if (found := batch.alone(row))}
     if not alone:
         return FAILED
-    row = sorted(alone)[len(alone) // 2 - 1]  # one with padding
-    reference = batch.alone(row, with_gradients=True) if is_thorough else None
+    row = sorted(alone)[-min(len(alone), 2)]  # a long one with padding
+    batched = job.with_batch_axis
+    reference = batch.alone(row, batched) if is_thorough else None
 
-    def watched(i: int, x: Tensor) -> Tensor:
-        assert reference is not None
-        return x[row : row + 1][tuple(map(slice, np.shape(reference.results[i])))]
+    def watched(results: list[Tensor]) -> list[Tensor]:
+        shapes = [np.shape(x) for x in alone[row].results]
+        return [results[i][row : row + 1][tuple(map(slice, shapes[i]))] for i in batched]
 
-    found = _outcome(_through(job, way, script, run), batch.arrays, watched if reference else None)
+    found = _outcome(job.region, _through(job, way, script, batch, spare_rows), batch.arrays, watched if reference else None
+    )
     if found is None or not all(
-        _same_sequence(job, run, found, i, own, tolerance) for i, own in alone.items()
+        _same_sequence(job, found, i, own, tolerance) for i, own in alone.items()
     ):
         return FAILED
-    if (
-        reference
-        and None not in job.times
-        and not _same_gradients(batch, row, found, reference, 20 * tolerance)
-    ):
+    if reference and not _same_gradients(batch, row, found, reference, 20 * tolerance):
         return FAILED
     if not is_thorough:
         return Verdict(True, True)
@@ -190,32 +205,34 @@ def _started(batch: Batch, spare_rows: int | None) -> Run:
     return run
 
 
-def _through(job: Job, way: Way, script: Script, run: Run) -> Callable[[list[Tensor]], Any]:
-    """The way as a function of padded tensors."""
+def _through(
+    job: Job, way: Way, script: Script, batch: Batch, spare_rows: int | None
+) -> Callable[[list[Tensor]], Any]:
+    """The way as a function of padded tensors. The lengths of the results' time axes follow them."""
 
     def function(tensors: list[Tensor]) -> Any:
-        given = [
-            run.packed(x, slot.times) for slot, x in zip(job.region.operands, tensors, strict=True)
-        ]
+        run, operands = _started(batch, spare_rows), job.region.operands
+        given = [run.packed(x, slot.times) for slot, x in zip(operands, tensors, strict=True)]
         results = way.function(job, run, given, script, True)
-        return results and [
-            None if times is None else run.padded(x, times)
-            for x, times in zip(results, job.times, strict=True)
+        if results is None:
+            return None
+        pairs = zip(results, job.times, strict=True)
+        results = [
+            None if times is None else run.marked(run.padded(x, times)) for x, times in pairs
         ]
+        return [*results, *(run[t].lengths for times in job.times for t in (times or {}).values())]
 
     return function
 
 
-def _same_sequence(
-    job: Job, run: Run, found: Outcome, row: int, alone: Outcome, tolerance: float
-) -> bool:
-    for x, own, times in zip(found.results, alone.results, job.times, strict=True):
-        if times is None or x is None or own is None:
-            continue
-        lengths = {axis: int(to_numpy(run[t].lengths)[row]) for axis, t in times.items()}
-        ours = x[row : row + 1][tuple(slice(lengths.get(axis)) for axis in range(x.ndim))]
-        if not _close(ours, own, tolerance):
-            return False
+def _same_sequence(job: Job, found: Outcome, row: int, alone: Outcome, tolerance: float) -> bool:
+    every_length = iter(found.results[len(job.times) :])
+    for x, own, times in zip(found.results, alone.results, job.times, strict=False):
+        if times is not None:
+            lengths = {axis: int(next(every_length)[row]) for axis in times}
+            ours = x[row : row + 1][tuple(slice(lengths.get(axis)) for axis in range(x.ndim))]
+            if not _close(ours, own, tolerance):
+                return False
     return True
 
 
@@ -257,10 +274,9 @@ def _judge_random(job: Job, way: Way, batch: Batch, tolerance: float) -> Verdict
     noisy = [x.copy() for x in job.sample.arrays]
     for slot, x in zip(job.region.operands, noisy, strict=True):
         if slot.is_packed and "float" in slot.dtype and len(np.unique(x[0].astype("float32"))) > 2:
-            x[1] = x[0] * 3
+            x[-1] = x[0] * 3
     first, second = (
-        _outcome(
-            _through(dataclasses.replace(job, sample=sample), way, Script(), _started(batch, None)),
+        _outcome(job.region, _through(dataclasses.replace(job, sample=sample), way, Script(), batch, 0),
             batch.arrays,
             None,
         )
@@ -272,9 +288,9 @@ def _judge_random(job: Job, way: Way, batch: Batch, tolerance: float) -> Verdict
     return Verdict(True, same)
 
 
-def traits_of(region: Region, sample: Sample, short: RootLengths, long: RootLengths) -> Traits:
-    batch = Batch(region, sample, [long, long, short])
-    one, other = batch.alone(0), batch.alone(2)
+def traits_of(batch: Batch, watched: tuple[int, ...]) -> Traits:
+    """The first two sequences have one length, and the third has another."""
+    region, one, other = batch.region, batch.alone(0), batch.alone(2, watched) or batch.alone(2)
     if one is None or other is None:
         return Traits()
     tolerance, names, statistics = _tolerance(region, batch), set(), []
@@ -287,29 +303,29 @@ def traits_of(region: Region, sample: Sample, short: RootLengths, long: RootLeng
         with hooks.handled(stock_parts(region), note), _names_read(names):
             return region(tensors)
 
-    both = _outcome(watched, batch.cropped([0, 1]), None)
-    is_random = any(is_seed(variable) for variable, _ in one.scope.updates.values())
+    both = _outcome(region, watched, batch.cropped([0, 1]), None)
+    is_random = any(is_seed(variable) for variable, _ in one.updates)
     firsts = [
         x[:1] if np.shape(x)[1:] == np.shape(y)[1:] and np.ndim(x) else y
         for x, y in zip((both or one).results, one.results, strict=True)
     ]  # type: ignore[index]
     return Traits(
-        _loss_kinds(batch, other) if other.losses else (),
+        _loss_kinds(batch, 2, other) if other.losses else (),
         is_random,
         both is None or not (is_random or _all_close(firsts, one.results, tolerance)),
         any(statistics) or not _all_close(_kept(one), _kept(other), tolerance),
         both is None or not _SIZE_NAMES.isdisjoint(names),
-        list(one.scope.read.values()),
+        one.variables,
     )
 
 
-def _loss_kinds(batch: Batch, short: Outcome) -> tuple[LossKind, ...]:
+def _loss_kinds(batch: Batch, row: int, short: Outcome) -> tuple[LossKind, ...]:
     """By how each grows when a sequence is there twice, or is twice as long."""
-    longer = batch.cropped([2])
+    longer = batch.cropped([row])
     for i, slot in enumerate(batch.region.operands):
         for axis in slot.times:
             longer[i] = np.concatenate([longer[i]] * 2, axis)
-    outcomes = [stock_outcome(batch.region, given) for given in (batch.cropped([2, 2]), longer)]
+    outcomes = [stock_outcome(batch.region, given) for given in (batch.cropped([row, row]), longer)]
 
     def grows(outcome: Outcome | None, i: int) -> bool:
         losses = outcome.losses if outcome else []
@@ -345,7 +361,7 @@ def _names_read(names: set[str]) -> Iterator[None]:
 
 
 def _kept(outcome: Outcome) -> list[np.ndarray]:
-    return [x for variable, x in outcome.scope.updates.values() if not is_seed(variable)]
+    return [x for variable, x in outcome.updates if not is_seed(variable)]
 
 
 def _tolerance(region: Region, batch: Batch) -> float:

@@ -9,7 +9,7 @@ import keras
 from keras_seqops._backends import arrays
 from keras_seqops._layout import Tensor
 from keras_seqops._models import private
-from keras_seqops._models.graph.calls import Call, is_tensor, map_values, values_in
+from keras_seqops._models.graph.calls import Call, Value, is_tensor, map_values, values_in
 from keras_seqops._models.graph.masks import mask_or_ones, with_mask
 from keras_seqops._models.program.builder import Builder
 from keras_seqops._models.program.steps import Slot
@@ -102,7 +102,16 @@ class Region:
     def __call__(
         self, tensors: Sequence[Tensor], masks: dict[Slot, Tensor] | None = None
     ) -> list[Tensor]:
-        results = list(filter(is_tensor, keras.tree.flatten(self.structured(tensors, masks))))
+        leaves = keras.tree.flatten(self.structured(tensors, masks))
+        if self.call.outputs is None:
+            results = list(filter(is_tensor, leaves))
+        else:  # the graph may have a tensor where the code gives None
+            pairs = zip(leaves, keras.tree.flatten(self.call.outputs), strict=False)
+            results = [
+                x if is_tensor(x) else arrays.full((), False, "bool")
+                for x, spec in pairs
+                if isinstance(spec, Value)
+            ]
         return [*results, *(mask_or_ones(results[i], rank) for i, rank in self.masked.items())]
 
 

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-from keras_seqops._backends import arrays
+from keras_seqops._backends import arrays, tracing
 from keras_seqops._layout import Tensor
+from keras_seqops._models.fallback import hooks
 from keras_seqops._models.fallback.region import Region, Replay, ancestry
-from keras_seqops._models.fallback.scopes import Shaken
+from keras_seqops._models.fallback.scopes import Shaken, unit_gains
 from keras_seqops._models.graph.calls import is_tensor
 from keras_seqops._models.graph.masks import with_mask
 from keras_seqops._models.program.steps import Slot
@@ -29,6 +30,13 @@ class Role(NamedTuple):
     is_lengths: bool = False
 
 
+class _Recipe(NamedTuple):
+    batch: int
+    width: int
+    is_positive: bool
+    tokens: int  # how many differ
+
+
 Roles = Callable[[Slot], Role]
 
 
@@ -39,6 +47,8 @@ class Sample:
     arrays: list[np.ndarray]
     results: Any  # their shapes, in the structure that the call gives
     batch: int
+    seen: list[tuple[keras.Layer, np.ndarray]]  # what some layers inside were called on
+    takes_negatives: bool = False
 
     def is_batched(self, region: Region, i: int) -> bool:
         slot = region.operands[i]
@@ -55,7 +65,7 @@ class Sample:
     def filler(self, slot: Slot, i: int, axis: int) -> np.ndarray:
         """What the stock model has in the padding of an operand, to broadcast against it."""
         ends = {own: slice(-1, None) if own == axis else slice(1) for own in slot.times}
-        return self.arrays[i][1:2][tuple(ends.get(own, slice(None)) for own in range(slot.rank))]
+        return self.arrays[i][-1:][tuple(ends.get(own, slice(None)) for own in range(slot.rank))]
 
     def drawn(self, region: Region, lengths: dict[Timeline, np.ndarray]) -> list[np.ndarray]:
         """A batch with these lengths, padded at the end with zeros."""
@@ -75,14 +85,18 @@ class Sample:
         if not self.is_batched(region, i):
             return array
         for timeline, counts in () if slot.times or array[0].size != 1 else lengths.items():
-            if array[1].item() != array[0].item() == self.width(region, timeline):
+            if array[-1].item() != array[0].item() == self.width(region, timeline):
                 return counts.astype(array.dtype).reshape(-1, *array.shape[1:])
         x = np.repeat(array[:1], len(next(iter(lengths.values()))), 0)
         for axis, timeline in slot.times.items():
             others = [own for own in range(1, x.ndim) if own != axis]
             x = np.take_along_axis(x, np.expand_dims(steps[timeline], others), axis)
         if _is_float(slot) and len(np.unique(array[0].astype("float32"))) > 2 - (not slot.times):
-            x = (x * rng.uniform(0.6, 1.4, x.shape)).astype(array.dtype)
+            factors = rng.uniform(0.6, 1.4, x.shape)
+            if self.takes_negatives:  # zeros in the padding must lose and win a maximum
+                factors[:2] *= np.where(x[:2] > 0, 1, -1)
+                factors[0] *= -1
+            x = (x * factors).astype(array.dtype)
         for axis, timeline in slot.times.items():
             others = [own for own in range(1, x.ndim) if own != axis]
             real = np.arange(x.shape[axis]) < lengths[timeline][:, None]
@@ -90,65 +104,76 @@ class Sample:
         return x
 
 
-def sample_of(region: Region, roles: Roles) -> Sample | None:
+def sample_of(region: Region, roles: Roles, watched: Sequence[keras.Layer] = ()) -> Sample | None:
     """None if the stock model takes nothing that we can think of."""
     calls, starts = ancestry(region.operands, lambda _: True)
+    structures, seen = [], list[tuple[keras.Layer, Tensor]]()
+
+    def note(layer: keras.Layer, method: Any, args: Any, kwargs: Any) -> Any:
+        seen.extend((layer, x) for x in args[:1])
+        return method(*args, **kwargs)
+
+    def through_the_model(gains: Tensor, given: list[tuple[Tensor, Tensor]]) -> Any:
+        with Shaken(gains, region.layers()):
+            replay = Replay({slot: with_mask(*x) for slot, x in zip(starts, given, strict=True)})
+            replay.run(calls)
+            operands = [replay[x] for x in region.operands]
+            seen.clear()
+            with hooks.handled(watched, note):
+                results = region.structured(operands)
+        structures.append(keras.tree.map_structure(_spec, results))
+        return operands, list(filter(is_tensor, keras.tree.flatten(results))), [x for _, x in seen]
+
     has_floats = any(map(_is_float, starts))
     has_integers = any((x.rank == 2 or "int" in x.dtype) and not roles(x).is_mask for x in starts)
     is_free = any(None in x.shape[1:] for x in starts)
-    for width, positive, tokens in itertools.product(
-        _WIDTHS[: None if is_free else 1], range(1 + has_floats), (5, 2, 1)[: 1 + 2 * has_integers]
+    batch = max((x.shape[0] or 2 for x in starts if x.times or x.origins), default=2)
+    for width, positive, tokens, without_nan in itertools.product(
+        _WIDTHS if is_free else _WIDTHS[:1],
+        range(1 + has_floats),
+        (5, 2, 1) if has_integers else (5,),
+        range(1 + any(has_nan(roles(x).fill) for x in starts)),  # which may spread to all rows
     ):
-        batch = max([2, *(x.shape[0] or 0 for x in starts if x.times or x.origins)])
-        recipe = batch, width, positive, tokens
-        given = {x: _made_up(x, roles(x), seed, *recipe) for seed, x in enumerate(starts)}
+        recipe = _Recipe(batch, width, bool(positive), tokens)
+        given = [
+            _made_up(x, roles(x)._replace(fill=0) if without_nan else roles(x), seed, recipe)
+            for seed, x in enumerate(starts)
+        ]
         try:
-            with Shaken():
-                replay = Replay(given)
-                replay.run(calls)
-                operands = [replay[x] for x in region.operands]
-                results = region.structured(operands)
-                found = [to_numpy(x) for x in keras.tree.flatten(results) if is_tensor(x)]
+            operands, results, inner = tracing.run_once(through_the_model, unit_gains(), given)
+            found = list(map(to_numpy, results))
         except Exception:  # the user's code refuses data in any way
             continue
         if all(x.size and not has_nan(x[:1] if x.ndim else 0.0) for x in found):
-            shapes = keras.tree.map_structure(_spec, results)
-            return Sample(list(map(to_numpy, operands)), shapes, batch)
+            pairs = [(layer, to_numpy(x)) for (layer, _), x in zip(seen, inner, strict=True)]
+            return Sample(list(map(to_numpy, operands)), structures[-1], batch, pairs)
     return None
 
 
-def _made_up(
-    slot: Slot, role: Role, seed: int, batch: int, width: int, positive: int, tokens: int
-) -> Tensor:
-    rng = np.random.default_rng(seed)
-    shape = [batch if slot.times else slot.shape[0] or batch] if slot.rank else []
-    shape += [size or width for size in slot.shape[1:]]
-    array: Any = np.ones(shape, "float32")
+def _made_up(slot: Slot, role: Role, seed: int, recipe: _Recipe) -> tuple[Tensor, Tensor]:
+    """And its Keras mask."""
+    rng, (batch, width, is_positive, tokens) = np.random.default_rng(seed), recipe
+    shape = [size or (width if axis else batch) for axis, size in enumerate(slot.shape)]
+    array: Any = np.ones(shape)
     if slot.dtype == "string":
-        return arrays.convert(np.full(shape, "a"))
+        return arrays.convert(np.full(shape, "a")), None
     if role.is_lengths:
         array *= width
-        array[1] = (width + 1) // 2
+        array[1:] = (width + 1) // 2
     elif slot.ones or role.is_mask or slot.dtype == "bool":
         pass
-    elif _is_float(slot) and (slot.rank != 2 or positive):
-        array = rng.uniform(0.1, 0.9, shape) if positive else rng.normal(size=shape)
-    elif slot.rank > 1:  # tokens may come as floats
-        # Where 0 is padding, there is a vocabulary.
+    elif _is_float(slot) and (slot.rank != 2 or is_positive):
+        array = rng.uniform(0.1, 0.9, shape) if is_positive else rng.normal(size=shape)
+    elif slot.rank > 1:  # tokens may come as floats; where 0 is padding, there is a vocabulary
         low, high = (0, 2) if tokens == 2 and slot.never != 0 else (1, 2 + 4 * (tokens > 1))
         array = rng.integers(low, high, shape)
-    real = np.ones(shape[:2], bool)
+    real = np.ones(shape[: slot.mask_rank], bool)
     for axis in slot.times:
-        np.moveaxis(array, axis, 1)[1, (shape[axis] + 1) // 2 :] = role.fill
-    if 1 in slot.times:
-        real[1, (shape[1] + 1) // 2 :] = False
-    x = arrays.cast(
-        arrays.convert(array.astype("float32" if _is_float(slot) else "int32")), slot.dtype
-    )
-    if not slot.mask_rank:
-        return x
-    real = real.reshape(*real.shape, *[1] * (slot.mask_rank - 2))
-    return with_mask(x, arrays.convert(np.broadcast_to(real, shape[: slot.mask_rank]).copy()))
+        np.moveaxis(array, axis, 1)[1:, (shape[axis] + 1) // 2 :] = role.fill
+    if slot.mask_rank and 1 in slot.times:
+        real[1:, (shape[1] + 1) // 2 :] = False
+    x = arrays.convert(np.asarray(array).astype(slot.dtype), slot.dtype)
+    return x, arrays.convert(real) if slot.mask_rank else None
 
 
 def _spec(x: Any) -> Any:

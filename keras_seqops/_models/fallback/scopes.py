@@ -1,8 +1,7 @@
 """Scopes that hold back what a run does to variables and losses."""
 
 import math
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import keras
 import numpy as np
@@ -11,8 +10,12 @@ from keras_seqops._backends import arrays
 from keras_seqops._layout import Tensor
 from keras_seqops._models import private
 
-GAINS = 61
+_GAINS = 61
 _NOISE = np.random.default_rng(0).normal(size=10007).astype("float32")
+
+
+def unit_gains() -> Tensor:
+    return arrays.convert(np.ones(_GAINS, "float32"))
 
 
 def is_seed(variable: keras.Variable) -> bool:
@@ -40,6 +43,13 @@ class Held(keras.StatelessScope):
             if is_seed(variable) or not seeds_only:
                 variable.assign(value)
 
+    def commit(self, layers: Sequence[keras.Layer]) -> None:
+        """Applies the updates, and hands each loss to the one of `layers` that added it."""
+        self.apply_updates()
+        for loss in self.losses:
+            owner = next((x for x in layers if private.has_added(x, loss)), layers[0])
+            keras.Layer.add_loss(owner, loss)
+
 
 class Shaken(Held):
     """Every variable has a made-up value: zeros would hide mixing, and a trace hides the real ones.
@@ -47,8 +57,9 @@ class Shaken(Held):
     Each float is multiplied by one of `gains`, whose gradient so stands for those of all weights.
     """
 
-    def __init__(self, gains: Tensor = None) -> None:
+    def __init__(self, gains: Tensor, layers: Sequence[keras.Layer]) -> None:
         super().__init__()
+        self._numbers = {id(w): i for i, w in enumerate(w for x in layers[:1] for w in x.weights)}
         self._gains = gains
         self.read: dict[int, keras.Variable] = {}
 
@@ -59,17 +70,18 @@ class Shaken(Held):
         return self.state_mapping[id(variable)]
 
     def _made_up(self, variable: keras.Variable) -> Tensor:
-        # By its path, a variable gets the same value in each run, and another than its neighbour.
-        start = sum(variable.path.encode()) * 131 + len(variable.path)
+        # A variable gets the same value in each run, and another than its neighbour.
+        start = 131 * self._numbers.get(id(variable), sum(variable.path.encode()))
         shape = tuple(variable.shape)
-        noise: Any = np.resize(np.roll(_NOISE, start), shape)
-        if not keras.backend.is_float_dtype(variable.dtype):
-            return arrays.convert((noise > 1.5).astype(variable.dtype), variable.dtype)
-        if len(shape) < 2 or "scale" in variable.name:  # it may be a variance or a divisor
+        noise, size = np.roll(_NOISE, start)[: math.prod(shape) or 1], math.prod(shape)
+        if is_seed(variable):
+            noise = np.ones_like(noise)
+        elif not keras.backend.is_float_dtype(variable.dtype):
+            noise = (noise > 1.5).astype("float32")
+        elif len(shape) < 2 or "scale" in variable.name:  # it may be a variance or a divisor
             noise = 0.8 + 0.4 * np.tanh(noise)
         elif "embedding" not in variable.name:
-            noise = noise / max(shape[0], math.prod(shape[:-1]) ** 0.75) ** 0.5
-        value = arrays.convert(np.asarray(noise, "float32"), "float32")
-        if self._gains is not None:
-            value = value * self._gains[start % GAINS]
-        return arrays.cast(value, variable.dtype)
+            noise = noise / max(shape[0], math.prod(shape[:-1]) ** 0.75, 1) ** 0.5
+        value = arrays.convert(noise, "float32") * self._gains[start % _GAINS]
+        value = keras.ops.tile(arrays.cast(value, variable.dtype), (-(-size // len(noise)),))
+        return arrays.reshape(value[:size], shape)

@@ -58,7 +58,9 @@ class Fallback:
     ) -> None:
         self.region, self._exact = region, exact
         self._identity = Identity(region)
-        self._evidence: Callable[[], Evidence] = lambda: knowledge.about(self._identity, roles)
+        self._evidence: Callable[[], Evidence] = lambda: knowledge.about(
+            self._identity, roles, training
+        )
         self.evidence = self._evidence()
         self.job = Job(region, self.evidence.sample, self.evidence.forms, training)
         self.specs = self._specs()
@@ -207,8 +209,7 @@ class Fallback:
             except Exception:  # if the stock model fails too, the last way raises that
                 results = None
         if results is not None:
-            scope.apply_updates()
-            self._add_losses(scope.losses)
+            scope.commit(self.region.layers() if scope.losses else [])
         return results
 
     def _needs_guard(self, way: Way) -> bool:
@@ -323,4 +324,4 @@ class Fallback:
 
 def _total(losses: Sequence[Tensor]) -> Tensor:
     start = arrays.full((), 0, "float32")
-    return sum((arrays.sum(arrays.cast(loss, "float32")) for loss in losses), start)
+    return sum((keras.ops.sum(arrays.cast(loss, "float32")) for loss in losses), start)

@@ -1,5 +1,6 @@
 """The plans of one graph, for each value of `training`. They follow the layers' settings."""
 
+import contextlib
 import dataclasses
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ import keras
 from keras_seqops._backends import tracing
 from keras_seqops._layout import Tensor
 from keras_seqops._models import private
+from keras_seqops._models.fallback.scopes import Held
 from keras_seqops._models.graph.calls import Graph, Value, map_values, values_in
 from keras_seqops._models.graph.settings import Watch, describe_code
 from keras_seqops._models.plan.padding import Padding, Uses
@@ -32,9 +34,8 @@ class Conversion:
         self.graph = graph
         self._memory = Memory(exact)
         self._plans: dict[Hashable, Plan] = {}
-        self._layers = [
-            x for call in graph.calls for x in private.layers_in(call.operation) if has_rule(x)
-        ]
+        self._every_layer = [x for call in graph.calls for x in private.layers_in(call.operation)]
+        self._layers = list(filter(has_rule, self._every_layer))
         self._watch, self._settings = Watch(lambda: self._layers), None
 
     @property
@@ -108,11 +109,16 @@ class Conversion:
             tuple(x is None for x in inputs),
         )
         while True:
-            program, run = self.plan_for(training, absent).program, Run()
-            results = program(run, inputs)
+            (program, planner), run = self.plan_for(training, absent), Run()
+            # Only unknown code can show a plan to be stale, and that run must leave no trace.
+            scope = Held() if planner.has_unknown_code and tracing.can_probe() else None
+            with scope or contextlib.nullcontext():
+                results = program(run, inputs)
             if not run.is_stale:
                 break
             self._plans.clear()
+        if scope:
+            scope.commit(self._every_layer)
         for timeline in {t for slot in values_in(program.outputs) for t in slot.times.values()}:
             follow_input(run, timeline)
         slots = keras.tree.flatten(program.outputs)
