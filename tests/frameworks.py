@@ -116,7 +116,9 @@ def value_and_gradients(function, x, weights):
         with tf.GradientTape() as tape:
             tape.watch(x)
             value, more = function(x)
-        found = tape.gradient(value, [x, *(weight.value for weight in weights)], unconnected_gradients="zero")
+        found = tape.gradient(
+            value, [x, *(weight.value for weight in weights)], unconnected_gradients="zero"
+        )
         by_x, *by_weights = map(tf.convert_to_tensor, found)
     else:
         value, more = function(x := x.detach().requires_grad_())

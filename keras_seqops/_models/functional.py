@@ -49,13 +49,15 @@ def _plain_graph(model: keras.Model) -> keras.Model:
         is_subclass = is_graph_model(layer) and not type(layer).__module__.startswith("keras.")
         return is_subclass and any(id(part) in outer for part in private.layers_in(layer)[1:])
 
-    def plain(layer: Any) -> Any:
-        return keras.Model(layer.input, layer.output, name=layer.name) if is_tied(layer) else layer
+    def inline(layer: Any, *args: Any, **kwargs: Any) -> Any:
+        return layer.call(*args[:1]) if is_tied(layer) else layer(*args, **kwargs)
 
     if not any(map(is_tied, graph.layers)):
         return graph
     with quietly():
-        return keras.models.clone_model(graph, input_tensors=graph.input, clone_function=plain)
+        return keras.models.clone_model(
+            graph, graph.input, clone_function=lambda layer: layer, call_function=inline
+        )
 
 
 def _unused(name: str, model: keras.Model) -> str:

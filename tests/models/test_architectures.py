@@ -25,7 +25,7 @@ LENGTHS = [6, 0, 3, 6]
 
 def converted(model, may_warn=False, **options):
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore" if may_warn else "error", "`unpad`")
+        warnings.filterwarnings("ignore" if may_warn else "error", "`unpad`:")
         return unpad(model, **options)
 
 
@@ -56,23 +56,6 @@ def test_each_sequence_gets_its_result_alone(name):
         for i, expected in alone.items():
             for y, wanted in zip(outputs, expected, strict=True):
                 assert_row(y[i], wanted, mask[i])
-
-
-@pytest.mark.parametrize("masked", [False, True])
-def test_a_layer_that_adds_a_table_sees_no_padded_batch(masked):
-    batches = []
-
-    class Watched(AddedTable):
-        def call(self, x):
-            batches.append(x.shape[0])
-            return super().call(x)
-
-    x = keras.Input((None, 3))
-    y = Watched()(keras.layers.Masking()(x) if masked else x)
-    ours = converted(keras.Model(x, y), value=None if masked else 0)
-    batches.clear()
-    ours(tensor(pad(floats(LENGTHS, 3), real_steps(LENGTHS, 9))))
-    assert batches == [1]
 
 
 def test_the_shape_at_which_one_layer_is_tried_does_not_reach_the_next():

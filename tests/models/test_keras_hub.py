@@ -3,11 +3,16 @@
 `make test-hub` runs these, in an environment that keras-hub imports in.
 """
 
+import re
+import warnings
+
 import keras
 import numpy as np
 import pytest
 
-from keras_seqops import audit, layers
+from benchmarks import families
+from keras_seqops import audit, layers, unpad
+from tests.frameworks import BACKEND, tensor
 from tests.models.alone import assert_row, flat, pad, randomize, real_steps, run_alone, tokens
 from tests.models.test_architectures import converted, whole
 
@@ -31,6 +36,94 @@ def test_a_backbone_under_left_padding(name):
         alone = flat(whole(model)(inputs_of(model, ids[None], np.ones((1, len(ids))))))
         for y, expected in zip(outputs, alone, strict=True):
             assert_row(y[i], expected[0], mask[i])
+
+
+def assert_alone(ours, stock, side, run=None):
+    parts, lengths = [tokens([3, 6]), tokens([4, 2], 1)], [[3, 6], [4, 2]]
+    masks = [real_steps(own, 7, side) for own in lengths]
+    x = families.inputs_of(stock, *map(pad, parts, masks))
+    found = run(x) if run else ours(tensor(x))
+    for i in 0, 1:
+        alone = whole(stock)(families.inputs_of(stock, *(part[i][None] for part in parts)))
+        for name in found if isinstance(found, dict) else [None]:
+            y, expected = (flat(each[name] if name else each)[0] for each in (found, alone))
+            assert_row(y[i], expected[0], masks["decoder" in (name or "")][i], tolerance=1e-3)
+
+
+@pytest.mark.parametrize("family", families.FAMILIES)
+def test_each_family_of_text_models(family):
+    model = randomize(families.backbone(family, 8))
+    has_no_way = family in ("XLNet", "FNet") and BACKEND == "jax"
+    ours = converted(model, has_no_way, **families.padding_of(model))
+    ours.compile(jit_compile=BACKEND == "jax" and not has_no_way)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "`unpad`")
+        for side in "post", "pre":
+            assert_alone(ours, model, side, ours.predict_on_batch)
+
+
+def test_rotary_positions_that_change_beyond_any_first_probe():
+    scaling = {"rope_scaling_short_factor": [1.0, 1.1], "rope_scaling_long_factor": [2.0, 3.0]}
+    options = {
+        "pretraining_sequence_length": 40,
+        "max_sequence_length": 80,
+        "rope_scaling_type": "su",
+    }
+    model = randomize(families.backbone("Phi3", 8, **scaling, **options))
+    ours, rows, mask = (
+        converted(model, mask="padding_mask"),
+        tokens([48, 9]),
+        real_steps([48, 9], 48),
+    )
+    (found,) = flat(ours(tensor(families.inputs_of(model, pad(rows, mask), None))))
+    for y, ids, real in zip(found, rows, mask, strict=True):
+        assert_row(
+            y, model.predict_on_batch(families.inputs_of(model, ids[None], None))[0], real, 1e-3
+        )
+
+
+@pytest.mark.parametrize("side", ["post", "pre"])
+def test_positions_that_come_with_the_batch_count_the_padded_places(side):
+    task = keras_hub.models.BertMaskedLM(randomize(families.backbone("Bert", 8)))
+    rows, mask = tokens([3, 5]), real_steps([3, 5], 6, side)
+    x = families.inputs_of(task.backbone, pad(rows, mask), None)
+    places = np.int32([np.flatnonzero(real)[[0, 2]] for real in mask])
+    found = converted(task, mask="padding_mask").predict_on_batch({**x, "mask_positions": places})
+    for y, ids in zip(found, rows, strict=True):
+        alone = {
+            **families.inputs_of(task.backbone, ids[None], None),
+            "mask_positions": np.int32([[0, 2]]),
+        }
+        np.testing.assert_allclose(y, task.predict_on_batch(alone)[0], atol=1e-4)
+
+
+def test_tied_embeddings_survive_saving_a_copy(tmp_path):
+    task = keras_hub.models.GPT2CausalLM(randomize(families.backbone("GPT2", 8)))
+    with pytest.warns(UserWarning, match="inplace=True"):
+        unpad(task, mask="padding_mask").save(tmp_path / "model.keras")
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    assert len(loaded.weights) == len(task.weights)
+    assert_alone(loaded, task, "pre", loaded.predict_on_batch)
+
+
+@pytest.mark.parametrize("change", ["lora", "int8"])
+def test_a_task_in_place_keeps_its_methods(change, tmp_path):
+    task = keras_hub.models.LlamaCausalLM(randomize(families.backbone("Llama", 8)))
+    prompt = families.inputs_of(task, pad(tokens([3]), real_steps([3], 6)), None)
+    task.compile(sampler="greedy")
+    text = task.generate(prompt, stop_token_ids=None)
+    assert converted(task, mask="padding_mask", inplace=True) is task
+    np.testing.assert_array_equal(
+        task.generate(prompt, stop_token_ids=None)["token_ids"], text["token_ids"]
+    )
+    if change == "lora":
+        task.backbone.enable_lora(2, ["query", "value"])
+        randomize(task, 1).save_to_preset(str(tmp_path))
+        backbone = keras_hub.models.Backbone.from_preset(str(tmp_path))
+    else:
+        task.quantize("int8")
+        backbone = task.backbone
+    assert_alone(task, keras_hub.models.LlamaCausalLM(backbone), "pre", task.predict_on_batch)
 
 
 def test_an_encoder_and_a_decoder_under_keras_masks():
@@ -70,6 +163,20 @@ def test_the_embeddings_of_minilm(capsys):
     rows = [line.split() for line in capsys.readouterr().out.splitlines() if line[:6] == "padded"]
     assert len(rows) == 2
     assert all(float(ours) < 1e-4 < float(stock) for *_, ours, stock in rows)
+
+
+@pytest.mark.slow
+def test_fine_tuning_smollm2(capsys):
+    from examples import fine_tune
+
+    fine_tune.main(count=16)
+    text = capsys.readouterr().out
+    errors = [float(line.split()[-1]) for line in text.splitlines() if "Largest error" in line]
+    assert len(errors) == 3
+    assert max(errors) < 1e-3
+    before, after = map(float, re.findall(r"([.\d]+) (?:before|after)", text))
+    assert after < before
+    assert re.search(f"Generated: .*{fine_tune.PROMPT} \\w", text)
 
 
 @pytest.mark.slow

@@ -1,5 +1,7 @@
 """How `unpad` finds the padding, and what it says when it cannot go on."""
 
+import warnings
+
 import keras
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ from tests.frameworks import BACKEND, STATIC_COMPILER, compiled, once_per_backen
 from tests.models.alone import (
     assert_row,
     flat,
+    floats,
     pad,
     randomize,
     real_steps,
@@ -135,40 +138,66 @@ def test_models_that_hand_made_masks_got_wrong(make, x, expected):
     np.testing.assert_array_equal(flat(converted(make())(steps(x)))[0].ravel(), expected)
 
 
-class Running(kl.Layer):
-    def call(self, x, mask=None):
-        return ko.cumsum(x, axis=1) * ko.cast(ko.sum(ko.cast(mask, "int32")), x.dtype)
+def test_time_is_the_only_axis_that_varies():
+    x = keras.Input((3, None, 1))
+    y = kl.MaxPooling2D((1, 2))(kl.Conv2D(2, (2, 3), padding="same")(x))
+    model, images = (
+        randomize(keras.Model(x, [y, kl.GlobalAveragePooling2D()(y)])),
+        floats([4, 7], 3, 1),
+    )
+    images[0][:, 0] = 0  # a blank line is no padding
+    found = converted(model, value=0).predict_on_batch(
+        pad(images, real_steps([4, 7], 9)).swapaxes(1, 2)
+    )
+    for i, image in enumerate(images):
+        for y, expected in zip(found, run_alone(model, image.swapaxes(0, 1)), strict=True):
+            assert_row(y[i], expected, np.ones(0, bool))
 
 
-class ByWidth(kl.Layer):
-    def call(self, x):
-        return x / (x.shape[1] or 1)
+@pytest.mark.parametrize("mask_zero", [False, True])
+def test_segment_ids_of_0_are_no_padding(mask_zero):
+    ids, segments = (keras.Input((None,), dtype="int32", name=name) for name in ("ids", "segments"))
+    y = kl.Embedding(20, 2, mask_zero=mask_zero)(ids) + kl.Embedding(2, 2)(segments)
+    model = randomize(keras.Model([ids, segments], ko.mean(y, axis=1)))
+    x = [np.int32([[3, 4, 5, 0]]), np.int32([[0, 0, 1, 0]])]
+    found = converted(model, value=0).predict_on_batch(x)
+    np.testing.assert_allclose(found[0], *run_alone(model, x[0][0, :3], x[1][0, :3]), atol=1e-6)
 
 
-class Sharpened(kl.Conv1D):
-    def convolution_op(self, x, kernel):
-        return super().convolution_op(x - ko.mean(x, axis=1, keepdims=True), kernel)
-
-
-def test_unknown_layers_run_padded_at_the_end_with_their_mask_and_one_warning_names_them():
+def test_a_branch_beside_a_later_masking_layer_shares_its_padding():
     x = keras.Input((None, 1))
-    y = kl.Masking(9)(x)
-    halved = kl.Lambda(lambda x: x[:, ::2], name="halve")(y)
-    others = [
-        ByWidth(name="by_width")(y),
-        Sharpened(1, 1, name="sharpened")(y),
-        kl.GRU(1, name="after")(halved),
-    ]
-    with pytest.warns(UserWarning, match="`unpad`") as caught:
-        ours = unpad(
-            keras.Model(
-                x, [kl.GlobalAveragePooling1D(name="known")(Running(name="running")(y)), *others]
-            )
-        )
-    (message,) = [str(w.message) for w in caught if "`unpad`" in str(w.message)]
-    assert all(name in message for name in ("running", "halve", "by_width", "sharpened", "after"))
-    assert "known" not in message
-    assert show(ours(steps([9, 1, 2]))[0]) == [[4]]
+    beside = kl.GlobalMaxPooling1D()(x)
+    model = keras.Model(x, [beside, kl.GlobalAveragePooling1D()(kl.Masking()(kl.Rescaling(2)(x)))])
+    assert [show(y) for y in converted(model)(steps([-1, -3, 0]))] == [[[-1]], [[-4]]]
+
+
+def test_a_step_that_a_sequence_lacks_gets_a_warning():
+    x = keras.Input((None, 1))
+    ours = converted(keras.Model(x, x[:, 2]), value=0)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "`unpad`")
+        assert show(ours(steps([1, 2, 3, 0]))) == [[3]]
+    with pytest.warns(UserWarning, match="takes step 2, which a sequence of under 3 steps"):
+        ours(steps([1, 2, 0, 0]))
+
+
+def test_an_output_as_wide_as_the_input_has_the_inputs_places():
+    ours = converted(on_masked(lambda _, y: kl.UpSampling1D()(kl.MaxPooling1D()(y))))
+    found = ours.predict_on_batch(steps([0, 0, 1, 2], [0, 1, 2, 3]))
+    assert found[..., 0].tolist() == [[0, 0, 2, 2], [2, 2, 0, 0]]
+
+
+@pytest.mark.skipif(keras.__version__.startswith("3.12"), reason="its steps take no None")
+def test_an_optional_input_stays_optional():
+    class Shift(kl.Layer):
+        def call(self, x, by=None):
+            return x if by is None else x + by[:, None]
+
+    x, by = keras.Input((None, 1), name="x"), keras.Input((1,), name="by", optional=True)
+    ours = converted(keras.Model([x, by], ko.mean(Shift()(x, by), axis=1)), value=0)
+    given = steps([1, 3, 0], [2, 2, 2])
+    assert show(ours([given, None])) == [[2], [2]]
+    assert show(ours([given, tensor(np.float32([[1], [2]]))])) == [[3], [4]]
 
 
 @pytest.mark.parametrize("width", [None, 4])
@@ -192,7 +221,7 @@ def stateful():
     [
         (lambda: kl.Dense(1), {}, "PerSequence"),
         (lambda: keras.Sequential([kl.Dense(1)]), {}, "built"),
-        (Subclassed, {}, "subclassed"),
+        (Subclassed, {}, "subclassed.*inplace=True"),
         (mean_model, {}, "(?s)mask=.*lengths=.*value="),
         (mean_model, {"mask": "m"}, r"names 'm', but the inputs are \['x'\]"),
         (mean_model, {"mask": np.ones((1, 2))}, "name of an input"),

@@ -99,3 +99,7 @@ class Tracing:
     def compiles_each_op(self) -> bool:
         """Then `run_once` traces its function."""
         return False
+
+    def eager_counts(self, counts: Tensor) -> np.ndarray | None:
+        """Their values wherever `exact_size` would give an int, or else None."""
+        return self.host_values(counts, wait=True)

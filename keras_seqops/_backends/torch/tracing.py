@@ -119,3 +119,7 @@ class Tracing(base.Tracing):
     def uncompiled(self, function: Function) -> Function:
         is_optional = torch.compiler.is_dynamo_compiling() and not is_exporting()
         return torch.compiler.disable(function) if is_optional else function
+
+    def eager_counts(self, counts: Tensor) -> np.ndarray | None:
+        """A mode that only watches, such as a counter of operations, must see the usual way."""
+        return np.array(counts.tolist(), "int64") if _has_memory(counts) else None

@@ -22,6 +22,7 @@ from keras_seqops._models.fallback.ways import ON_ROWS, Way
 from keras_seqops._models.graph.calls import quietly, values_in
 from keras_seqops._models.graph.flag import current_flag
 from keras_seqops._models.graph.settings import settings_of
+from keras_seqops._models.graph.twins import class_behind
 
 # The longest sequence of the first probe. Its size must not be that of any other axis.
 _TOPS = 17, 19, 11, 7, 5, 64, 16, 263, 1031, 4096
@@ -36,6 +37,7 @@ class Demand(NamedTuple):
     sequences: Sequence[RootLengths] | None  # None in a trace
     rows: int  # of the first root
     has_spare_rows: bool
+    with_gradients: bool = True  # a forecast saves their time
 
 
 @dataclasses.dataclass
@@ -49,16 +51,20 @@ class _Trial:
 @contextlib.contextmanager
 def probing(region: Region) -> Iterator[None]:
     """Runs eagerly even inside a trace, and leaves the user's counters and flag as they were."""
-    numbers = [
-        (layer, {n: x for n, x in settings_of(layer).items() if isinstance(x, (int, float))})
-        for layer in region.layers()
-    ]
+    numbers = [(layer, _numbers(layer)) for layer in region.layers()]
     with tracing.outside_traces(), hooks.unhandled(), quietly():
         flag = current_flag()
         yield
         current_flag(training=flag)
     for layer, values in numbers:
-        vars(layer).update(values)
+        for name, value in _numbers(layer).items():
+            if values.get(name, value) != value:
+                vars(layer)[name] = values[name]
+
+
+def _numbers(layer: keras.Layer) -> dict[str, Any]:
+    settings = {**vars(class_behind(type(layer))), **settings_of(layer)}
+    return {name: x for name, x in settings.items() if isinstance(x, (int, float))}
 
 
 class Evidence:
@@ -112,7 +118,7 @@ class Evidence:
             region, found = job.region, Traits()
             if self.sample is not None and self.rungs:
                 with probing(region):
-                    found = probe.traits_of(self._first_batch(region, job.training), job.with_batch_axis)
+                    found = probe.traits_of(self._first_batch(region, job.training))
             self._traits[job.training] = found
         return self._traits[job.training]
 
@@ -131,7 +137,9 @@ class Evidence:
             with probing(region):
                 batch = self._first_batch(region, job.training)
                 rows = range(len(batch.sequences))
-                verdict = probe.judge(job, way, script, traits, batch, rows, spare, True)
+                verdict = probe.judge(
+                    job, way, script, traits, batch, rows, spare, demand.with_gradients
+                )
             total = sum(lengths[0] for lengths in batch.sequences)
             self._trials[key] = _Trial(script, verdict, set(batch.sequences), {total})
         trial = self._trials[key]
@@ -257,9 +265,14 @@ class Evidence:
         return forms
 
 
-def _key(job: Job, way: Way, demand: Demand) -> tuple[Way, bool | None, bool]:
+def _key(job: Job, way: Way, demand: Demand) -> tuple[Any, ...]:
     """A traced probe has spare rows, and what is right with them is right without."""
-    return way, job.training, demand.has_spare_rows or tracing.compiles_each_op()
+    return (
+        way,
+        job.training,
+        demand.with_gradients,
+        demand.has_spare_rows or tracing.compiles_each_op(),
+    )
 
 
 def _stock_shapes(region: Region, seen: list[Shape]) -> list[Any]:

@@ -14,20 +14,26 @@ from keras_seqops._models.graph.twins import class_behind, subclass
 # (layer, its own method, args, kwargs). Keras has filled in `training` and the masks by then.
 Handler = Callable[[keras.Layer, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
+_LEVELS = "rules", "weights"
 _thread = threading.local()
 _lock = threading.Lock()
 _users: collections.Counter[int] = collections.Counter()
 
 
 @contextlib.contextmanager
-def handled(layers: Sequence[keras.Layer], handler: Handler) -> Iterator[None]:
-    """The layers have a subclass of their class meanwhile, and nothing else of theirs changes."""
+def handled(
+    layers: Sequence[keras.Layer], handler: Handler, level: str = "rules"
+) -> Iterator[None]:
+    """The layers have a subclass of their class meanwhile, and nothing else of theirs changes.
+
+    A call goes to the handler of each of `_LEVELS` in turn, and then to the layer.
+    """
     with _lock:
         for layer in layers:
             _users[id(layer)] += 1
             object.__setattr__(layer, "__class__", _hooked(class_behind(type(layer))))
     try:
-        with _handling({id(layer): handler for layer in layers}):
+        with _handling(level, {id(vars(layer)): handler for layer in layers}):
             yield
     finally:
         with _lock:
@@ -39,16 +45,24 @@ def handled(layers: Sequence[keras.Layer], handler: Handler) -> Iterator[None]:
 
 
 def unhandled() -> contextlib.AbstractContextManager[None]:
-    return _handling({})
+    return _handling("rules", {})
 
 
 @contextlib.contextmanager
-def _handling(handlers: dict[int, Handler]) -> Iterator[None]:
-    outer, _thread.handlers = getattr(_thread, "handlers", {}), handlers
+def _handling(level: str, handlers: dict[int, Handler]) -> Iterator[None]:
+    """By the identity of a layer's attributes, which its twins share."""
+    outer = vars(_thread).get(level, {})
+    vars(_thread)[level] = handlers
     try:
         yield
     finally:
-        _thread.handlers = outer
+        vars(_thread)[level] = outer
+
+
+def _pass_on(
+    handler: Handler, layer: keras.Layer, method: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    return handler(layer, method, args, kwargs)
 
 
 @functools.cache
@@ -56,10 +70,11 @@ def _hooked(kind: type) -> type:
     def hook(method: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(method)
         def call(self: keras.Layer, *args: Any, **kwargs: Any) -> Any:
-            handler = getattr(_thread, "handlers", {}).get(id(self))
-            if handler is None:
-                return method(self, *args, **kwargs)
-            return handler(self, functools.partial(method, self), args, kwargs)
+            function: Callable[..., Any] = functools.partial(method, self)
+            for level in reversed(_LEVELS):
+                if handler := vars(_thread).get(level, {}).get(id(vars(self))):
+                    function = functools.partial(_pass_on, handler, self, function)
+            return function(*args, **kwargs)
 
         return call
 

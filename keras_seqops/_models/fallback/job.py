@@ -1,6 +1,7 @@
 """Unknown code as a step of one plan."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from keras_seqops._layout import Tensor, padded
 from keras_seqops._models.fallback.forms import Form
 from keras_seqops._models.fallback.region import Region
 from keras_seqops._models.fallback.samples import Sample
+from keras_seqops._models.graph.calls import Shape, Value, values_in
 from keras_seqops._models.program.frames import Run
 from keras_seqops._models.program.steps import Program, Times
 from keras_seqops._models.program.timelines import Timeline
@@ -31,6 +33,23 @@ class Job:
             form and {axis: self._timeline(entry) for axis, entry in form.items()}
             for form in self.forms
         ]
+        self.specs = self._specs()
+
+    def _specs(self) -> list[Value]:
+        """Of the results. What a layer declares may be untrue, and a subclassed model has none."""
+        specs, outputs = [], self.region.call.outputs
+        declared = values_in(outputs)
+        seen = self.region.tensors_in(self.sample.results) if self.sample else []
+        for x, own, form in itertools.zip_longest(
+            declared, seen, self.forms[: len(declared or seen)]
+        ):
+            if own is not None and not (x and _agree(x.shape, own.shape)):
+                free = (0, *form) if form is not None else range(len(own.shape))
+                shape = tuple(None if axis in free else n for axis, n in enumerate(own.shape))
+                x = Value(shape, own.dtype, x.mask_rank if x else 0)
+            specs.append(x)
+        masked = self.region.masked.items()
+        return [*specs, *(Value(specs[i].shape[:rank], "bool") for i, rank in masked)]
 
     def _timeline(self, entry: Any) -> Timeline:
         return self.irregular[entry] if isinstance(entry, int) else entry.found(self.region.roots)
@@ -40,11 +59,6 @@ class Job:
         if self.sample is None:
             return [bool(x.times) or x.shape[:1] == (None,) for x in self.region.operands]
         return [self.sample.is_batched(self.region, i) for i in range(len(self.sample.arrays))]
-
-    @property
-    def with_batch_axis(self) -> tuple[int, ...]:
-        """The numbers of those results."""
-        return tuple(i for i, times in enumerate(self.times) if times is not None)
 
     def start_irregular(
         self, run: Run, results: Sequence[Tensor], lengths: Callable[..., Tensor]
@@ -64,3 +78,9 @@ class Job:
             None if times is None else run.packed(arrays.alias(x), times)
             for x, times in zip(results, self.times, strict=True)
         ]
+
+
+def _agree(declared: Shape, seen: Shape) -> bool:
+    return len(declared) == len(seen) and all(
+        a in (None, b) for a, b in zip(declared, seen, strict=True)
+    )

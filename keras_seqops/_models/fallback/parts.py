@@ -103,8 +103,8 @@ class Play:
         if slots is not None and kwargs.get("training") and has_batch_statistics(layer):
             # A probe runs it for inference, and so would not see the padding in its statistics.
             x = next(iter(slots.values()))
-            is_right = program if x.times else x.shape[0] is None and None not in x.shape[1:]
-            self.is_off_script |= not is_right
+            is_plain = not x.times and x.shape[0] is None and None not in x.shape[1:]
+            self.is_off_script |= not (is_plain or self._program(layer, slots, args, kwargs, False))
         if not program:
             return (without_noise if self.is_probe else _proceed)(layer, method, args, kwargs)
         assert slots is not None
@@ -139,7 +139,7 @@ class Play:
         """None in a trace, where `_require_all_true` checks it later."""
         if len(times) != 1:
             return False
-        known = tracing.host_values(self._left_out(mask, times), wait=True)
+        known = tracing.eager_counts(self._left_out(mask, times))
         return None if known is None else not known.any()
 
     def _left_out(self, mask: Tensor, times: Times) -> Tensor:
@@ -232,7 +232,7 @@ class Play:
 
     def _require_all_true(self, layer: Any, mask: Tensor, times: Times) -> None:
         left_out = self._left_out(mask, times)
-        known = tracing.host_values(left_out, wait=True)
+        known = tracing.eager_counts(left_out)
         if known is None:
             self.run.limit(left_out, 0, Overflow.MASKED, where=layer.name)
         else:

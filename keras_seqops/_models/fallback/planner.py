@@ -67,11 +67,11 @@ class LivePlanner(Planner):
 
     def _emit(self, step: Fallback) -> list[Slot]:
         operands, self.has_unknown_code = step.region.operands, True
-        return self.emit(step, operands, [x.as_given for x in operands], like=step.specs)
+        return self.emit(step, operands, [x.as_given for x in operands], like=step.job.specs)
 
     def _results(self, step: Fallback) -> list[Slot]:
         if step.job.times and all(times is None for times in step.job.times):
-            return [Slot(x.shape, x.dtype, is_deferred=True) for x in step.specs]
+            return [Slot(x.shape, x.dtype, is_deferred=True) for x in step.job.specs]
         slots = self._emit(step)
         for slot, times in zip(slots, step.job.times, strict=True):
             slot.times, slot.is_deferred = times or {}, times is None
@@ -87,7 +87,7 @@ class LivePlanner(Planner):
 
         def check(run: Run, mask: Tensor) -> None:
             left_out = run[timeline].count(~arrays.cast(to_rows(mask), "bool"))
-            known = tracing.host_values(left_out, wait=True)
+            known = tracing.eager_counts(left_out)
             if known is None:
                 run.limit(left_out, 0, Overflow.MASKED, where=step.region.name)
             elif known.any() and not private.is_building():

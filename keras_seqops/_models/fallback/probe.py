@@ -27,7 +27,7 @@ from keras_seqops._models.rules.recurrent import has_batch_statistics
 RootLengths = tuple[int, ...]  # of one sequence
 
 _TOLERANCES = {"float16": 8e-3, "bfloat16": 5e-2}
-_ON_CPU, _ON_ACCELERATOR, _QUANTIZED = 1e-4, 4e-3, 2e-2
+_ON_CPU, _ON_ACCELERATOR = 1e-4, 4e-3
 _FRAMEWORKS = {"keras", "keras_seqops", "jax", "jaxlib", "numpy", "tensorflow", "torch"}
 _SIZE_NAMES = {"shape", "get_shape", "size", "numel", "len"}
 
@@ -79,8 +79,6 @@ class Batch:
 
     def alone(self, row: int, watched: tuple[int, ...] | None = None) -> Outcome | None:
         """With the gradients of the `watched` results."""
-        if watched is None:  # any run will do
-            watched = next((own for i, own in self._alone if i == row and self._alone[i, own]), None)
         if (row, watched) not in self._alone:
             self._alone[row, watched] = stock_outcome(self.region, self.cropped([row]), watched)
         return self._alone[row, watched]
@@ -93,7 +91,9 @@ def stock_outcome(
         with hooks.handled(stock_parts(region), without_noise):
             return region(tensors)
 
-    return _outcome(region, function, given, watched and (lambda results: [results[i] for i in watched]))
+    return _outcome(
+        region, function, given, watched and (lambda results: [results[i] for i in watched])
+    )
 
 
 def _outcome(
@@ -160,9 +160,9 @@ def judge(
     batch: Batch,
     rows: Sequence[int],
     spare_rows: int | None,
-    is_thorough: bool,
+    with_gradients: bool,
 ) -> Verdict:
-    """Compares some `rows` of the batch. If thorough, also gradients, losses and updates."""
+    """Compares some `rows` of the batch. Losses and updates can be compared only for all rows."""
     tolerance = _tolerance(job.region, batch)
     if traits.is_random:
         return _judge_random(job, way, batch, tolerance)
@@ -170,22 +170,26 @@ def judge(
     if not alone:
         return FAILED
     row = sorted(alone)[-min(len(alone), 2)]  # a long one with padding
-    batched = job.with_batch_axis
-    reference = batch.alone(row, batched) if is_thorough else None
+    batched = tuple(i for i, times in enumerate(job.times) if times is not None)
+    reference = batch.alone(row, batched) if with_gradients else None
 
     def watched(results: list[Tensor]) -> list[Tensor]:
         shapes = [np.shape(x) for x in alone[row].results]
         return [results[i][row : row + 1][tuple(map(slice, shapes[i]))] for i in batched]
 
-    found = _outcome(job.region, _through(job, way, script, batch, spare_rows), batch.arrays, watched if reference else None
+    found = _outcome(
+        job.region,
+        _through(job, way, script, batch, spare_rows),
+        batch.arrays,
+        watched if reference else None,
     )
     if found is None or not all(
         _same_sequence(job, found, i, own, tolerance) for i, own in alone.items()
     ):
         return FAILED
-    if reference and not _same_gradients(batch, row, found, reference, 20 * tolerance):
+    if reference and not _same_gradients(batch, row, found, reference, min(20 * tolerance, 0.25)):
         return FAILED
-    if not is_thorough:
+    if len(rows) < len(batch.sequences):
         return Verdict(True, True)
     groups = [Group(np.array([i]), own.results, own.losses) for i, own in alone.items()]
     losses = joined_losses(groups, traits.losses, batch.lengths[job.region.timelines[0]])
@@ -276,7 +280,9 @@ def _judge_random(job: Job, way: Way, batch: Batch, tolerance: float) -> Verdict
         if slot.is_packed and "float" in slot.dtype and len(np.unique(x[0].astype("float32"))) > 2:
             x[-1] = x[0] * 3
     first, second = (
-        _outcome(job.region, _through(dataclasses.replace(job, sample=sample), way, Script(), batch, 0),
+        _outcome(
+            job.region,
+            _through(dataclasses.replace(job, sample=sample), way, Script(), batch, 0),
             batch.arrays,
             None,
         )
@@ -288,9 +294,9 @@ def _judge_random(job: Job, way: Way, batch: Batch, tolerance: float) -> Verdict
     return Verdict(True, same)
 
 
-def traits_of(batch: Batch, watched: tuple[int, ...]) -> Traits:
+def traits_of(batch: Batch) -> Traits:
     """The first two sequences have one length, and the third has another."""
-    region, one, other = batch.region, batch.alone(0), batch.alone(2, watched) or batch.alone(2)
+    region, one, other = batch.region, batch.alone(0), batch.alone(2)
     if one is None or other is None:
         return Traits()
     tolerance, names, statistics = _tolerance(region, batch), set(), []
@@ -369,8 +375,6 @@ def _tolerance(region: Region, batch: Batch) -> float:
     dtypes = [*(x.dtype.name for x in batch.arrays), *(layer.compute_dtype for layer in layers)]
     on_cpu = tracing.host_values(arrays.full((1,), 0, "float32"), wait=False) is not None
     least = _ON_CPU if on_cpu else _ON_ACCELERATOR
-    if any(getattr(layer, "quantization_mode", None) for layer in layers):
-        least = _QUANTIZED
     return max(least, *(_TOLERANCES.get(dtype, 0) for dtype in dtypes))
 
 

@@ -83,6 +83,10 @@ class Region:
         ranks = [x.mask_rank for x in values_in(call.outputs)]
         self.masked = {i: n for i, n in enumerate(ranks) if n > 2 or (n == 2 and keeps_masks)}
 
+    @property
+    def takes_positions(self) -> bool:
+        return any(map(holds_positions, self.operands))
+
     def layers(self) -> list[keras.Layer]:
         found = (layer for call in self.calls for layer in private.layers_in(call.operation))
         return list({id(layer): layer for layer in found}.values())
@@ -99,20 +103,25 @@ class Region:
             given[slot] = with_mask(x, mask)
         return Replay(given).run(self.calls)
 
+    def tensors_in(self, results: Any) -> list[Any]:
+        """The graph may have a tensor where the code gives None."""
+        leaves = keras.tree.flatten(results)
+        if self.call.outputs is None:
+            return list(filter(is_tensor, leaves))
+        pairs = zip(leaves, keras.tree.flatten(self.call.outputs), strict=False)
+        return [x if is_tensor(x) else None for x, spec in pairs if isinstance(spec, Value)]
+
     def __call__(
         self, tensors: Sequence[Tensor], masks: dict[Slot, Tensor] | None = None
     ) -> list[Tensor]:
-        leaves = keras.tree.flatten(self.structured(tensors, masks))
-        if self.call.outputs is None:
-            results = list(filter(is_tensor, leaves))
-        else:  # the graph may have a tensor where the code gives None
-            pairs = zip(leaves, keras.tree.flatten(self.call.outputs), strict=False)
-            results = [
-                x if is_tensor(x) else arrays.full((), False, "bool")
-                for x, spec in pairs
-                if isinstance(spec, Value)
-            ]
+        results = self.tensors_in(self.structured(tensors, masks))
+        results = [arrays.full((), False, "bool") if x is None else x for x in results]
         return [*results, *(mask_or_ones(results[i], rank) for i, rank in self.masked.items())]
+
+
+def holds_positions(x: Slot) -> bool:
+    """Indices that come with the batch count the places of the padded input."""
+    return "int" in x.dtype and not x.times and bool(x.origins) and x.shape[1:] == (None,)
 
 
 def _makes_masks(layer: keras.Layer) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 from keras_seqops._backends import arrays, tracing
 from keras_seqops._layout import Tensor
 from keras_seqops._models.fallback import hooks
-from keras_seqops._models.fallback.region import Region, Replay, ancestry
+from keras_seqops._models.fallback.region import Region, Replay, ancestry, holds_positions
 from keras_seqops._models.fallback.scopes import Shaken, unit_gains
 from keras_seqops._models.graph.calls import is_tensor
 from keras_seqops._models.graph.masks import with_mask
@@ -88,6 +88,8 @@ class Sample:
             if array[-1].item() != array[0].item() == self.width(region, timeline):
                 return counts.astype(array.dtype).reshape(-1, *array.shape[1:])
         x = np.repeat(array[:1], len(next(iter(lengths.values()))), 0)
+        if holds_positions(slot):
+            x = x % np.maximum(lengths[region.timelines[0]], 1).astype(x.dtype)[:, None]
         for axis, timeline in slot.times.items():
             others = [own for own in range(1, x.ndim) if own != axis]
             x = np.take_along_axis(x, np.expand_dims(steps[timeline], others), axis)

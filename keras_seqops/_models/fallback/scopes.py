@@ -1,7 +1,9 @@
 """Scopes that hold back what a run does to variables and losses."""
 
+import contextlib
 import math
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import keras
 import numpy as np
@@ -9,7 +11,10 @@ import numpy as np
 from keras_seqops._backends import arrays
 from keras_seqops._layout import Tensor
 from keras_seqops._models import private
+from keras_seqops._models.fallback import hooks
+from keras_seqops._models.graph.twins import class_behind, fixed, twin
 
+_PRODUCTS = keras.layers.Dense, keras.layers.EinsumDense
 _GAINS = 61
 _NOISE = np.random.default_rng(0).normal(size=10007).astype("float32")
 
@@ -61,7 +66,21 @@ class Shaken(Held):
         super().__init__()
         self._numbers = {id(w): i for i, w in enumerate(w for x in layers[:1] for w in x.weights)}
         self._gains = gains
+        self._quantized = [
+            x
+            for x in layers
+            if isinstance(x, _PRODUCTS) and x.quantization_mode not in (None, "float8")
+        ]
         self.read: dict[int, keras.Variable] = {}
+
+    def __enter__(self) -> "Shaken":
+        self._stack = contextlib.ExitStack()
+        self._stack.enter_context(hooks.handled(self._quantized, _in_floats, "weights"))
+        return super().__enter__()
+
+    def __exit__(self, *details: Any) -> None:
+        super().__exit__(*details)
+        self._stack.close()
 
     def get_current_value(self, variable: keras.Variable) -> Tensor:
         if id(variable) not in self.state_mapping:
@@ -77,11 +96,24 @@ class Shaken(Held):
         if is_seed(variable):
             noise = np.ones_like(noise)
         elif not keras.backend.is_float_dtype(variable.dtype):
-            noise = (noise > 1.5).astype("float32")
+            is_signed = variable.dtype.startswith("int") and len(shape) > 1
+            noise = np.round(noise) if is_signed else (noise > 0).astype("float32")
         elif len(shape) < 2 or "scale" in variable.name:  # it may be a variance or a divisor
             noise = 0.8 + 0.4 * np.tanh(noise)
         elif "embedding" not in variable.name:
-            noise = noise / max(shape[0], math.prod(shape[:-1]) ** 0.75, 1) ** 0.5
+            noise = noise * _spread(shape)
         value = arrays.convert(noise, "float32") * self._gains[start % _GAINS]
         value = keras.ops.tile(arrays.cast(value, variable.dtype), (-(-size // len(noise)),))
         return arrays.reshape(value[:size], shape)
+
+
+def _spread(shape: Sequence[int]) -> float:
+    """Of a kernel that roughly keeps the size of its input, whichever axes it sums over."""
+    return max(shape[0], math.prod(shape[:-1]) ** 0.75, 1) ** -0.5
+
+
+def _in_floats(layer: Any, _: Any, args: Any, kwargs: Any) -> Tensor:
+    """Quantizing rounds the inputs, and a probe could not tell that noise from a small error."""
+    kernel = arrays.cast(arrays.convert(layer.kernel), layer.compute_dtype)
+    in_floats = twin(layer, kernel=fixed(kernel * _spread(kernel.shape)))
+    return class_behind(type(layer)).call(in_floats, args[0] if args else kwargs["inputs"])

@@ -18,7 +18,6 @@ from keras_seqops._models.fallback.region import Region
 from keras_seqops._models.fallback.samples import Roles
 from keras_seqops._models.fallback.scopes import Held
 from keras_seqops._models.fallback.ways import Way
-from keras_seqops._models.graph.calls import Value, is_tensor, values_in
 from keras_seqops._models.program.frames import Run
 
 _EAGER_WAYS = ways.ON_ROWS, ways.WITH_ZEROS, ways.WITH_STOCK_PADDING, ways.UNTOUCHED
@@ -63,36 +62,9 @@ class Fallback:
         )
         self.evidence = self._evidence()
         self.job = Job(region, self.evidence.sample, self.evidence.forms, training)
-        self.specs = self._specs()
         self.holes = set(self.evidence.has_holes)
         self.doubt = ONE_WIDTH if self.evidence.has_one_width else None  # in every batch
         self._version, self._told = self._identity.version, set[Doubt]()
-
-    def _specs(self) -> list[Value]:
-        """Of the results. A subclassed model has no graph that gives them."""
-        call, sample = self.region.call, self.evidence.sample
-        if call.outputs is not None:
-            values = values_in(call.outputs)
-            return [
-                *values,
-                *(Value(values[i].shape[:n], "bool") for i, n in self.region.masked.items()),
-            ]
-        seen = [x for x in keras.tree.flatten(sample and sample.results) if is_tensor(x)]
-        return [
-            Value(
-                tuple(None if a in (0, *(form or ())) else n for a, n in enumerate(x.shape)),
-                x.dtype,
-            )
-            for x, form in zip(seen, self.evidence.forms, strict=True)
-        ]
-
-    @property
-    def takes_positions(self) -> bool:
-        """Indices that come with the batch count the places of the padded input."""
-        return any(
-            "int" in x.dtype and not x.times and x.origins and x.rank == 2 and x.shape[1] is None
-            for x in self.region.operands
-        )
 
     def __call__(self, run: Run, tensors: Sequence[Tensor], inputs: Sequence[Tensor]) -> Any:
         return tracing.uncompiled(self._checked)(run, tensors, inputs)
@@ -106,11 +78,13 @@ class Fallback:
         run.is_stale = self._is_stale()
         return results
 
-    def outlook(self, under_xla: bool) -> tuple[str, str, Doubt | None]:
+    def outlook(
+        self, under_xla: bool, with_gradients: bool = False
+    ) -> tuple[str, str, Doubt | None]:
         """How it will run and why, as far as the first probes can tell."""
         if self.doubt is not None:
             return "padded", self.doubt.reason, self.doubt
-        demand = Demand((0,) * len(self.region.roots), None, 0, under_xla)
+        demand = Demand((0,) * len(self.region.roots), None, 0, under_xla, with_gradients)
         if way := next(self._proven(demand, under_xla), None):
             return way.how, way.why, None
         if not under_xla:
@@ -140,10 +114,10 @@ class Fallback:
         if self.doubt is not None:
             return self._unprobed(run, tensors, inputs)
         roots = [run[root] for root in self.region.roots]
-        known = [tracing.host_values(frame.lengths, wait=True) for frame in roots]
+        known = [tracing.eager_counts(frame.lengths) for frame in roots]
         is_traced = any(lengths is None for lengths in known)
         demand = self._demand(run, None if is_traced else known)
-        if self.takes_positions and next(self._proven(demand, is_traced), None):
+        if self.region.takes_positions and next(self._proven(demand, is_traced), None):
             return ways.as_stock(self.job, run, tensors, inputs)
         can_split = not is_traced or tracing.can_call_eagerly()
         is_even = not is_traced and len(set(demand.sequences or ())) == 1
@@ -253,7 +227,7 @@ class Fallback:
             run.padded(x, slot.times) for slot, x in zip(self.region.operands, tensors, strict=True)
         ]
         lengths = [run[timeline].lengths for timeline in (*timelines, *self.region.roots)]
-        if tracing.host_values(lengths[0], wait=True) is None:
+        if tracing.eager_counts(lengths[0]) is None:
             found = self._split_in_graph(given, lengths)
         else:
             found = self._split(given, lengths)
@@ -300,7 +274,7 @@ class Fallback:
 
         specs = [
             (x.dtype, [None if a == 0 or a in times else n for a, n in enumerate(x.shape)])
-            for x, times in zip(self.specs, job.times, strict=True)
+            for x, times in zip(job.specs, job.times, strict=True)
             if times is not None
         ]
         specs += [*[("int32", [None])] * len(job.irregular), ("float32", [])]

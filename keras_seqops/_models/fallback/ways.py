@@ -60,7 +60,9 @@ def _padded(with_zeros: bool, with_rules: bool = True) -> Function:
         inner = run.cropped(region.timelines) if run[first].is_full else run.viewed()
         layouts = {timeline: inner[timeline].at_the_end() for timeline in region.timelines}
         given = padded_operands(job, inner, tensors, layouts, with_zeros)
-        masks = keras_masks(region, inner, layouts, to_all=with_zeros)
+        masks = keras_masks(
+            region, inner, layouts, to_all=with_zeros and "mask" in region.call.parameters
+        )
         if with_rules and not _rematerializes(region):
             play = Play(
                 region, script, job.programs, inner, False, is_probe, trusts_masks=with_zeros

@@ -12,6 +12,7 @@ import keras
 
 from keras_seqops._layout import Tensor
 from keras_seqops._models.graph.masks import MaskOf, WithMask
+from keras_seqops._models.graph.twins import class_behind
 
 Shape = tuple[int | None, ...]
 
@@ -95,7 +96,8 @@ def map_values(function: Callable[[Any], Any], tree: Any) -> Any:
 
 def has_graph(model: Any) -> bool:
     """Whether its class does nothing but run its graph."""
-    is_stock = isinstance(model, keras.Model) and type(model).call.__module__.startswith("keras.")
+    kind = class_behind(type(model))
+    is_stock = issubclass(kind, keras.Model) and kind.call.__module__.startswith("keras.")
     return is_stock and bool(getattr(model, "outputs", None))
 
 

@@ -30,7 +30,7 @@ def predicts_under_xla(model: keras.Model) -> bool:
     return bool(model.jit_compile)
 
 
-def entries(conversion: Conversion, under_xla: bool) -> list[Entry]:
+def entries(conversion: Conversion, under_xla: bool, with_gradients: bool = True) -> list[Entry]:
     """For inference, in the order of the graph."""
     planner = conversion.plan_for(False).planner
     found = [
@@ -38,8 +38,8 @@ def entries(conversion: Conversion, under_xla: bool) -> list[Entry]:
     ]
     for name, how, why in planner.decisions:
         if isinstance(how, Fallback):
-            runs, more, doubt = how.outlook(under_xla)
-            found.append(Entry(name, runs, " and ".join(filter(None, [why, more])), doubt))
+            runs, more, doubt = how.outlook(under_xla, with_gradients)
+            found.append(Entry(name, runs, ", and ".join(filter(None, [why, more])), doubt))
         else:
             found.append(Entry(name, how, why))
     return list(dict.fromkeys(found))
@@ -49,7 +49,7 @@ def warn(conversion: Conversion, inputs: dict[str, Value], under_xla: bool) -> N
     """With `exact`, what holds for every batch is an error."""
     planner, names = conversion.plan_for(False).planner, dict[Doubt, list[str]]()
     if under_xla and not conversion.exact:
-        doubts = [(entry.layer, entry._doubt) for entry in entries(conversion, True)]
+        doubts = [(entry.layer, entry._doubt) for entry in entries(conversion, True, False)]
     else:
         doubts = [(name, _TOO_EARLY) for name in planner.before_padding]
         doubts += [

@@ -130,7 +130,7 @@ class ModelPlanner(LivePlanner):
                     self.adopts(slot, region.timelines[0])
         elif not step.evidence.lengths_may_differ:
             self._meet(*region.roots[:2])
-        if step.takes_positions:
+        if region.takes_positions:
             self.described.update(x for slot in region.data if not slot.times for x in slot.origins)
 
     def require_same(self, ours: Timeline, theirs: Timeline, name: str) -> None:

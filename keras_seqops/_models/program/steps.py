@@ -41,7 +41,8 @@ class Slot(Value):
         """A slot from inside a block learns what the graph outside knows."""
         self.source, self.mask_rank = self.source or x, self.mask_rank or min(x.mask_rank, 2)
         if self.rank == x.rank:
-            self.shape = tuple(a or b for a, b in zip(self.shape, x.shape, strict=True))
+            sizes = enumerate(zip(self.shape, x.shape, strict=True))
+            self.shape = tuple(a if axis in self.times else a or b for axis, (a, b) in sizes)
 
     @property
     def is_packed(self) -> bool:

@@ -157,7 +157,7 @@ def _one_step(plan: Planner, call: Call, key: list[Any], entry: int) -> Any:
 
 
 def _may_be_missing(lengths: Tensor, skipped: int) -> bool:
-    known = tracing.host_values(lengths, wait=True)
+    known = tracing.eager_counts(lengths)
     is_short = known is None or ((known > 0) & (known <= skipped)).any()
     return bool(is_short) and not private.is_building()
 

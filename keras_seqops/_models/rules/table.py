@@ -73,7 +73,7 @@ def _rule_of_class(kind: type) -> Rule | Refusal:
             changed = _overridden(kind, base)
             return Refusal(f"overrides `{changed[0]}` of {base.__name__}") if changed else found
     is_stock = package_of(kind) in ("keras", "op") and kind is not keras.layers.Lambda
-    return Refusal("has no rule" if is_stock else "is code that we do not know")
+    return Refusal("has no rule" if is_stock else "is unknown code")
 
 
 def _overridden(kind: type, base: type) -> list[str]:

@@ -1,0 +1,393 @@
+"""The three laws for code that no rule knows."""
+
+import concurrent.futures
+import warnings
+
+import keras
+import numpy as np
+import pytest
+from keras import layers as kl
+from keras import ops as ko
+
+from keras_seqops import audit, unpad
+from tests.frameworks import BACKEND, needs_autodiff, numpy, only, show, tensor
+from tests.models import misbehaving as own
+from tests.models import random_models
+from tests.models.alone import (
+    assert_row,
+    flat,
+    floats,
+    pad,
+    randomize,
+    real_steps,
+    run_alone,
+    tokens,
+)
+from tests.models.architectures import Block
+from tests.models.test_architectures import converted, whole
+
+HAS_XLA = only("tensorflow", "jax")
+
+
+def model_of(*bodies, shape=(None, 4)):
+    x = y = keras.Input(shape, name="x")
+    for body in bodies:
+        y = body(y)
+    return keras.Model(x, y)
+
+
+def layer_of(function, **attributes):
+    """With `function(self, x)` for its `call`."""
+    members = {"call": lambda self, x: function(self, x), **attributes}
+    return type("Own", (own.Own,), members)(name="own")
+
+
+def assert_alone(run, stock, lengths=(5, 9), side="pre", value=0, features=(4,), **options):
+    sequences, mask = floats(lengths, *features), real_steps(lengths, max(lengths) + 1, side)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "`unpad`")
+        outputs = flat(run(tensor(pad(sequences, mask, value)), **options))
+    for i, x in enumerate(sequences):
+        alone = run_alone(stock if options else whole(stock), x, **options)
+        for y, expected in zip(outputs, alone, strict=True):
+            assert_row(y[i], expected, mask[i])
+
+
+def without_xla(model):
+    """TensorFlow then makes a graph."""
+    model.compile(jit_compile=False)
+    return model.predict_on_batch
+
+
+def under_xla(model):
+    model.compile(jit_compile=True)
+    return model.predict_on_batch
+
+
+def ways(model, lengths=(5, 9), features=(4,)):
+    x = pad(floats(lengths, *features), real_steps(lengths, max(lengths)))
+    return {entry.layer: entry.runs for entry in audit(model, x).layers}
+
+
+@needs_autodiff
+@pytest.mark.parametrize("seed", range(12 if BACKEND == "jax" else 48))
+def test_random_models(seed):
+    assert random_models.check(seed).startswith(("right", "warned under XLA"))
+
+
+NO_RULE = {
+    "slices": lambda x: x[:, 1::2],
+    "last steps": lambda x: x[:, -3:],
+    "unstack": lambda x: kl.Lambda(lambda x: ko.stack(ko.unstack(x, axis=1)[::-1], 1), lambda s: s)(
+        x
+    ),
+    "fft2": lambda x: layer_of(lambda _, x: ko.fft2((x, x))[0])(x),
+    "over the batch": lambda x: x - ko.mean(x),
+    "joined with the batch": lambda x: x + ko.max(kl.Dense(4)(ko.reshape(x, (-1, 4))), 0),
+    "stft": lambda x: kl.STFTSpectrogram("magnitude", 4, 2, 4)(x),
+    "conv lstm": lambda x: kl.ConvLSTM1D(2, 2, go_backwards=True)(ko.expand_dims(x, -1)),
+    "repeated state": lambda x: kl.GRU(2, return_sequences=True)(
+        kl.Lambda(lambda a: a[0][:, None] + 0 * a[1][..., :1], (None, 3))([kl.GRU(3)(x), x])
+    ),
+    "static width": lambda x: layer_of(lambda _, x: x / (x.shape[1] or 1))(x),
+}
+
+
+@pytest.mark.parametrize("name", NO_RULE)
+def test_code_without_a_rule_gives_each_sequence_its_result(name):
+    model = model_of(NO_RULE[name])
+    model = model if name == "stft" else randomize(model)
+    ours = converted(model, may_warn=BACKEND == "jax", value=0)
+    sequences, mask = floats([5, 9], 4), real_steps([5, 9], 11)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "`unpad`")
+        found = without_xla(ours)(pad(sequences, mask))
+    for y, x, real in zip(found, sequences, mask, strict=True):
+        assert_row(y, *run_alone(model, x), real)
+
+
+@HAS_XLA
+@pytest.mark.parametrize(
+    "make",
+    [
+        own.StepByStep,
+        own.RunningMean,
+        own.GatedMixing,
+        own.Attends,
+        own.Halves,
+        own.ReversesGradient,
+        lambda: own.Wraps(kl.LSTM(4, return_sequences=True, go_backwards=True), reads_width=True),
+        lambda: lambda x: x + own.AddsPositions()(x)[:, -1:],
+    ],
+)
+def test_what_was_tested_is_right_under_xla_and_gets_no_warning(make):
+    model = randomize(model_of(make()))
+    assert_alone(under_xla(converted(model, value=0, size=16)), model, side="post")
+
+
+@HAS_XLA
+def test_under_xla_other_code_gets_a_warning_and_the_result_of_the_stock_model():
+    model = model_of(layer_of(lambda _, x: x - ko.take(x, ko.shape(x)[1] - 1, axis=1)[:, None]))
+    x, ours = (
+        pad(floats([5, 9], 4), mask := real_steps([5, 9], 9, "pre")),
+        converted(model, True, value=0),
+    )
+    with pytest.warns(UserWarning, match="result of own, which .*XLA.*`jit_compile=False`"):
+        found = under_xla(ours)(x)
+    np.testing.assert_allclose(found[mask], numpy(model(x))[mask], atol=1e-6)
+
+
+@HAS_XLA
+def test_an_additive_mask_keeps_its_values_under_xla():
+    x, real = keras.Input((None, 4), name="x"), keras.Input((None,), name="real")
+    model = randomize(keras.Model([x, real], own.AttendsWithBias()(x, (real[:, None] - 1) * 1e9)))
+    sequences, mask = floats([5, 9], 4), real_steps([5, 9], 9, "pre")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "`unpad`")
+        found = under_xla(unpad(model, mask="real"))([pad(sequences, mask), np.float32(mask)])
+    assert_row(found[0], *run_alone(model, sequences[0], np.ones(5, "float32")), mask[0])
+
+
+@pytest.mark.parametrize(
+    "make", [own.ChangesWhenWide, own.ChangesAtOneWidth, own.KeepsTheFirstSteps]
+)
+def test_widths_that_the_first_probe_did_not_see(make):
+    model = randomize(model_of(make(), lambda x: ko.mean(x, 1)))
+    run = without_xla(converted(model, BACKEND == "jax", value=0))
+    for lengths in (5, 9), (4, 6), (23, 30):
+        assert_alone(run, model, lengths)
+
+
+def test_attributes_weights_and_closures_stay_live():
+    switch, dense = {"mixes": False}, kl.Dense(4)
+    later = layer_of(lambda _, x: x - ko.mean(x, 1, keepdims=True) if switch["mixes"] else x)
+    layers = [dense, own.Heated(), own.MixesLater(), own.StepByStep(), later]
+    model = model_of(*layers, kl.Lambda(lambda x: x @ dense.kernel, lambda shape: shape))
+    ours = converted(model, value=0)
+    assert_alone(ours, model, training=False)
+    randomize(model)
+    switch["mixes"] = True
+    for layer in layers[1:3]:
+        layer.change()
+    dense.activation = lambda x: ko.cumsum(ko.flip(x, 1), 1)
+    assert_alone(ours, model, training=False)
+
+
+def test_a_default_of_training_holds():
+    class Doubles(kl.Layer):
+        def call(self, x, training=True):
+            return x * (1 + training)
+
+    ours = converted(
+        model_of(kl.BatchNormalization(epsilon=0), Doubles(), shape=(None, 1)), value=0
+    )
+    x = tensor(np.float32([[[1], [0]], [[3], [3]]]))
+    assert show(ours(x))[0] == [[2], [0]]
+    assert show(ours(x, training=False))[0] == [[1], [0]]
+
+
+def test_a_call_that_is_replaced_on_the_instance_is_the_one_that_runs():
+    dense = kl.Dense(4)
+    model = model_of(dense)
+    dense.call = lambda x: x - ko.mean(x, 1, keepdims=True)
+    assert_alone(converted(model, value=0), model)
+
+
+@only("torch")
+def test_no_grad_inside_call_holds():
+    import torch
+
+    def frozen(self, x):
+        with torch.no_grad():
+            scale = torch.exp(x)
+        return x * scale
+
+    x = tensor(np.float32([[[1] * 4, [0] * 4], [[1] * 4] * 2])).requires_grad_()
+    converted(model_of(layer_of(frozen)), value=0)(x).sum().backward()
+    np.testing.assert_allclose(x.grad[0, :, 0], [np.e, 0], rtol=1e-6)
+
+
+@needs_autodiff
+def test_a_rematerialized_block_has_the_stock_gradients():
+    with keras.RematScope("full"):
+        model = randomize(model_of(own.Wraps(kl.Conv1D(4, 3, padding="same"))))
+    sequences, mask = floats([5, 9], 4), real_steps([5, 9], 9)
+    _, found, _ = random_models.measured(converted(model, value=0), [pad(sequences, mask)], True)
+    expected = [each[1][0] for each in random_models.reference(model, sequences, True)]
+    random_models.assert_close(found, pad(expected, mask))
+
+
+@pytest.mark.parametrize("width", [None, 4])
+def test_a_mask_of_the_users_that_leaves_out_real_steps(width):
+    positive = kl.Lambda(lambda x: x + 0, lambda shape: shape, mask=lambda x, _: x[..., 0] > 0)
+    model = model_of(
+        positive,
+        kl.Dense(1, use_bias=False, kernel_initializer="ones"),
+        kl.GlobalAveragePooling1D(),
+        shape=(width, 1),
+    )
+    x = np.float32([[[2], [-5], [4], [0]], [[1], [1], [1], [1]]])
+    assert converted(model, value=0).predict_on_batch(x).tolist() == [[3], [1]]
+
+
+@pytest.mark.parametrize(
+    ("loss", "expected"),
+    [
+        (lambda x: ko.sum(x), 12),
+        (lambda x: ko.mean(x), 3),
+        (lambda x: ko.mean(ko.sum(x + 1, 1)), 8),
+    ],
+)
+@pytest.mark.parametrize("mixes", [False, True])
+def test_a_loss_sees_only_the_real_steps(loss, expected, mixes):
+    def call(self, x):
+        self.add_loss(loss(x))
+        return x - ko.max(x, 1, keepdims=True) if mixes else x
+
+    layer = layer_of(call)
+    ours = converted(model_of(layer, shape=(None, 1)), BACKEND == "jax", value=0)
+    ours(tensor(np.float32([[[6], [0], [0]], [[1], [2], [3]]])))
+    assert list(map(show, layer.losses)) == [pytest.approx(expected)]
+
+
+def test_an_activity_regularizer_of_the_users_sees_only_the_real_steps():
+    layer = kl.Activation("linear", activity_regularizer=lambda x: ko.sum(ko.exp(0 * x)))
+    ours = converted(model_of(layer, shape=(None, 1)), BACKEND == "jax", value=0)
+    ours(tensor(np.float32([[[6], [0], [0]], [[1], [2], [3]]])))
+    assert sum(map(show, ours.losses)) == pytest.approx(4 / 2)
+
+
+def test_a_counter_counts_each_batch_once():
+    def call(self, x):
+        self.gate.assign_add(ko.ones(4))
+        self.calls += 1
+        return x - ko.min(x, 1, keepdims=True) * own.positions_of(x)[:, None]
+
+    layer = layer_of(call, calls=0)
+    ours = converted(model_of(layer), BACKEND == "jax", value=0)
+    assert layer.calls == 0
+    ours(tensor(pad(floats([2, 3, 4], 4), real_steps([2, 3, 4], 4))))
+    assert show(layer.gate) == [1] * 4
+
+
+def test_batch_statistics_inside_a_block_are_over_the_real_steps():
+    block = own.Wraps(kl.BatchNormalization(momentum=0), reads_width=True)
+    model, sequences = randomize(model_of(block)), floats([2, 5], 4)
+    converted(model, value=0)(tensor(pad(sequences, real_steps([2, 5], 6))), training=True)
+    moved = [x + 0.1 * np.sin(np.arange(len(x), dtype="float32"))[:, None] for x in sequences]
+    steps = numpy(block.dense(np.concatenate(moved)[None]))[0]
+    np.testing.assert_allclose(numpy(block.inner.moving_mean), steps.mean(0), atol=1e-5)
+
+
+def test_statistics_that_no_way_keeps_whole_get_a_warning():
+    class Cell(kl.SimpleRNNCell):
+        def build(self, shape):
+            super().build(shape)
+            self.norm = kl.BatchNormalization()
+            self.norm.build(shape)
+
+        def call(self, x, states, training=False):
+            return super().call(self.norm(x, training=training), states)
+
+    model = model_of(kl.RNN(Cell(2), name="cells", unroll=BACKEND != "torch"), shape=(5, 4))
+    ours = converted(model, value=0)
+    with pytest.warns(UserWarning, match="cells, which keeps statistics over the batch"):
+        ours(tensor(pad(floats([2, 5], 4), real_steps([2, 5], 5))), training=True)
+
+
+def test_noise_of_the_users_is_drawn_anew():
+    def call(self, x):
+        return x + keras.random.normal(ko.shape(x), seed=self.seeds)
+
+    layer = layer_of(call)
+    layer.seeds = keras.random.SeedGenerator(0)
+    ours, x = converted(model_of(layer), value=0), pad(floats([2, 5], 4), real_steps([2, 5], 5))
+    first, second = ours.predict_on_batch(x), ours(tensor(x))
+    assert (first[0, :2] != numpy(second)[0, :2]).all()
+    assert not first[0, 2:].any()
+
+
+def test_a_layer_that_works_at_one_width_runs_padded_and_says_so():
+    model = randomize(model_of(kl.Flatten(), kl.Dense(2, name="flat"), shape=(5, 4)))
+    with pytest.warns(UserWarning, match="result of flat, which works at one width only"):
+        ours = unpad(model, value=0)
+    x = pad(floats([2, 5], 4), real_steps([2, 5], 5))
+    np.testing.assert_allclose(ours.predict_on_batch(x), model.predict_on_batch(x), atol=1e-5)
+    with pytest.raises(ValueError, match=r"exact=True.*flat"):
+        unpad(model, value=0, exact=True)
+
+
+def test_sequences_that_are_empty_or_too_short_for_a_window():
+    def call(_, x):
+        return ko.max_pool(x - ko.mean(x, 1, keepdims=True) / own.width_of(x), 3, 1)
+
+    model = model_of(layer_of(call, compute_output_shape=lambda _, shape: (None, None, 4)))
+    sequences, mask = floats([0, 2, 5], 4), real_steps([0, 2, 5], 5)
+    found = without_xla(converted(model, BACKEND == "jax", value=0))(pad(sequences, mask))
+    assert not found[:2].any()
+    assert_row(found[2], *run_alone(model, sequences[2]), mask[2])
+
+
+def test_exact_trusts_no_test():
+    """No probe meets such a value."""
+    model = model_of(layer_of(lambda _, x: x * (1 + ko.cast(ko.max(x) > 99, "float32"))))
+    ours, x = unpad(model, value=0, exact=True), np.float32([[[100] * 4, [0] * 4], [[1] * 4] * 2])
+    assert without_xla(ours)(x)[:, 0, 0].tolist() == [200, 1]
+    if BACKEND in ("jax", "tensorflow"):
+        with pytest.raises(ValueError, match=r"exact=True.*own.*jit_compile=False"):
+            under_xla(ours)(x)
+
+
+def test_audit_says_how_each_layer_runs():
+    inner = keras.Sequential([keras.Input((None, 4)), kl.Dense(4), kl.Conv1D(4, 1)])
+    named = {
+        "dense": ("packed", kl.Dense(4, name="dense")),
+        "block": ("packed", Block(name="block")),
+        "wraps": ("packed", own.Wraps(inner, name="wraps")),
+        "positions": ("padded", own.AddsPositions(name="positions")),
+        "lstm": ("padded", kl.LSTM(4, return_sequences=True, name="lstm")),
+        "by_width": ("alone", own.DividesByWidth(name="by_width")),
+    }
+    ours = converted(randomize(model_of(*(layer for _, layer in named.values()))), True, value=0)
+    ours.compile(jit_compile=False)
+    found = ways(ours)
+    assert {name: found[name] for name in named} == {name: way for name, (way, _) in named.items()}
+
+
+@only("torch")
+def test_the_products_of_a_padded_block_run_on_packed_rows():
+    from torch.utils.flop_counter import FlopCounterMode
+
+    ours = converted(randomize(model_of(own.Wraps(kl.Dense(4), reads_width=True))), value=0)
+    x = tensor(pad(floats([2, 9], 4), real_steps([2, 9], 12)))
+    ours(x)
+    with FlopCounterMode(display=False) as counter:
+        ours(x)
+    assert counter.get_total_flops() == 2 * 11 * (2 * 4 * 4)
+
+
+def test_token_blocks_mark_their_own_padding():
+    class Embeds(kl.Layer):
+        def __init__(self):
+            super().__init__()
+            self.table = kl.Embedding(20, 4, mask_zero=True)
+
+        def call(self, parts):
+            return self.table(parts["ids"]) * 2
+
+    x = keras.Input((None,), dtype="int32")
+    model = randomize(keras.Model(x, kl.GlobalMaxPooling1D()(Embeds()({"ids": x}))))
+    sequences, mask = tokens([2, 4]), real_steps([2, 4], 4, "pre")
+    found = converted(model).predict_on_batch(pad(sequences, mask))
+    assert_row(found[0], *run_alone(model, sequences[0]), mask[0])
+
+
+@only("torch")
+def test_threads_may_run_the_stock_and_the_converted_model_at_once():
+    model = randomize(model_of(own.Wraps(kl.Conv1D(4, 3, padding="same"))))
+    ours, x = converted(model, value=0), tensor(pad(floats([2, 9], 4), real_steps([2, 9], 9)))
+    first = {each: numpy(each(x)) for each in (ours, model)}
+    with concurrent.futures.ThreadPoolExecutor(4) as threads:
+        for each, y in threads.map(lambda each: (each, numpy(each(x))), [ours, model] * 40):
+            np.testing.assert_array_equal(y, first[each])
+    assert type(model.layers[1].inner) is kl.Conv1D
