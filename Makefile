@@ -10,7 +10,6 @@ PYTEST = $(PY) -m pytest -q -p no:cacheprovider
 # Backend, kernel mode and precision. The longest come first, since two run at a time.
 RUNS ?= jax-off-default tensorflow-always-default tensorflow-off-x64 torch-always-default torch-off-x64
 OTHER_PRECISION = $(subst -was,-x64,$(subst -x64,-default,$(subst -default,-was,$(RUNS))))
-SLOW_RUNS = tensorflow-always-x64 jax-off-x64 torch-always-x64 torch-off-x64
 TWO_AT_A_TIME = -j2 --output-sync --no-print-directory
 HAS_GPU = $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 # The extras that let a backend use the GPU and build the CUDA kernels.
@@ -22,8 +21,8 @@ EVERYTHING = $(addprefix $(VENV)/.has-,tensorflow jax torch examples test)
 WITH_HUB = VENV=.venv-keras-3.15 CONSTRAINTS=tests/constraints-keras-3.15.txt
 HUB_BACKENDS ?= torch jax tensorflow
 
-.PHONY: demo embeddings test test-slow test-precision test-numpy test-long test-install test-oldest test-keras-3.15 \
-	test-hub test-cuda-build test-gpu benchmark lint kernels
+.PHONY: demo embeddings fine-tune test test-long test-large test-install test-oldest test-keras-3.15 \
+	test-slow test-precision test-numpy test-hub test-cuda-build test-gpu benchmark lint kernels
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(ACTIVE_BACKEND) $(VENV)/.has-examples
@@ -34,24 +33,32 @@ embeddings:
 	$(MAKE) $(WITH_HUB) $(addprefix .venv-keras-3.15/.has-,$(KERAS_BACKEND) hub)
 	.venv-keras-3.15/bin/python examples/sentence_embeddings.py
 
+fine-tune:
+	$(MAKE) $(WITH_HUB) $(addprefix .venv-keras-3.15/.has-,$(KERAS_BACKEND) hub)
+	.venv-keras-3.15/bin/python examples/fine_tune.py
+
 # All cases with torch's kernels. The other runs compile a lot, and take a share of each test's.
 EVERY ?= $(if $(filter torch-always-% numpy-%,$*),1,$(if $(filter jax-%,$*),12,5))
 test: kernels
 	$(MAKE) $(TWO_AT_A_TIME) $(RUNS:%=pytest-%)
 
+# All that `test` leaves out, at the other precision, and the checks that need one run only.
+test-long: kernels
+	$(MAKE) $(TWO_AT_A_TIME) $(OTHER_PRECISION:%=rest-%) full-numpy-off-x64 test-large $(ALSO)
+
 # Builds, other processes, torch.compile, exports and the examples' accuracy.
 test-slow: kernels
-	$(MAKE) $(TWO_AT_A_TIME) $(SLOW_RUNS:%=slow-%)
+	$(MAKE) $(TWO_AT_A_TIME) $(OTHER_PRECISION:%=slow-%)
 
-# All cases in every run.
+# All quick cases in every run, at the other precision.
 test-precision: kernels
 	$(MAKE) $(TWO_AT_A_TIME) $(OTHER_PRECISION:%=full-%)
 
 test-numpy: $(EVERYTHING) pytest-numpy-off-x64
 
-# The three above in one queue, which keeps both cores busy.
-test-long: kernels
-	$(MAKE) $(TWO_AT_A_TIME) $(SLOW_RUNS:%=slow-%) $(OTHER_PRECISION:%=full-%) full-numpy-off-x64
+# Needs about 10 GB of memory.
+test-large:
+	$(MAKE) pytest-torch-always-x64 ARGS="-m large tests/kernels"
 
 test-install: $(VENV)/.has-torch $(VENV)/.has-test
 	KERAS_BACKEND=torch KERAS_SEQOPS_KERNELS=off $(PYTEST) -m install tests/deployment/test_install.py
@@ -62,10 +69,10 @@ test-oldest:
 test-keras-3.15:
 	$(MAKE) test $(WITH_HUB)
 
-# Downloads two small pretrained models.
+# Downloads three small pretrained models.
 test-hub:
 	$(MAKE) $(WITH_HUB) $(addprefix .venv-keras-3.15/.has-,$(HUB_BACKENDS) hub test)
-	$(MAKE) $(WITH_HUB) $(HUB_BACKENDS:%=pytest-%-off-default) ARGS="-m '' tests/models/test_keras_hub.py"
+	$(MAKE) $(WITH_HUB) $(HUB_BACKENDS:%=pytest-%-off-default) EVERY=1 ARGS="-m '' tests/models/test_keras_hub.py"
 
 # Fails, where `kernels` would go on without CUDA, unless nvcc builds the op and TensorFlow loads it.
 test-cuda-build: $(EVERYTHING) $(VENV)/.has-cuda
@@ -102,6 +109,9 @@ pytest-%: export OMP_WAIT_POLICY = passive
 pytest-%:
 	KERAS_BACKEND=$(word 1,$(subst -, ,$*)) KERAS_SEQOPS_KERNELS=$(word 2,$(subst -, ,$*)) \
 		$(if $(findstring -x64,$*),KERAS_X64_MODE=explicit_x64) $(PYTEST) --every $(EVERY) $(ARGS)
+
+rest-%:
+	$(MAKE) pytest-$* ARGS="--rest -m 'not large and not install'"
 
 full-%:
 	$(MAKE) pytest-$* EVERY=1

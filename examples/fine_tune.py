@@ -34,7 +34,9 @@ def logits_alone(model: keras.Model, texts: list[str]) -> list[tuple[np.ndarray,
     return found
 
 
-def largest_error(model: keras.Model, alone: list[tuple[np.ndarray, np.ndarray]], side: str) -> float:
+def largest_error(
+    model: keras.Model, alone: list[tuple[np.ndarray, np.ndarray]], side: str
+) -> float:
     rows = [ids for ids, _ in alone]
     ids = keras.utils.pad_sequences(rows, padding=side)
     real = keras.utils.pad_sequences([np.ones_like(row) for row in rows], padding=side)
@@ -64,8 +66,9 @@ def main(count: int = 64) -> None:
     with tempfile.TemporaryDirectory() as folder:
         model.save(Path(folder) / "tuned.keras")
         loaded = keras.saving.load_model(Path(folder) / "tuned.keras", compile=False)
-    alone = logits_alone(loaded, held_out[:BATCH])  # a model that was converted in place loads as stock
-    print(f"Largest error of a logit, against the saved model: {largest_error(model, alone, 'pre'):.1e}")
+    alone = logits_alone(loaded, held_out[:BATCH])  # it loads as the stock model
+    error = largest_error(model, alone, "pre")
+    print(f"Largest error of a logit, against the saved model: {error:.1e}")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 import collections
 import gc
 import os
+from inspect import getsource
 from pathlib import Path
 from unittest import mock
 
@@ -19,11 +20,13 @@ import pytest
 from keras_seqops.kernels._library import Library, load
 from tests.frameworks import BACKEND, KERNELS_ON
 
-MODELS_PER_QUICK_ONE = {"jax": 9, "tensorflow": 5 if KERNELS_ON else 11}.get(BACKEND, 1)
+# Whole models take seconds each where they are compiled, so a quick run has fewer of them.
+MODELS_PER_CASE = {"jax": 2, "tensorflow": 2}.get(BACKEND, 1)
 
 
 def pytest_addoption(parser):
-    parser.addoption("--every", type=int, default=1, help="run only every nth case of each test")
+    parser.addoption("--every", type=int, default=1, help="run only every nth quick case")
+    parser.addoption("--rest", action="store_true", help="run all that `--every` would leave out")
 
 
 def pytest_configure():
@@ -53,18 +56,21 @@ def kernel_calls():
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     seen = collections.Counter()
+
+    def is_quick(item):
+        if item.get_closest_marker("slow"):
+            return False
+        is_model = item.path.parent.name == "models"
+        seen[key := item.path if is_model else item.function] += 1
+        every = config.option.every
+        return (seen[key] - 1) % (every * (MODELS_PER_CASE if is_model and every > 1 else 1)) == 0
+
     for item in items:
         # Each torch.compile takes a second or more.
         if getattr(item, "callspec", None) and item.callspec.params.get("compiler") == "compile":
             item.add_marker(pytest.mark.slow)
-        # So does each whole model where it is compiled. A sample of those is quick enough.
-        if item.path.parent.name == "models" and not item.get_closest_marker("slow"):
-            seen[item.path] += 1
-            if seen[item.path] % MODELS_PER_QUICK_ONE:
-                item.add_marker(pytest.mark.slow)
-
-    def is_sampled(item):
-        seen[item.function] += 1
-        return (seen[item.function] - 1) % config.option.every == 0
-
-    items[:] = [item for item in items if item.path.parent.name == "models" or is_sampled(item)]
+    if config.option.rest:
+        # It runs at the other precision, so the cases that depend on that run again.
+        items[:] = [x for x in items if not is_quick(x) or "64" in x.nodeid + getsource(x.function)]
+    else:  # the markers decide on the slow ones
+        items[:] = [item for item in items if is_quick(item) or item.get_closest_marker("slow")]

@@ -102,7 +102,7 @@ def vjp(function, x, cotangent):
     return result, torch.autograd.grad(first(result), x, cotangent, create_graph=nested)[0]
 
 
-def value_and_gradients(function, x, weights):
+def value_and_gradients(function, x, weights, compiler="eager"):
     """`function(x)` gives a scalar and more. This gives the more, and the scalar's gradients."""
     if BACKEND == "jax":
 
@@ -111,15 +111,19 @@ def value_and_gradients(function, x, weights):
                 return function(x)
 
         values = [weight.value for weight in weights]
-        (by_x, by_weights), more = jax.grad(stateless, (0, 1), has_aux=True)(x, values)
+        both = jax.grad(stateless, (0, 1), has_aux=True)
+        (by_x, by_weights), more = (both if compiler == "eager" else jax.jit(both))(x, values)
     elif BACKEND == "tensorflow":
-        with tf.GradientTape() as tape:
-            tape.watch(x)
-            value, more = function(x)
-        found = tape.gradient(
-            value, [x, *(weight.value for weight in weights)], unconnected_gradients="zero"
-        )
-        by_x, *by_weights = map(tf.convert_to_tensor, found)
+
+        def both(x):
+            with tf.GradientTape() as tape:
+                tape.watch(x)
+                value, more = function(x)
+            given = [x, *(weight.value for weight in weights)]
+            found = tape.gradient(value, given, unconnected_gradients="zero")
+            return more, list(map(tf.convert_to_tensor, found))
+
+        more, (by_x, *by_weights) = compiled(both, compiler, unknown=0)(x)
     else:
         value, more = function(x := x.detach().requires_grad_())
         given = [x, *(weight.value for weight in weights)]

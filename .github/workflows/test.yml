@@ -18,8 +18,7 @@ jobs:
         targets:
           - lint
           - test-cuda-build test
-          - test-precision test-numpy
-          - test-slow
+          - test-long
           - test-install
           - test-oldest
           - test-keras-3.15 test-hub

@@ -97,4 +97,5 @@ def _cure(model: keras.Model, options: dict[str, Any], layers: list[Entry]) -> s
         for option, setting in options.items()
         if setting is not None
     )
-    return f"model = keras_seqops.unpad(model{shown}{'' if is_graph_model(model) else ', inplace=True'})"
+    shown += "" if is_graph_model(model) else ", inplace=True"
+    return f"model = keras_seqops.unpad(model{shown})"

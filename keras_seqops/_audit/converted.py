@@ -24,7 +24,7 @@ def entries_of(
     model: keras.Model, graph: Graph, tensors: dict[Value, Tensor]
 ) -> list[account.Entry]:
     """How the layers run in `predict`."""
-    under_xla, found = account.predicts_under_xla(model), []
+    under_xla, found = account.predicts_under_xla(model), list[Any]()
     for call in graph.calls:
         own = call_of(call.operation)
         if isinstance(call.operation, Unpadded):

@@ -33,7 +33,7 @@ def converted(model: keras.Model, options: Options) -> UnpaddedModel:
         layers[name](x) for name, x in zip(names, core(keras.tree.flatten(inputs)), strict=True)
     ]
     result = UnpaddedModel(inputs, keras.tree.pack_sequence_as(results, outputs), name=model.name)
-    vars(result)["_made_from"] = lambda: model  # a function, which Keras neither tracks nor saves
+    result._made_from = lambda: model  # a function, which Keras neither tracks nor saves
     return result
 
 

@@ -1,4 +1,4 @@
-"""The class and the two layers of a converted model. Their names and config are the saved format."""
+"""A converted model and its two layers. Their names and config are part of the saved format."""
 
 import dataclasses
 from typing import Any
@@ -115,7 +115,7 @@ class UnpaddedModel(keras.Model):
         self._with_stock_layout().save_weights(filepath, *args, **kwargs)
 
     def load_weights(self, filepath: Any, *args: Any, **kwargs: Any) -> None:
-        model = super() if has_converted_layout(filepath) else self._with_stock_layout()
+        model: Any = super() if has_converted_layout(filepath) else self._with_stock_layout()
         model.load_weights(filepath, *args, **kwargs)
 
     def _with_stock_layout(self) -> keras.Model:

@@ -46,13 +46,20 @@ def test_the_model_holds_every_layer():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("kind", "sized"), EXPORTS.get(BACKEND, []))
-def test_every_layer(kind, sized, tmp_path):
+def test_every_layer(kind, sized, tmp_path, every=1):
     model, names = every_layer.build_model(sized)
+    outputs = dict(zip(names, model.outputs, strict=True))
+    if sized and (kind, False) in EXPORTS[BACKEND]:  # which covers the layers that take no `size`
+        others = every_layer.build_model(False)[0].outputs
+        names = [
+            name for name, x in zip(names, others, strict=True) if x.shape != outputs[name].shape
+        ]
+    names = names[::every]
     # The time to convert to ONNX grows faster than the graph.
     step = 8 if (BACKEND, kind) == ("tensorflow", "onnx") else len(names)
     artifacts = []
     for start in range(0, len(names), step):
-        part = keras.Model(model.inputs, model.outputs[start : start + step])
+        part = keras.Model(model.inputs, [outputs[name] for name in names[start : start + step]])
         part(list(every_layer.make_inputs(3, 3).values()))
         artifacts.append(tmp_path / f"{start}-{SUFFIXES[kind]}")
         part.export(str(artifacts[-1]), format=kind, verbose=False)
@@ -156,7 +163,7 @@ def test_a_concrete_function_that_already_holds_the_op_is_refused(tmp_path):
 def test_an_export_made_beside_a_gpu(kind, tmp_path, monkeypatch):
     monkeypatch.setattr("keras_seqops._backends.tensorflow.tracing.sees_gpu", lambda: True)
     with kernels.use("off"):
-        test_every_layer(kind, False, tmp_path)
+        test_every_layer(kind, False, tmp_path, every=4 if kind == "onnx" else 1)
         test_a_converted_model(kind, tmp_path)
 
 

@@ -1,6 +1,7 @@
 """The promise that saved models keep loading."""
 
 import importlib.util
+import warnings
 
 import keras
 import numpy as np
@@ -9,6 +10,8 @@ import pytest
 from keras_seqops import layers, ops
 from tests import every_layer, processes
 from tests.frameworks import BACKEND, assert_same, once_per_backend
+from tests.models import architectures  # noqa: F401  (registers its layers)
+from tests.models.alone import randomize
 
 RELEASED = sorted((processes.ROOT / "tests" / "data").glob("every_layer_*.keras"))
 INPUT_NAMES = list(every_layer.make_inputs(3, 3))
@@ -25,6 +28,16 @@ def check(path, recording):
 @pytest.mark.parametrize("path", RELEASED, ids=lambda path: path.name)
 def test_released_files_load_and_give_their_results(path):
     check(path, path.with_suffix(".npz"))
+
+
+def test_a_released_converted_model_and_its_weight_file_give_their_results():
+    stem = processes.ROOT / "tests" / "data" / "converted_v2"
+    x, *expected = np.load(stem.with_suffix(".npz")).values()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "`unpad`")
+        model = keras.saving.load_model(stem.with_suffix(".keras"))
+        randomize(model, 1).load_weights(stem.with_suffix(".weights.h5"))
+        assert_same(model.predict_on_batch(x), tuple(expected), 1e-4)
 
 
 def test_the_released_files_hold_every_layer_and_op():

@@ -34,6 +34,11 @@ def log_magnitude(x):
     return ko.log(ko.abs(x))
 
 
+@registered
+def centred(x):
+    return x - ko.mean(x, axis=1, keepdims=True)
+
+
 def embed(x):
     return kl.Embedding(20, 4, mask_zero=True)(x)
 

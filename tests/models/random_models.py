@@ -197,15 +197,31 @@ def check(seed):
     )
 
 
+def compiled_gradients(model, inputs, is_xla):
+    def total(x):
+        return ko.sum(
+            ko.sin(keras.tree.flatten(model([x, *tensor(inputs[1:])], training=True))[0])
+        ), ()
+
+    return value_and_gradients(
+        total, tensor(inputs[0]), model.trainable_weights, "xla" if is_xla else "graph"
+    )[2]
+
+
 def check_compiled(ours, model, inputs, sequences, mask, is_xla):
     ours.compile(jit_compile=is_xla)
     with warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always")
         y = keras.tree.flatten(ours.predict_on_batch(inputs))[0]
+        gradients = compiled_gradients(ours, inputs, is_xla)
     if any("`unpad`" in str(warning.message) for warning in said):
         assert is_xla, "Only XLA may cost a sequence its own result."
         return "warned under XLA"
     assert_rows(numpy(y), reference(model, sequences, False), mask)
+    for found, expected in zip(
+        gradients, zip(*(x[2] for x in reference(model, sequences, True)), strict=True), strict=True
+    ):
+        assert_close(found, sum(expected))
     return "right, also under XLA" if is_xla else "right, also in a graph"
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from keras_seqops import unpad
-from tests.frameworks import BACKEND, KERNELS_ON, once_per_backend, tensor
+from tests.frameworks import BACKEND, KERNELS_ON, once_per_backend
 from tests.models.alone import (
     assert_row,
     flat,
@@ -48,6 +48,8 @@ def test_each_sequence_gets_its_result_alone(name):
     options = {} if has_tokens else {"value": np.nan}
     # With kernels the rows are exact; without, there are spare ones.
     ours = converted(model, size=None if KERNELS_ON else 19, **options)
+    if BACKEND == "tensorflow":  # XLA is its default on a GPU
+        ours.compile(jit_compile=not KERNELS_ON)
     assert [id(w) for w in ours.weights] == [id(w) for w in model.weights]
     for side in "post", "pre":
         mask = real_steps(LENGTHS, 9, side)
@@ -74,7 +76,7 @@ def test_the_shape_at_which_one_layer_is_tried_does_not_reach_the_next():
 @pytest.mark.slow
 @once_per_backend
 @pytest.mark.parametrize("name", [*ON_TOKENS, *ON_FLOATS])
-def test_a_fixed_width_and_saving_change_nothing(name, tmp_path):
+def test_a_saved_model_of_fixed_width_gives_a_sequence_its_result_alone(name, tmp_path):
     has_tokens, mask = name in ON_TOKENS, real_steps(LENGTHS, 7, "pre")
     build, options = (ON_TOKENS[name], {}) if has_tokens else (ON_FLOATS[name], {"value": 0})
     x = pad(tokens(LENGTHS) if has_tokens else floats(LENGTHS, 3), mask)
@@ -84,6 +86,7 @@ def test_a_fixed_width_and_saving_change_nothing(name, tmp_path):
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "`unpad`")
         loaded = keras.saving.load_model(tmp_path / "model.keras")
-    expected = converted(free, **options).predict_on_batch(x)
-    for y, wanted in zip(flat(loaded.predict_on_batch(x)), flat(expected), strict=True):
-        np.testing.assert_allclose(y, wanted, atol=1e-5, equal_nan=False)
+    outputs = flat(loaded.predict_on_batch(x))
+    stock = free if name == "made_safe_by_hand" else whole(free)
+    for y, wanted in zip(outputs, run_alone(stock, x[2][mask[2]]), strict=True):
+        assert_row(y[2], wanted, mask[2])

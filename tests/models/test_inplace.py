@@ -25,7 +25,7 @@ class Tagger(keras.Model):
         self.mask_zero = mask_zero
         self.embed = kl.Embedding(20, 4, mask_zero=mask_zero)
         self.window = kl.Conv1D(4, 3, padding="same")
-        self.recur = kl.Bidirectional(kl.GRU(2, return_sequences=True))
+        self.recur = kl.SimpleRNN(4, return_sequences=True, go_backwards=True)
         self.pool, self.head = kl.GlobalMaxPooling1D(), kl.Dense(3, "softmax")
 
     def call(self, inputs):
@@ -62,6 +62,7 @@ def test_a_subclassed_model(options):
             assert_row(y[i], expected[0], mask[i])
 
 
+@pytest.mark.slow
 @needs_autodiff
 def test_a_subclassed_model_that_is_not_built_trains_and_saves_as_stock(tmp_path):
     mask = real_steps([2, 5], 6)

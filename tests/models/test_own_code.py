@@ -189,7 +189,7 @@ def test_a_default_of_training_holds():
 def test_a_call_that_is_replaced_on_the_instance_is_the_one_that_runs():
     dense = kl.Dense(4)
     model = model_of(dense)
-    dense.call = lambda x: x - ko.mean(x, 1, keepdims=True)
+    dense.call = lambda x, training=None: x - ko.mean(x, 1, keepdims=True)
     assert_alone(converted(model, value=0), model)
 
 
@@ -245,9 +245,12 @@ def test_a_loss_sees_only_the_real_steps(loss, expected, mixes):
         return x - ko.max(x, 1, keepdims=True) if mixes else x
 
     layer = layer_of(call)
-    ours = converted(model_of(layer, shape=(None, 1)), BACKEND == "jax", value=0)
-    ours(tensor(np.float32([[[6], [0], [0]], [[1], [2], [3]]])))
+    ours = converted(model_of(layer, shape=(None, 1)), value=0)
+    ours(x := tensor(np.float32([[[6], [0], [0]], [[1], [2], [3]]])))
     assert list(map(show, layer.losses)) == [pytest.approx(expected)]
+    if BACKEND in ("jax", "tensorflow"):
+        ours.compile(loss=lambda _, y: 0 * y[..., 0], jit_compile=True)
+        assert ours.test_on_batch(x, x) == pytest.approx(expected)
 
 
 def test_an_activity_regularizer_of_the_users_sees_only_the_real_steps():

@@ -1,5 +1,7 @@
 """A converted model trains, saves and composes like any other."""
 
+import re
+
 import keras
 import numpy as np
 import pytest
@@ -7,8 +9,17 @@ from keras import layers as kl
 
 from keras_seqops import unpad
 from keras_seqops._models.keras_versions import models_override_training
-from tests.frameworks import keras_mask, needs_autodiff, numpy, once_per_backend, show, tensor
-from tests.models.alone import flat, floats, pad, randomize, real_steps, run_alone, tokens
+from tests.frameworks import keras_mask, needs_autodiff, once_per_backend, show, tensor
+from tests.models.alone import (
+    assert_row,
+    flat,
+    floats,
+    pad,
+    randomize,
+    real_steps,
+    run_alone,
+    tokens,
+)
 from tests.models.architectures import ON_FLOATS, ON_TOKENS, AddedTable, Block, Positions, Scaled
 from tests.models.test_architectures import converted
 
@@ -98,20 +109,28 @@ def test_training_reaches_the_inside_of_a_block():
     assert [show(y[0, :, 0]) for y in ours(x, training=True)] == [[2, 6, 0], [2, 6, 0], [0, 0, 0]]
 
 
+def settings(model):
+    """Its config, without the addresses by which Keras marks shared objects."""
+    return re.sub(r', "shared_object_id": \d+', "", model.to_json())
+
+
 @once_per_backend
 def test_it_saves_and_the_stock_model_is_left_alone(tmp_path):
     x = keras.Input((None, 4), name="x")
     inner = keras.Sequential([kl.Conv1D(4, 2), Block()])
     model = randomize(keras.Model({"x": x}, {"steps": inner(x), "last": inner(x)[:, -1]}))
-    config, x = model.to_json(), {"x": pad(floats(LENGTHS, 4), real_steps(LENGTHS, 5), np.nan)}
+    sequences, mask = floats(LENGTHS, 4), real_steps(LENGTHS, 5)
+    config, before = settings(model), flat(model({"x": tensor(pad(sequences, mask))}))
     ours = unpad(model, value=np.nan, size={"x": 10})
-    assert len(model.to_json()) == len(config)
+    assert settings(model) == config
+    for a, b in zip(flat(model({"x": tensor(pad(sequences, mask))})), before, strict=True):
+        np.testing.assert_array_equal(a, b)
     ours.save(tmp_path / "model.keras")
     loaded = keras.saving.load_model(tmp_path / "model.keras")
-    expected, found = ours.predict_on_batch(x), loaded.predict_on_batch(x)
+    found = loaded.predict_on_batch({"x": pad(sequences, mask, np.nan)})
     assert found.keys() == {"steps", "last"}
-    for a, b in zip(flat(found), flat(expected), strict=True):
-        np.testing.assert_allclose(a, b, atol=1e-6, equal_nan=False)
+    for y, alone in zip(flat(found), flat(model({"x": tensor(sequences[3][None])})), strict=True):
+        assert_row(y[3], alone[0], mask[3])
 
 
 @once_per_backend
@@ -125,9 +144,13 @@ def test_outputs_keep_their_names_shapes_and_masks():
 
 @once_per_backend
 def test_a_converted_model_converts_again():
-    ours = unpad(randomize(ON_FLOATS["fcn"]()), value=-1)
-    x = tensor(pad(floats(LENGTHS, 3), real_steps(LENGTHS, 6), -1))
-    np.testing.assert_allclose(numpy(unpad(ours, size=9)(x)), numpy(ours(x)), atol=1e-6)
+    model, sequences, mask = (
+        randomize(ON_FLOATS["fcn"]()),
+        floats(LENGTHS, 3),
+        real_steps(LENGTHS, 6),
+    )
+    found = unpad(unpad(model, value=-1), size=9).predict_on_batch(pad(sequences, mask, -1))
+    assert_row(found[1], *run_alone(model, sequences[1]), mask[1])
 
 
 @once_per_backend
@@ -136,11 +159,13 @@ def test_frozen_layers_and_an_input_that_only_gives_the_lengths_survive_saving(t
     x, n = keras.Input((None, 1), name="x"), keras.Input((), dtype="int32", name="n")
     y = kl.Dense(1)(kl.Conv1D(2, 2, trainable=False)(x))
     ours = unpad(keras.Model([x, n], keras.ops.max(y, axis=1)), lengths="n")
+    stock = keras.Model(x, keras.ops.max(y, axis=1))
     ours.save(tmp_path / "model.keras")
     loaded = keras.saving.load_model(tmp_path / "model.keras")
     assert len(loaded.trainable_weights) == len(ours.trainable_weights) == 2
     given = [floats([2], 4, 1)[0], np.int32([4, 2])]
-    np.testing.assert_allclose(loaded.predict_on_batch(given), ours.predict_on_batch(given))
+    expected = run_alone(stock, given[0][1, :2])
+    np.testing.assert_allclose(loaded.predict_on_batch(given)[1:], expected, atol=1e-6)
 
 
 @needs_autodiff

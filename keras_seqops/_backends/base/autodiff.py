@@ -63,7 +63,7 @@ class Autodiff:
     def gradients(
         self, function: Callable[..., tuple[Tensor, Any]], arguments: Sequence[Tensor]
     ) -> tuple[Any, list[Tensor]]:
-        """`function` gives a scalar and byproducts. This gives those, and any gradients there are."""
+        """`function` gives a scalar and byproducts. This gives those, and any gradients."""
         return function(*arguments)[1], []
 
     def vjp(self, function: Callable[[Tensor], Tensor], x: Tensor) -> tuple[Tensor, PullBack]:

@@ -81,7 +81,7 @@ class Tracing:
     def call_eagerly(
         self, function: Callable[..., list[Tensor]], tensors: Sequence[Tensor], specs: Sequence[Any]
     ) -> list[Tensor]:
-        """Has the program call `function` when it runs. `specs` has each result's dtype and shape."""
+        """Has the program call `function` when it runs. `specs` are (dtype, shape) pairs."""
         raise NotImplementedError
 
     def compiles_with_xla(self) -> bool:

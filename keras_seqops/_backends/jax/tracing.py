@@ -37,7 +37,7 @@ def _call(function: Callable[..., Tensor], static: tuple, arrays: list) -> Tenso
 
 
 def _traced_or_eager(traced: Callable[..., Any], eager: Callable[..., Any], arguments: Any) -> Any:
-    """Python that branches on values cannot be traced. Keras raises that again, as another class."""
+    """Python that branches on values cannot be traced. Keras raises that as another class."""
     try:
         return traced(*arguments)
     except Exception as error:

@@ -79,9 +79,15 @@ class Tracing(base.Tracing):
     def call_eagerly(
         self, function: Callable[..., list[Tensor]], tensors: Sequence[Tensor], specs: Sequence[Any]
     ) -> list[Tensor]:
-        dtypes = [tf.as_dtype(dtype) for dtype, _ in specs]
-        results = tf.py_function(self.as_written(lambda *given: function(*given)), tensors, dtypes)
-        return [tf.ensure_shape(x, shape) for x, (_, shape) in zip(results, specs, strict=True)]
+        # Its gradient fails if a result is not a float.
+        dtypes = [tf.as_dtype(dtype if "float" in dtype else "float64") for dtype, _ in specs]
+
+        def in_floats(*given: Tensor) -> list[Tensor]:
+            return list(map(tf.cast, function(*given), dtypes))
+
+        results = tf.py_function(self.as_written(in_floats), tensors, dtypes)
+        pairs = zip(results, specs, strict=True)
+        return [tf.cast(tf.ensure_shape(x, shape), dtype) for x, (dtype, shape) in pairs]
 
     def compiles_with_xla(self) -> bool:
         return sees_gpu()

@@ -34,6 +34,7 @@ class Traits:
     is_random: bool = False
     mixes_sequences: bool = False
     has_statistics: bool = False  # over the batch, or kept in variables
+    has_state: bool = False  # it updates variables other than seeds
     reads_width: bool = True
     variables: Sequence[keras.Variable] = ()
 

@@ -30,7 +30,7 @@ class Job:
         numbers = {n for form in self.forms for n in (form or {}).values() if isinstance(n, int)}
         self.irregular = {n: Timeline(made_from=self.region.timelines[0]) for n in numbers}
         self.times: list[Times | None] = [
-            form and {axis: self._timeline(entry) for axis, entry in form.items()}
+            None if form is None else {axis: self._timeline(x) for axis, x in form.items()}
             for form in self.forms
         ]
         self.specs = self._specs()

@@ -5,15 +5,28 @@ trace's weights and attributes, and only after a probe has agreed in values and 
 """
 
 import dataclasses
+import math
 from typing import Any
 
 import keras
 
-from keras_seqops._models.graph.calls import Call, Graph, StandIns, quietly, record, values_in
+from keras_seqops._backends import arrays
+from keras_seqops._layout import Tensor
+from keras_seqops._models.graph.calls import (
+    Call,
+    Graph,
+    StandIns,
+    map_values,
+    quietly,
+    record,
+    values_in,
+)
 from keras_seqops._models.graph.twins import fixed, twin
+from keras_seqops._models.program.frames import Run, to_rows
 from keras_seqops._models.program.steps import Slot
 from keras_seqops._models.rules.planner import Planner
 from keras_seqops._models.rules.table import Refusal, has_rule, package_of
+from keras_seqops._primitives.rows import widen
 
 
 def holds_code(layer: Any) -> bool:
@@ -27,9 +40,10 @@ def holds_code(layer: Any) -> bool:
 def open_call(call: Call) -> Graph | None:
     """None if a graph cannot hold it.
 
-    The inputs are those of `StandIns`. The outputs are the results, and the layer's own masks.
+    The inputs are those of `StandIns`. The outputs are the results, the layer's own masks, and
+    its losses.
     """
-    layer, found = call.operation, []
+    layer, found, losses = call.operation, [], list[Any]()
     if not holds_code(layer):
         return None
     stand_ins = StandIns.of(call, _any_width)
@@ -40,10 +54,15 @@ def open_call(call: Call) -> Graph | None:
             layer
         ).compute_mask.__module__.startswith("keras."):
             masks = self.compute_mask(args[0] if args else None, kwargs.get("mask"))
-        found.append(record(stand_ins.tensors, [results, masks]))
+        found.append(record(stand_ins.tensors, [results, masks, keras.tree.flatten(losses)]))
         return keras.KerasTensor(())
 
-    opened = twin(layer, compute_output_spec=look_inside, supports_masking=fixed(False))
+    opened = twin(
+        layer,
+        compute_output_spec=look_inside,
+        add_loss=lambda _, loss: losses.append(loss),
+        supports_masking=fixed(False),
+    )
     # Symbolic tensors that `call` stores on itself must not reach the user's layer.
     object.__setattr__(opened, "__dict__", dict(layer.__dict__))
     try:
@@ -75,6 +94,8 @@ class Opener(Planner):
         if graph is not None:
             return self.inside(call, graph)
         self.refused.append(call)
+        if (total := self._over_all_steps(call)) is not None:
+            return total
         results = self.run(call.mapped({x: self.padded_with_mask(x) for x in call.inputs}.get))
         times = next(x.times for x in call.inputs if x.times)
 
@@ -84,19 +105,45 @@ class Opener(Planner):
 
         return keras.tree.map_structure(packed, results)
 
+    def _over_all_steps(self, call: Call) -> Slot | None:
+        """A sum or mean over the whole batch, as a loss takes it."""
+        kind, operation, x = type(call.operation).__name__, call.operation, call.inputs[0]
+        if (
+            kind not in ("Sum", "Mean")
+            or not has_rule(operation)
+            or not x.is_packed
+            or call.outputs.rank
+        ):
+            return None
+        timeline, axis = x.timeline, x.axis
+
+        def total(run: Run, x: Tensor) -> Tensor:
+            frame, rows = run[timeline], widen(to_rows(x, axis))
+            result = keras.ops.sum(arrays.select(frame.valid(), rows))
+            if kind == "Mean":
+                count = keras.ops.sum(frame.lengths) * math.prod(rows.shape[1:])
+                result = result / arrays.cast(keras.ops.maximum(count, 1), arrays.dtype(result))
+            return arrays.cast(result, call.outputs.dtype)
+
+        return self.emit(total, x, like=call.outputs)
+
     def inside(self, call: Call, graph: Graph) -> Any:
         # Slots learn their shapes from a graph, and these are the model's.
         data = [self.changed(x, lambda _, x: x) for x in call.inputs]
-        results, masks = graph.outputs
+        results, masks, losses = graph.outputs
         # A mask that comes of masks alone only marks the padding.
         own_masks = [
             mask
             for mask in values_in(masks)
             if mask.rank == 2 and set(graph.pruned(mask).inputs) & set(graph.inputs[: len(data)])
         ]
-        needed = graph.pruned([results, own_masks])._replace(inputs=graph.inputs)
+        needed = graph.pruned([results, own_masks, losses])._replace(inputs=graph.inputs)
         inputs = [*data, *(self.keras_mask(x) for x in data if x.mask_rank)]
-        results, own_masks = self.graph(needed, inputs)
+        results, own_masks, losses = self.graph(needed, inputs)
+        if losses:
+            self.emit(
+                lambda _, losses: call.operation.add_loss(losses), map_values(self.padded, losses)
+            )
         for mask in own_masks:
             if mask.times:
                 self.require_unmasked(mask, call.name)

@@ -8,11 +8,12 @@ import numpy as np
 from keras_seqops._backends import arrays, tracing
 from keras_seqops._layout import Tensor
 from keras_seqops._models import private
+from keras_seqops._models.fallback.doubts import NO_BATCH
 from keras_seqops._models.fallback.evidence import probing
 from keras_seqops._models.fallback.identity import Knowledge
 from keras_seqops._models.fallback.region import Region
 from keras_seqops._models.fallback.samples import Role, sample_of
-from keras_seqops._models.fallback.step import NO_BATCH, Fallback
+from keras_seqops._models.fallback.step import Fallback
 from keras_seqops._models.graph.calls import Call, Value, is_tensor
 from keras_seqops._models.graph.masks import with_mask
 from keras_seqops._models.program.frames import Run, to_rows
@@ -98,7 +99,7 @@ class LivePlanner(Planner):
         return x
 
     def lookups_inside(self, call: Call) -> dict[int, Any]:
-        """The inputs of a plain call, by number, that reach an `Embedding` or `Masking` as they are.
+        """The inputs of a plain call, by number, that reach an `Embedding` or `Masking`.
 
         Each comes with the value that such a layer takes for padding, or None.
         """

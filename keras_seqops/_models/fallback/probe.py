@@ -18,7 +18,13 @@ from keras_seqops._models.fallback.alone import Group, LossKind, Traits, joined_
 from keras_seqops._models.fallback.job import Job
 from keras_seqops._models.fallback.parts import Script, stock_parts, without_noise
 from keras_seqops._models.fallback.region import Region
-from keras_seqops._models.fallback.samples import Sample, has_nan, to_numpy, to_tensors
+from keras_seqops._models.fallback.samples import (
+    Sample,
+    has_nan,
+    holds_features,
+    to_numpy,
+    to_tensors,
+)
 from keras_seqops._models.fallback.scopes import Shaken, is_seed, unit_gains
 from keras_seqops._models.fallback.ways import UNTOUCHED, Way
 from keras_seqops._models.program.frames import Run
@@ -212,7 +218,7 @@ def _started(batch: Batch, spare_rows: int | None) -> Run:
 def _through(
     job: Job, way: Way, script: Script, batch: Batch, spare_rows: int | None
 ) -> Callable[[list[Tensor]], Any]:
-    """The way as a function of padded tensors. The lengths of the results' time axes follow them."""
+    """The way as a function of padded tensors. The results' lengths follow the results."""
 
     def function(tensors: list[Tensor]) -> Any:
         run, operands = _started(batch, spare_rows), job.region.operands
@@ -277,7 +283,7 @@ def _judge_random(job: Job, way: Way, batch: Batch, tolerance: float) -> Verdict
         return FAILED
     noisy = [x.copy() for x in job.sample.arrays]
     for slot, x in zip(job.region.operands, noisy, strict=True):
-        if slot.is_packed and "float" in slot.dtype and len(np.unique(x[0].astype("float32"))) > 2:
+        if slot.is_packed and holds_features(x[0]):
             x[-1] = x[0] * 3
     first, second = (
         _outcome(
@@ -299,7 +305,7 @@ def traits_of(batch: Batch) -> Traits:
     region, one, other = batch.region, batch.alone(0), batch.alone(2)
     if one is None or other is None:
         return Traits()
-    tolerance, names, statistics = _tolerance(region, batch), set(), []
+    tolerance, names, statistics = _tolerance(region, batch), set[str](), []
 
     def note(layer: Any, method: Any, args: Any, kwargs: Any) -> Any:
         statistics.append(kwargs.get("training") and has_batch_statistics(layer))
@@ -314,12 +320,13 @@ def traits_of(batch: Batch) -> Traits:
     firsts = [
         x[:1] if np.shape(x)[1:] == np.shape(y)[1:] and np.ndim(x) else y
         for x, y in zip((both or one).results, one.results, strict=True)
-    ]  # type: ignore[index]
+    ]
     return Traits(
         _loss_kinds(batch, 2, other) if other.losses else (),
         is_random,
         both is None or not (is_random or _all_close(firsts, one.results, tolerance)),
         any(statistics) or not _all_close(_kept(one), _kept(other), tolerance),
+        bool(_kept(one)),
         both is None or not _SIZE_NAMES.isdisjoint(names),
         one.variables,
     )

@@ -20,7 +20,7 @@ from keras_seqops._models.rules.table import has_rule, package_of
 def ancestry(
     slots: Iterable[Slot], follows: Callable[[Slot], bool]
 ) -> tuple[list[Call], list[Slot]]:
-    """The calls of the stock model that make `slots`, in order, and the slots that they start at."""
+    """The calls of the stock model that make `slots`, in order, and the slots they start at."""
     calls: dict[Call, None] = {}
     starts: dict[Slot, None] = {}
     stack = [(slot, False) for slot in slots][::-1]

@@ -1,4 +1,4 @@
-"""Made-up data for probes. It comes through the stock model, so masks and indices mean something."""
+"""Made-up data for probes. It comes through the stock model, so its masks mean something."""
 
 import dataclasses
 import itertools
@@ -93,7 +93,9 @@ class Sample:
         for axis, timeline in slot.times.items():
             others = [own for own in range(1, x.ndim) if own != axis]
             x = np.take_along_axis(x, np.expand_dims(steps[timeline], others), axis)
-        if _is_float(slot) and len(np.unique(array[0].astype("float32"))) > 2 - (not slot.times):
+        if slot.dtype == "bool" and slot.is_packed:  # a mask that leaves nothing may give NaN
+            np.moveaxis(x, slot.axis, 1)[:, 0] = array[0].any()
+        if holds_features(array[0]):
             factors = rng.uniform(0.6, 1.4, x.shape)
             if self.takes_negatives:  # zeros in the padding must lose and win a maximum
                 factors[:2] *= np.where(x[:2] > 0, 1, -1)
@@ -184,6 +186,11 @@ def _spec(x: Any) -> Any:
 
 def _is_float(slot: Slot) -> bool:
     return "float" in slot.dtype
+
+
+def holds_features(x: np.ndarray) -> bool:
+    """And so no mask, which must keep its values."""
+    return "float" in x.dtype.name and not np.isin(x.astype("float32"), (0, 1)).all()
 
 
 def has_nan(x: Any) -> bool:

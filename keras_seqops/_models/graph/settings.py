@@ -1,4 +1,4 @@
-"""The attributes of layers, and what their code reads from outside. Their behaviour may hang on it."""
+"""What the behaviour of layers may depend on: their attributes, and what their code reads."""
 
 import dataclasses
 import functools
@@ -18,7 +18,7 @@ _CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
 _DEPTH, _ENTRIES = 3, 256  # beyond these it is data
 
 
-def describe(x: Any, depth: int = _DEPTH) -> Hashable:
+def describe(x: Any, depth: int = _DEPTH) -> Any:
     """Equal for equal settings. The values of weights and tensors do not count."""
     if isinstance(x, _SIMPLE):
         return repr(x)

@@ -10,7 +10,7 @@ def subclass(kind: type, **members: Any) -> type:
     return types.new_class(kind.__name__, (kind,), {}, lambda body: body.update(members))
 
 
-def class_behind(kind: type) -> type:
+def class_behind(kind: type) -> Any:
     return vars(kind).get("_stands_for", kind)
 
 

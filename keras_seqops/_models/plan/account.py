@@ -6,14 +6,10 @@ import warnings
 import keras
 
 from keras_seqops._backends import tracing
-from keras_seqops._models.fallback.step import Doubt, Fallback, message
+from keras_seqops._models.fallback.doubts import TOO_EARLY, Doubt
+from keras_seqops._models.fallback.step import Fallback
 from keras_seqops._models.graph.calls import Value
 from keras_seqops._models.plan.conversion import Conversion
-
-_TOO_EARLY = Doubt(
-    "runs before the layer that marks the padding",
-    "Say where it is with `mask`, `lengths` or `value`.",
-)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,9 +29,7 @@ def predicts_under_xla(model: keras.Model) -> bool:
 def entries(conversion: Conversion, under_xla: bool, with_gradients: bool = True) -> list[Entry]:
     """For inference, in the order of the graph."""
     planner = conversion.plan_for(False).planner
-    found = [
-        Entry(name, "padded", _TOO_EARLY.reason, _TOO_EARLY) for name in planner.before_padding
-    ]
+    found = [Entry(name, "padded", TOO_EARLY.reason, TOO_EARLY) for name in planner.before_padding]
     for name, how, why in planner.decisions:
         if isinstance(how, Fallback):
             runs, more, doubt = how.outlook(under_xla, with_gradients)
@@ -51,14 +45,14 @@ def warn(conversion: Conversion, inputs: dict[str, Value], under_xla: bool) -> N
     if under_xla and not conversion.exact:
         doubts = [(entry.layer, entry._doubt) for entry in entries(conversion, True, False)]
     else:
-        doubts = [(name, _TOO_EARLY) for name in planner.before_padding]
+        doubts = [(name, TOO_EARLY) for name in planner.before_padding]
         doubts += [
             (name, how.doubt) for name, how, _ in planner.decisions if isinstance(how, Fallback)
         ]
     for name, doubt in dict.fromkeys(doubts):
         if doubt is not None:
             names.setdefault(doubt, []).append(name)
-    notes = [message(" and of ".join(layers), doubt) for doubt, layers in names.items()]
+    notes = [doubt.about(" and of ".join(layers)) for doubt, layers in names.items()]
     if notes and conversion.exact:
         raise ValueError(f"`unpad(exact=True)` cannot go on. {' '.join(notes)}")
     widths = {(x.shape[1], 3) for x in planner.described} | {(None, 2), (None, 3)}

@@ -36,7 +36,7 @@ class Conversion:
         self._plans: dict[Hashable, Plan] = {}
         self._every_layer = [x for call in graph.calls for x in private.layers_in(call.operation)]
         self._layers = list(filter(has_rule, self._every_layer))
-        self._watch, self._settings = Watch(lambda: self._layers), None
+        self._watch, self._settings = Watch(lambda: self._layers), list[Any]()
 
     @property
     def padding(self) -> dict[Value, Padding]:

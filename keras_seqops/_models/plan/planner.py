@@ -138,7 +138,7 @@ class ModelPlanner(LivePlanner):
         super().require_same(ours, theirs, name)
 
     def _meet(self, *roots: Timeline) -> None:
-        """Segment ids hold the padding value on real steps too, so they share that of the tokens."""
+        """Segment ids hold the padding value on real steps too, so the tokens decide."""
         a, b = sorted(map(self._padding_of, roots), key=lambda own: not _is_doubtful(own))
         if a is None or b is None or a == b or not _is_doubtful(a) or self.found:
             return
@@ -150,7 +150,7 @@ class ModelPlanner(LivePlanner):
         return next((padding for padding, own in self.roots.items() if own is root), None)
 
     def ordered(self, graph: Graph, slots: dict[Value, Any]) -> Iterator[Call]:
-        """A layer may mark the padding of a tensor beside which other branches use the same steps."""
+        """Padding that a layer marks holds for the other branches with the same steps too."""
         made = set(values_in([call.outputs for call in graph.calls]))
         marked = [x for x in self.padding if x in made]
         first = graph.pruned(marked).calls
