@@ -103,6 +103,7 @@ CHANGE_LENGTHS = [
     applying(lambda: kl.Conv1D(4, 3, 2, "same")),
     applying(lambda: kl.ZeroPadding1D((1, 0))),
     applying(own.Halves),
+    lambda x, *_: kl.ZeroPadding1D()(x)[:, 1::2],
     applying(own.KeepsTheFirstSteps),
     lambda x, *_: ko.concatenate([x[:, :1], x], 1),
 ]

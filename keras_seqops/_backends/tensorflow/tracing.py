@@ -40,6 +40,11 @@ def takes_foreign_ops() -> bool:
     return private.under_xla() is False and not private.exporter_on_stack()
 
 
+def _as_float(dtype: tf.DType) -> tf.DType:
+    """The gradient of `py_function` fails on integers and booleans."""
+    return tf.float64 if dtype.is_integer or dtype.is_bool else dtype
+
+
 class Tracing(base.Tracing):
     def host_values(self, x: Tensor, wait: bool) -> np.ndarray | None:
         if tf.executing_eagerly():
@@ -79,13 +84,20 @@ class Tracing(base.Tracing):
     def call_eagerly(
         self, function: Callable[..., list[Tensor]], tensors: Sequence[Tensor], specs: Sequence[Any]
     ) -> list[Tensor]:
-        # Its gradient fails if a result is not a float.
-        dtypes = [tf.as_dtype(dtype if "float" in dtype else "float64") for dtype, _ in specs]
+        dtypes = [_as_float(tf.as_dtype(dtype)) for dtype, _ in specs]
+        originals = [x.dtype for x in tensors]
 
         def in_floats(*given: Tensor) -> list[Tensor]:
-            return list(map(tf.cast, function(*given), dtypes))
+            return list(map(tf.cast, function(*map(tf.cast, given, originals)), dtypes))
 
-        results = tf.py_function(self.as_written(in_floats), tensors, dtypes)
+        # The reshape gives a gradient its shape.
+        floats = [
+            tf.reshape(x, tf.shape(x))
+            if x.dtype.is_floating
+            else tf.stop_gradient(tf.cast(x, _as_float(x.dtype)))
+            for x in tensors
+        ]
+        results = tf.py_function(self.as_written(in_floats), floats, dtypes)
         pairs = zip(results, specs, strict=True)
         return [tf.cast(tf.ensure_shape(x, shape), dtype) for x, (dtype, shape) in pairs]
 

@@ -25,7 +25,7 @@ from keras_seqops._models.graph.settings import settings_of
 from keras_seqops._models.graph.twins import class_behind
 
 # The longest sequence of the first probe. Its size must not be that of any other axis.
-_TOPS = 17, 19, 11, 7, 5, 64, 16, 263, 1031, 4096
+_TOPS = 17, 19, 11, 7, 5, 67, 64, 16, 263, 1031, 4096
 _SPARE_ROWS = 9
 _EXACT_ROWS = 512  # code that reads its width is tested on each number of rows up to this
 
@@ -96,7 +96,8 @@ class Evidence:
     def _first_batch(self, region: Region, training: bool | None) -> Batch:
         assert self.sample is not None
         if training not in self._batches or self._batches[training].region is not region:
-            sequences = [self._roots_at(region, rung) for rung in (self.rungs[0], *self.rungs)]
+            rungs = self.rungs[0], *self.rungs, self.rungs[0]  # the last starts at an odd row
+            sequences = [self._roots_at(region, rung) for rung in rungs]
             self._batches[training] = Batch(region, self.sample, sequences)
         return self._batches[training]
 
@@ -222,7 +223,7 @@ class Evidence:
         taken = {n for layer in region.layers() for weight in layer.weights for n in weight.shape}
         taken |= {n for x in region.operands for a, n in enumerate(x.shape) if a not in x.times}
         own = sample.width(region, region.timelines[0])
-        tops = [top for top in _TOPS if top not in taken and top <= max(4 * own, 64)]
+        tops = [top for top in _TOPS if top not in taken and top <= max(4 * own, 67)]
         for apart in (True, False)[: len(region.roots)]:
             self.lengths_may_differ = apart
             for top in [*tops, own]:

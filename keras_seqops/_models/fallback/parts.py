@@ -77,7 +77,7 @@ class Play:
     def directed(self) -> Iterator[None]:
         parts = stock_parts(self.region)
         self._numbers = {id(layer): i for i, layer in enumerate(parts)}
-        self._timelines = list(self.region.timelines)
+        self.timelines = list(self.region.timelines)
         self._position, self.is_off_script = 0, False
         with hooks.handled(parts, self._handle):
             yield
@@ -117,10 +117,10 @@ class Play:
     def _read(self, x: Tensor, is_mask: bool) -> _Argument:
         shape, times = tuple(x.shape), {}
         for axis, size in list(enumerate(shape))[1:]:
-            matches = (t for t in self._timelines if self._sizes(self.run[t])[1] == size)
+            matches = (t for t in self.timelines if self._sizes(self.run[t])[1] == size)
             if timeline := next(matches, None):
                 times[axis] = timeline
-        batch = self.run[self._timelines[0]].batch
+        batch = self.run[self.timelines[0]].batch
         free = {*times, 0} if shape[:1] == (batch,) else set(times)
         if any(self._sizes(self.run[timeline])[0] != shape[0] for timeline in times.values()):
             times = {}
@@ -172,7 +172,7 @@ class Play:
             ):
                 self.is_off_script = True
                 return None
-            if masks.get(id(x)) == "attention_mask" and self.run[self._timelines[0]].is_full:
+            if masks.get(id(x)) == "attention_mask" and self.run[self.timelines[0]].is_full:
                 is_padding = bool(self._is_all_true(x, times))
             slots[id(x)] = Slot(shape, arrays.dtype(x), times=times, ones=is_padding)
         return slots
@@ -219,10 +219,10 @@ class Play:
             )
         outputs, results = keras.tree.flatten(program.outputs), []
         for slot, x in zip(outputs, program(run, given), strict=True):
-            self._timelines += [
+            self.timelines += [
                 t
                 for t in slot.times.values()
-                if t.root in self.region.roots and t not in self._timelines
+                if t.root in self.region.roots and t not in self.timelines
             ]
             if self.is_on_rows:
                 self.is_off_script |= len(slot.times) > 1

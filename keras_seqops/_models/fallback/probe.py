@@ -175,7 +175,10 @@ def judge(
     alone = {row: found for row in rows if (found := batch.alone(row))}
     if not alone:
         return FAILED
-    row = sorted(alone)[-min(len(alone), 2)]  # a long one with padding
+    # The gradients are those of the longest sequence with padding.
+    row = max(
+        alone, key=lambda i: batch.sequences[i] * (batch.sequences[i] != max(batch.sequences))
+    )
     batched = tuple(i for i, times in enumerate(job.times) if times is not None)
     reference = batch.alone(row, batched) if with_gradients else None
 

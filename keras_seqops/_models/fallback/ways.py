@@ -42,6 +42,8 @@ def _on_rows(job: Job, run: Run, tensors: Sequence[Tensor], script: Script, is_p
     with play.directed():
         results = region(tensors)
     for x, times in zip(results, job.times, strict=True):
+        if not set(play.timelines).issuperset((times or {}).values()):
+            return None  # only a rule starts the windows of each sequence where they belong
         sizes = {0: frame.batch} if times == {} else {}
         for axis, timeline in (times or {}).items():
             sizes[0], sizes[axis] = run[timeline].row_shape
