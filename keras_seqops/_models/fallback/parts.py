@@ -246,7 +246,10 @@ def _proceed(layer: keras.Layer, method: Callable[..., Any], args: Any, kwargs: 
 def _planned(layer: keras.Layer, inputs: list[Slot], args: Any, kwargs: Any) -> Program | None:
     """The call around this one adds the loss of an activity regularizer."""
     with hooks.unhandled(), tracing.outside_traces():
-        call = Call(twin(layer, activity_regularizer=fixed(None)), tuple(args), dict(kwargs))
+        given = {
+            name: x for name, x in kwargs.items() if x is not None
+        }  # no shape rule takes `cache`
+        call = Call(twin(layer, activity_regularizer=fixed(None)), tuple(args), given)
         call.outputs = StandIns.of(call).outputs()
         planner = Planner(kwargs.get("training"))
         outputs = planner.call(call)
