@@ -44,9 +44,7 @@ def main(epochs: int = 8) -> None:
     print(keras_seqops.audit(stock, data.pad(test[::100]).values, value=0), end="\n\n")
 
     batches = data.Batches(train, train_kinds, batch_size=BATCH, shuffle=True, value=np.nan, seed=0)
-    # Only JAX compiles with XLA on a CPU, which needs the size.
-    size = batches.size if keras.config.backend() == "jax" else None
-    model = keras_seqops.unpad(stock, value=np.nan, size=size)
+    model = keras_seqops.unpad(stock, value=np.nan)
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     rate = keras.optimizers.schedules.CosineDecay(3e-3, epochs * len(batches))
     model.compile(keras.optimizers.Adam(rate), loss, metrics=["accuracy"])

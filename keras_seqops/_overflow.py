@@ -1,10 +1,12 @@
 """What a compiled program says when a batch does not fit a static size, or the model."""
 
+import collections
 import enum
 import logging
 
 _logger = logging.getLogger("keras_seqops")
 _told: set[tuple[str, int]] = set()
+_traced: collections.Counter[str] = collections.Counter()
 
 
 class Overflow(enum.Enum):
@@ -37,3 +39,9 @@ def report(kind: str, limit: int, needed: int, where: str = "") -> None:
 def rearm(kind: str, limit: int) -> None:
     """A newly traced program gets a warning of its own."""
     _told.discard((kind, limit))
+    _traced[kind] += 1
+
+
+def checks_traced() -> int:
+    """How often a program has got a check that raises, but for that of a model's `size`."""
+    return sum(_traced[kind.name] for kind in _ERRORS if kind is not Overflow.MODEL)

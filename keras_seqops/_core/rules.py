@@ -102,6 +102,15 @@ def same_counts(name: str, counts: np.ndarray, lengths: np.ndarray) -> None:
         )
 
 
+def whole_sequences(name: str, ends: np.ndarray, offsets: np.ndarray) -> None:
+    if ends[-1] != offsets[-1] or not np.isin(ends, offsets).all():
+        raise ValueError(
+            f"`{name}` must have a row for each of the {len(offsets) - 1} sequences, or rows that "
+            f"each hold whole sequences and together all {offsets[-1]} steps; received "
+            f"{len(ends) - 1} rows with {ends[-1]} steps."
+        )
+
+
 def runs_in_count(name: str, runs: np.ndarray, count: int) -> None:
     if runs[0] > count:
         raise ValueError(f"`{name}` must fit `count`, {count} sequences; received {runs[0]}.")

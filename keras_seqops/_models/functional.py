@@ -33,6 +33,7 @@ def converted(model: keras.Model, options: Options) -> UnpaddedModel:
         layers[name](x) for name, x in zip(names, core(keras.tree.flatten(inputs)), strict=True)
     ]
     result = UnpaddedModel(inputs, keras.tree.pack_sequence_as(results, outputs), name=model.name)
+    result.dtype_policy = model.dtype_policy  # by which `compile` decides to scale the loss
     result._made_from = lambda: model  # a function, which Keras neither tracks nor saves
     return result
 

@@ -3,20 +3,20 @@
 import functools
 import inspect
 import types
-from collections.abc import Callable
 from typing import Any
 
 import keras
 
 from keras_seqops._backends import arrays, tracing
-from keras_seqops._models import functional, private, training
+from keras_seqops._models import functional, private
 from keras_seqops._models.graph.calls import has_graph, is_tensor
 from keras_seqops._models.graph.flag import as_option, current_flag
 from keras_seqops._models.graph.twins import fixed, twin
 from keras_seqops._models.plan.options import Options
 from keras_seqops._models.subclassed import Subclassed
-
-_REPLACED = "call", "compute_loss", "compute_metrics"
+from keras_seqops._models.training.inputs import Inputs
+from keras_seqops._models.training.overrides import overrides
+from keras_seqops._models.unpadded import read_inputs
 
 
 class _Call:
@@ -30,11 +30,17 @@ class _Call:
         # The outer call has seen to the regularizer.
         self.stock = twin(model, call=fixed(self._call), activity_regularizer=fixed(None))
 
+    def read(self, model: keras.Model, x: Any, like: Any) -> Inputs | None:
+        raise NotImplementedError
+
 
 class GraphCall(_Call):
     def __init__(self, model: keras.Model, options: Options, before: dict[str, Any]) -> None:
         super().__init__(model, options, before)
         self._convert()
+
+    def read(self, model: keras.Model, x: Any, like: Any) -> Inputs | None:
+        return read_inputs(self.converted, x, like)
 
     def _convert(self) -> None:
         self.converted = functional.converted(self.stock, self.options)
@@ -53,18 +59,28 @@ class SubclassedCall(_Call):
     def __init__(self, model: keras.Model, options: Options, before: dict[str, Any]) -> None:
         super().__init__(model, options, before)
         self.subclassed = Subclassed(self.stock, options)
+        self._has_run = False
+
+    def read(self, model: keras.Model, x: Any, like: Any) -> Inputs | None:
+        like = keras.tree.map_structure(lambda x: arrays.convert(x) if is_tensor(x) else x, like)
+        if not self._is_built():  # without the weights, which JAX may be holding elsewhere
+            keras.Model.compute_output_spec(self.stock, keras.tree.map_structure(_spec, like))
+            self._has_run = True
+        return self.subclassed.read(x, like)
+
+    def _is_built(self) -> bool:
+        return self._has_run or all(layer.built for layer in private.layers_in(self.stock)[1:])
 
     @tracing.as_written
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         leaves = keras.tree.flatten((args, kwargs))
         is_symbolic = any(isinstance(x, keras.KerasTensor) for x in leaves)
-        if is_symbolic or private.is_building() or not any(map(is_tensor, leaves)):
+        is_first = private.is_building() and not self._is_built()
+        if is_symbolic or is_first or not any(map(is_tensor, leaves)):
+            self._has_run |= is_first
             return self._call(*args, **kwargs)
         flag = kwargs.get("training", current_flag())
-        if (
-            not all(layer.built for layer in private.layers_in(self.stock)[1:])
-            and not self._has_run
-        ):
+        if not self._is_built():
             with keras.StatelessScope():  # a probe needs the layers built
                 self._call(*args, **kwargs)
         self._has_run = True
@@ -79,7 +95,9 @@ class SubclassedCall(_Call):
         )
         return self.subclassed(args, kwargs, flag)
 
-    _has_run = False
+
+def _spec(x: Any) -> Any:
+    return keras.KerasTensor(tuple(x.shape), arrays.dtype(x)) if is_tensor(x) else x
 
 
 def call_of(model: Any) -> _Call | None:
@@ -90,30 +108,12 @@ def call_of(model: Any) -> _Call | None:
 def convert(model: keras.Model, options: Options) -> _Call:
     """If it raises, the model is as it was."""
     earlier = call_of(model)
-    before = earlier.before if earlier else {n: x for n, x in vars(model).items() if n in _REPLACED}
+    replaced = {"call", *overrides(read_inputs)}
+    before = earlier.before if earlier else {n: x for n, x in vars(model).items() if n in replaced}
     kind = GraphCall if has_graph(model) and "call" not in before else SubclassedCall
-    call = kind(model, options, before)
-
-    def method(name: str) -> Callable[..., Any]:
-        return before.get(name) or types.MethodType(getattr(type(model), name), model)
-
-    vars(model).update(
-        call=call,
-        compute_loss=_with_real_steps(method("compute_loss"), training.for_loss),
-        compute_metrics=_with_real_steps(method("compute_metrics"), training.for_metrics),
-    )
+    vars(model)["call"] = call = kind(model, options, before)
+    for name, function in overrides(call.read).items():
+        method = before.get(name) or types.MethodType(getattr(type(model), name), model)
+        vars(model)[name] = functools.wraps(method)(functools.partial(function, model, method))
     model.train_function = model.test_function = model.predict_function = None
     return call
-
-
-def _with_real_steps(method: Callable[..., Any], prepare: Callable[[Any, Any], Any]) -> Any:
-    @functools.wraps(method)
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        x = kwargs.get("x", args[0] if args else None)
-        if len(args) > 2:
-            args = (*args[:2], prepare(x, args[2]), *args[3:])
-        elif "y_pred" in kwargs:
-            kwargs["y_pred"] = prepare(x, kwargs["y_pred"])
-        return method(*args, **kwargs)
-
-    return wrapped

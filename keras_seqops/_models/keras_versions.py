@@ -55,3 +55,8 @@ def masked_query_averages() -> bool:
         x, seen = np.ones((1, 2, 1, 1), "float32"), np.zeros((1, 1, 2, 2), "bool")
         y = keras.ops.dot_product_attention(x, x, x, mask=seen)
         return np.allclose(keras.ops.convert_to_numpy(y), 1)
+
+
+def stacks_steps() -> bool:
+    """Whether the batches of one execution reach JAX's step functions as one."""
+    return tuple(map(int, keras.__version__.split(".")[:2])) >= (3, 16)

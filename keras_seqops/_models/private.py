@@ -47,6 +47,8 @@ def bookkeeping() -> frozenset[str]:
     later += " optimizer loss history stop_training stop_evaluating stop_predicting"
     later += " _jax_state _jax_state_synced _compile_loss _compile_metrics _compile_config"
     later += " _compiled_trainable_state _eval_epoch_iterator _loss_tracker _initial_step"
+    later += " compute_loss compute_metrics fit evaluate predict make_train_function"
+    later += " make_test_function make_predict_function train_on_batch"
     kept = {"_dtype_policy", "_trainable", "activity_regularizer", "_remat_mode"}
     return frozenset({*vars(model), *later.split(), "training"} - kept)
 
@@ -77,3 +79,58 @@ def attention_scale(layer: Any) -> float | None:
 def with_moments(layer: Any, moments: Callable[[Any, Tensor, Tensor], Any]) -> Any:
     """A batch normalization whose statistics are `moments(layer, x, mask)`, or None."""
     return twin(layer, _moments=moments) if hasattr(layer, "_moments") else None
+
+
+def with_logits(x: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
+    """`function(x)`. Behind a softmax Keras keeps the logits, which TensorFlow's losses use."""
+    result, logits = function(x), getattr(x, "_keras_logits", None)
+    if logits is not None and result is not x and keras.config.backend() == "tensorflow":
+        result._keras_logits = function(logits)
+    return result
+
+
+def compiled_loss(model: keras.Model) -> Any:
+    return getattr(model, "_compile_loss", None)
+
+
+def compiled_metrics(model: keras.Model) -> Any:
+    return getattr(model, "_compile_metrics", None)
+
+
+def loss_tracker(model: keras.Model) -> Any:
+    return getattr(model, "_loss_tracker", None)
+
+
+def wrap_losses(compiled: Any, wrapper: type) -> None:
+    for i, entry in enumerate(getattr(compiled, "_flat_losses", ())):
+        if not isinstance(entry.loss, wrapper):
+            compiled._flat_losses[i] = entry._replace(loss=wrapper(entry.loss))
+
+
+def loss_weights(compiled: Any) -> list[float]:
+    return [1.0 if x.loss_weights is None else x.loss_weights for x in compiled._flat_losses]
+
+
+def function_of(scorer: Any) -> tuple[str, bool]:
+    """The name of what a loss or metric computes, and whether that is Keras's own."""
+    function = getattr(scorer, "fn", None) or getattr(scorer, "_fn", None)
+    kind = type(scorer)
+    if function is None or not kind.__module__.startswith("keras."):
+        methods = [getattr(kind, name, None) for name in ("call", "__call__", "update_state")]
+        is_stock = all(x is None or x.__module__.startswith("keras.") for x in methods)
+        if function is None or not is_stock:
+            return kind.__name__, is_stock
+    is_stock = str(getattr(function, "__module__", "")).startswith("keras.")
+    return getattr(function, "__name__", kind.__name__), is_stock
+
+
+def option_of(scorer: Any, name: str, default: Any) -> Any:
+    found = getattr(scorer, "_fn_kwargs", {}).get(name)
+    return default if found is None else found
+
+
+def wrapped_function(metric: Any) -> Callable[[Tensor, Tensor], Tensor] | None:
+    """Of a metric that is the mean of a function."""
+    if type(metric).update_state is not keras.metrics.MeanMetricWrapper.update_state:
+        return None
+    return functools.partial(metric._fn, **metric._fn_kwargs) if hasattr(metric, "_fn") else None

@@ -13,6 +13,7 @@ from keras_seqops._models.graph.settings import describe
 from keras_seqops._models.plan import account
 from keras_seqops._models.plan.conversion import Conversion
 from keras_seqops._models.plan.options import Options
+from keras_seqops._models.training.inputs import Inputs
 
 
 class Subclassed:
@@ -31,6 +32,14 @@ class Subclassed:
             stacklevel=2,
         )
         return self._stock(*args, **kwargs)
+
+    def read(self, x: Any, like: Any) -> Inputs | None:
+        conversion = self.conversion_for((like,), {})
+        pairs = zip(keras.tree.flatten(x), keras.tree.flatten(like), strict=True)
+        leaves = [leaf for leaf, own in pairs if is_tensor(own)]
+        return conversion and Inputs(
+            conversion, dict(zip(conversion.graph.inputs, leaves, strict=True))
+        )
 
     def conversion_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Conversion | None:
         """A model that takes no other width than that of this batch is converted for that one."""

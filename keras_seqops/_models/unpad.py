@@ -38,9 +38,10 @@ def unpad(
         mask: The name of the input that is true on the real steps.
         lengths: The name of the input that counts them, for data padded at the end.
         value: Steps at either end whose features all equal this are padding. It may be NaN.
-        size: The number of packed rows, or a dict of them by input. Under XLA, the model saves
-            little without it. A batch that needs more raises an error where the backend can;
-            elsewhere its cut sequences give NaN.
+        size: The number of packed rows, or a dict of them by input. `fit`, `evaluate` and `predict`
+            need none, and go beyond it for a fuller batch. Your own compiled function and an
+            export save little without it, and there a batch that needs more rows raises an error
+            where the backend can; elsewhere its cut sequences give NaN.
         inplace: Converts `model` itself, which keeps its class, optimizer and methods. It saves
             as the stock model. For a subclassed model, `mask` and `lengths` name a key of its
             dict of inputs. Without this, `model` is left as it is.

@@ -1,13 +1,14 @@
 """A converted model and its two layers. Their names and config are part of the saved format."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import keras
 
 from keras_seqops._backends import tracing
 from keras_seqops._layout import Tensor
-from keras_seqops._models import training as real_steps
 from keras_seqops._models.graph.calls import Call, Value, record
 from keras_seqops._models.graph.twins import fixed, twin
 from keras_seqops._models.keras_versions import with_symbolic_mask
@@ -17,6 +18,8 @@ from keras_seqops._models.plan.options import Options
 from keras_seqops._models.plan.planner import ModelPlanner
 from keras_seqops._models.rules.planner import Planner, without_fixed_training
 from keras_seqops._models.rules.table import Refusal, rule
+from keras_seqops._models.training.inputs import Inputs, in_order_of
+from keras_seqops._models.training.overrides import overrides
 from keras_seqops._models.weight_files import has_converted_layout
 
 
@@ -121,22 +124,28 @@ class UnpaddedModel(keras.Model):
     def _with_stock_layout(self) -> keras.Model:
         return twin(self._stock(), optimizer=fixed(getattr(self, "optimizer", None)))
 
-    def compute_loss(
-        self,
-        x: Any = None,
-        y: Any = None,
-        y_pred: Any = None,
-        sample_weight: Any = None,
-        training: bool = True,
-    ) -> Any:
-        return super().compute_loss(x, y, real_steps.for_loss(x, y_pred), sample_weight, training)
-
-    def compute_metrics(self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> Any:
-        return super().compute_metrics(x, y, real_steps.for_metrics(x, y_pred), sample_weight)
-
 
 def core_of(model: keras.Model) -> Unpadded:
     return next(layer for layer in model.layers if isinstance(layer, Unpadded))
+
+
+def read_inputs(model: keras.Model, x: Any, like: Any) -> Inputs | None:
+    conversion, leaves = core_of(model)._conversion, in_order_of(model, x)
+    if leaves is None:
+        return None
+    return Inputs(conversion, dict(zip(conversion.graph.inputs, leaves, strict=True)))
+
+
+def _override(name: str, function: Callable[..., Any]) -> None:
+    @functools.wraps(getattr(keras.Model, name))
+    def method(self: UnpaddedModel, *args: Any, **kwargs: Any) -> Any:
+        return function(self, getattr(super(UnpaddedModel, self), name), *args, **kwargs)
+
+    setattr(UnpaddedModel, name, method)
+
+
+for _name, _function in overrides(read_inputs).items():
+    _override(_name, _function)
 
 
 @rule("keras_seqops", "Unpadded", sees_plain=True)

@@ -1,7 +1,7 @@
 """From sequences as users have them to batches, and back. NumPy in, NumPy out.
 
-*Sequences* is a list of arrays or of lists, a pandas Series, an Arrow list column, a
-`tf.RaggedTensor` or a torch nested tensor.
+*Sequences* is a list or generator of arrays or of lists, a pandas Series or `groupby`, an Arrow
+list column, a `tf.RaggedTensor` or a torch nested tensor.
 """
 
 from keras_seqops.data._batches import Batches

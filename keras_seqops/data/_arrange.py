@@ -4,7 +4,7 @@
 others'. An arrangement fixes its sizes and widths in advance, for every epoch that it can give.
 """
 
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -14,11 +14,17 @@ _SLOTS_TRIED = 32
 _ROUNDS = 200
 
 
+class Epoch(NamedTuple):
+    order: np.ndarray  # of the samples
+    widths: np.ndarray  # (batches, groups)
+    starts: np.ndarray | None = None  # of the batches in `order`, if they differ in size
+
+
 class Arrangement(Protocol):
     sizes: np.ndarray  # for each group, rows that no batch exceeds
 
-    def epoch(self, rng: np.random.Generator | None) -> tuple[np.ndarray, np.ndarray]:
-        """The order of the samples, and the widths (batches, groups). Without `rng`, fixed."""
+    def epoch(self, rng: np.random.Generator | None) -> Epoch:
+        """Without `rng`, it is always the same."""
 
 
 def _fullest(lengths: np.ndarray, batch_size: int) -> np.ndarray:
@@ -35,8 +41,9 @@ class Given:
         totals = np.add.reduceat(lengths, np.arange(0, len(lengths), batch_size))
         self.sizes = _fullest(lengths, batch_size) if shuffle else totals.max(0)
 
-    def epoch(self, rng: np.random.Generator | None) -> tuple[np.ndarray, np.ndarray]:
-        return np.arange(self._count) if rng is None else rng.permutation(self._count), self._widths
+    def epoch(self, rng: np.random.Generator | None) -> Epoch:
+        order = np.arange(self._count) if rng is None else rng.permutation(self._count)
+        return Epoch(order, self._widths)
 
 
 class Balanced:
@@ -92,13 +99,13 @@ class Balanced:
             table[a, i], table[b, j] = table[b, j], table[a, i]
             totals[a], totals[b] = loads[table[a]].sum(1), loads[table[b]].sum(1)
 
-    def epoch(self, rng: np.random.Generator | None) -> tuple[np.ndarray, np.ndarray]:
+    def epoch(self, rng: np.random.Generator | None) -> Epoch:
         table = self._table.copy()
         if rng is not None:
             self._exchange_at_random(table, rng)
             table[:-1] = rng.permutation(table[:-1])
             table = rng.permuted(table, axis=1)
-        return table[table != self._hole], self._widths
+        return Epoch(table[table != self._hole], self._widths)
 
     def _exchange_at_random(self, table: np.ndarray, rng: np.random.Generator) -> None:
         """Within a column lengths are alike, so most exchanges leave both batches within size."""
@@ -125,12 +132,12 @@ class Similar:
         widths = np.maximum(np.maximum.accumulate(widths[::-1])[::-1], 1)
         # A short last batch stays last, so it shares the class of the batch before it.
         firsts = _class_starts(widths[: max(len(lengths) // batch_size, 1)].sum(1))
-        self._classes = np.split(ranked, starts[firsts[1:]])
+        self.classes = np.split(ranked, starts[firsts[1:]])
         self._widths = widths[firsts][np.searchsorted(firsts, np.arange(len(starts)), "right") - 1]
-        self.sizes = np.max([_fullest(lengths[c], batch_size) for c in self._classes], axis=0)
+        self.sizes = np.max([_fullest(lengths[c], batch_size) for c in self.classes], axis=0)
 
-    def epoch(self, rng: np.random.Generator | None) -> tuple[np.ndarray, np.ndarray]:
-        order = np.concatenate([c if rng is None else rng.permutation(c) for c in self._classes])
+    def epoch(self, rng: np.random.Generator | None) -> Epoch:
+        order = np.concatenate([c if rng is None else rng.permutation(c) for c in self.classes])
         full = len(order) // self._batch_size
         turns = np.arange(full) if rng is None else rng.permutation(full)
         if full > 1:
@@ -142,7 +149,7 @@ class Similar:
             turns = np.concatenate([turns[leading], np.delete(turns, leading)])
         batches, rest = np.split(order, [full * self._batch_size])
         order = np.concatenate([batches.reshape(full, self._batch_size)[turns].ravel(), rest])
-        return order, np.concatenate([self._widths[turns], self._widths[full:]])
+        return Epoch(order, np.concatenate([self._widths[turns], self._widths[full:]]))
 
 
 def _class_starts(widths: np.ndarray) -> np.ndarray:

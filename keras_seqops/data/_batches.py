@@ -1,15 +1,20 @@
 """Padded batches for `fit`, `evaluate` and `predict`."""
 
-from collections.abc import Callable, Mapping
+import inspect
+import traceback
+import warnings
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal
 
 import keras
 import numpy as np
 
+from keras_seqops._backends import tracing
 from keras_seqops._core import arguments
 from keras_seqops._core.pairs import PAIRS
-from keras_seqops.data import _arrange
+from keras_seqops.data import _arrange, _budget
 from keras_seqops.data._read import is_arrow, is_arrow_list, is_ragged_tensor, read_ragged, to_array
+from keras_seqops.data._tables import is_groupby
 
 Arrange = Literal["given", "balanced", "similar"]
 _ARRANGEMENTS: dict[str, Callable[..., _arrange.Arrangement]] = {
@@ -20,7 +25,7 @@ _ARRANGEMENTS: dict[str, Callable[..., _arrange.Arrangement]] = {
 
 
 class Batches(keras.utils.PyDataset):
-    """Pads sequences a batch at a time, and knows how many rows a packed batch needs.
+    """Pads sequences a batch at a time.
 
     Each epoch holds every sample once, in batches of `batch_size`; the last may be smaller.
 
@@ -37,13 +42,19 @@ class Batches(keras.utils.PyDataset):
             `"similar"` groups by length, in at most 12 widths, and suits padded models and RNNs.
         value: What the padding holds. Masks (boolean, or under a key that ends in "mask") get 0,
             and so do targets if `value` is NaN.
-        seed: Repeats the shuffling. By default it follows `keras.utils.set_random_seed`.
+        seed: Repeats the shuffling. By default it follows `keras.utils.set_random_seed`; in a job
+            of several processes it is 0, since all must make the same batches.
+        max_steps: A budget for each batch, which then holds as many samples as fit, and at most
+            `batch_size`. It counts the real steps of each input, or under `"similar"` the padded
+            ones. Each epoch has the same number of batches.
+        limit: Keeps this many first steps of a longer sequence, with their targets and weights.
+        y_value: What the padding of the targets holds, if not `value`.
         **pydataset_options: `workers`, `use_multiprocessing` and `max_queue_size`.
 
     Attributes:
-        size: Rows that no batch of any epoch exceeds, to pass to `unpad` or `Pack`. If `x` has
+        size: Rows that no batch of any epoch exceeds, for `Pack` or an export. If `x` has
             sequences of different lengths, it is a dict or tuple like `x`.
-        order: The sample behind each row of the current epoch.
+        order: The sample behind each row of the current epoch, or of the last `predict`.
 
     Returns:
         A `keras.utils.PyDataset` of `x`, `(x, y)` or `(x, y, sample_weight)`, as NumPy arrays.
@@ -68,26 +79,49 @@ class Batches(keras.utils.PyDataset):
         arrange: Arrange | None = None,
         value: Any = 0,
         seed: int | None = None,
+        max_steps: int | None = None,
+        limit: int | None = None,
+        y_value: Any = None,
         **pydataset_options: Any,
     ) -> None:
         super().__init__(**pydataset_options)
-        self._batch_size = arguments.read_int("batch_size", batch_size)
-        if self._batch_size < 1:
-            raise ValueError(f"`batch_size` must be at least 1; received {batch_size}.")
+        self._batch_size = _read_count("batch_size", batch_size)
         self._shuffle = arguments.read_flag("shuffle", shuffle)
         arrange = ("balanced" if shuffle else "given") if arrange is None else arrange
         arguments.read_choice("arrange", arrange, Arrange)
-        self._seed = np.random.randint(2**31) if seed is None else arguments.read_int("seed", seed)
+        if seed is None:
+            seed = 0 if tracing.has_other_processes() else np.random.randint(2**31)
+        self._seed = arguments.read_int("seed", seed)
         value = arguments.read_number(value)
+        if y_value is None:
+            y_value = 0 if np.isnan(value) else value
         self._parts = (
             _read("x", x, value),
-            _read("y", y, 0 if np.isnan(value) else value),
+            _read("y", y, arguments.read_number(y_value)),
             _read("sample_weight", sample_weight, 0),
         )
-        lengths = _lengths_by_group(self._parts)
-        self._arrangement = _ARRANGEMENTS[arrange](lengths, self._batch_size, self._shuffle)
+        if limit is not None:
+            _cut(self._parts, _read_count("limit", limit))
+        self._lengths = _lengths_by_group(self._parts)
+        self._arrangement = self._arranged(arrange, max_steps)
         self._epoch = -1
-        self.on_epoch_end()
+        self._next_epoch()
+
+    def _arranged(self, arrange: str, max_steps: int | None) -> _arrange.Arrangement:
+        lengths, size = self._lengths, self._batch_size
+        if max_steps is None:
+            return _ARRANGEMENTS[arrange](lengths, size, self._shuffle)
+        budget = _read_count("max_steps", max_steps)
+        counted = sorted({leaf.group for leaf in _sequences_in(self._parts[0])})
+        if not counted:
+            raise ValueError("`max_steps` counts the steps of sequences, and `x` holds none.")
+        if (longest := lengths[:, counted].max()) > budget:
+            raise ValueError(
+                f"`max_steps` is {budget}, but a sequence has {longest} steps. Raise it, or cut "
+                f"such sequences with `limit={budget}`."
+            )
+        kind = _budget.SimilarWithinBudget if arrange == "similar" else _budget.WithinBudget
+        return kind(lengths, counted, size, budget, self._shuffle)
 
     @property
     def size(self) -> Any:
@@ -107,25 +141,86 @@ class Batches(keras.utils.PyDataset):
 
     def __getitem__(self, index: int) -> Any:
         index = range(len(self))[index]
-        samples = self._order[index * self._batch_size :][: self._batch_size]
-
-        def take(leaf: Any) -> np.ndarray:
-            if isinstance(leaf, _Sequences):
-                return leaf.padded(samples, max(self._widths[index, leaf.group], 1))
-            return leaf[samples]
-
-        x, y, weights = (_map(take, part) for part in self._parts)
+        samples = self._order[self._starts[index] : self._starts[index + 1]]
+        x, y, weights = self._padded(samples, self._widths[index])
         if weights is not None:
             return x, y, weights
         if y is not None:
             return x, y
         return (x,) if isinstance(x, tuple) else x  # Keras would read a tuple as (x, y)
 
+    def on_epoch_begin(self) -> None:
+        if _is_predicting() and (np.diff(self._order) < 0).any():
+            warnings.warn(
+                "These batches are not in the order of their samples, so `model.predict` returns "
+                "its rows in another order, that of `Batches.order`. `keras_seqops.predict` "
+                "gives them in order.",
+                stacklevel=2,
+            )
+
     def on_epoch_end(self) -> None:
+        if not _is_predicting():  # whose caller has yet to read `order`
+            self._next_epoch()
+
+    def _next_epoch(self) -> None:
         self._epoch += 1
         rng = np.random.default_rng([self._seed % 2**63, self._epoch]) if self._shuffle else None
-        self._order, self._widths = self._arrangement.epoch(rng)
+        self._order, self._widths, starts = self._arrangement.epoch(rng)
         self._order.flags.writeable = False
+        count = len(self._order)
+        self._starts = np.append(
+            np.arange(0, count, self._batch_size) if starts is None else starts, count
+        )
+
+    def _padded(self, samples: np.ndarray, widths: np.ndarray) -> tuple[Any, ...]:
+        def take(leaf: Any) -> np.ndarray:
+            if isinstance(leaf, _Sequences):
+                return leaf.padded(samples, max(widths[leaf.group], 1))
+            return leaf[samples]
+
+        return tuple(_map(take, part) for part in self._parts)
+
+    def _fills(self) -> Any:
+        """Like `x`: what each input is padded with, or None if its sequences have one length."""
+        return _map(
+            lambda leaf: (
+                leaf.value if isinstance(leaf, _Sequences) and np.ptp(leaf.lengths) else None
+            ),
+            self._parts[0],
+        )
+
+    def _groups(self) -> Any:
+        """Like `x`: the column of `_lengths` for each input with sequences."""
+        return _map(lambda leaf: getattr(leaf, "group", None), self._parts[0])
+
+
+def _is_predicting() -> bool:
+    """Keras does not tell a dataset what it is used for. The nearest of its loops decides."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        name = frame.f_code.co_name
+        if name in ("fit", "evaluate", "predict") and str(
+            frame.f_globals.get("__name__")
+        ).startswith("keras."):
+            return name == "predict"
+    return False
+
+
+def _read_count(name: str, given: Any) -> int:
+    if (count := arguments.read_int(name, given)) < 1:
+        raise ValueError(f"`{name}` must be at least 1; received {given}.")
+    return count
+
+
+def _sequences_in(part: Any) -> list["_Sequences"]:
+    return [leaf for leaf in keras.tree.flatten(part) if isinstance(leaf, _Sequences)]
+
+
+def _cut(parts: tuple[Any, ...], limit: int) -> None:
+    """Targets whose lengths are no input's, such as the labels for CTC, stay whole."""
+    of_inputs = [leaf.lengths for leaf in _sequences_in(parts[0])]
+    for leaf in _sequences_in(parts):
+        if any(np.array_equal(leaf.lengths, lengths) for lengths in of_inputs):
+            leaf.lengths = np.minimum(leaf.lengths, limit)
 
 
 class _Sequences:
@@ -154,11 +249,13 @@ def _read(name: str, given: Any, value: Any) -> Any:
         return {key: _read(f"{name}[{key!r}]", part, value) for key, part in given.items()}
     if isinstance(given, tuple) and not isinstance(given, PAIRS):
         return tuple(_read(f"{name}[{i}]", part, value) for i, part in enumerate(given))
+    if isinstance(given, Iterator):
+        given = list(given)
     return _Sequences(name, given, value) if _holds_sequences(given) else to_array(name, given)
 
 
 def _holds_sequences(given: Any) -> bool:
-    if isinstance(given, PAIRS) or is_ragged_tensor(given):
+    if isinstance(given, PAIRS) or is_ragged_tensor(given) or is_groupby(given):
         return True
     if is_arrow(given):
         return is_arrow_list(given)

@@ -14,8 +14,9 @@ def pad(sequences: Any, *, value: Any = 0, size: int | None = None) -> Padded:
     """Pads sequences at the end, into one array.
 
     Args:
-        sequences: A list of arrays or of lists, each with time first; a pandas Series or an Arrow
-            column of lists; a `tf.RaggedTensor`; or a torch nested tensor.
+        sequences: A list or generator of arrays or of lists, each with time first; a pandas Series
+            or an Arrow column of lists; a pandas `groupby`, with a sequence for each group; a
+            `tf.RaggedTensor`; or a torch nested tensor.
         value: What the padding holds. The data's dtype must be able to hold it.
         size: The width; by default that of the longest. A longer sequence is an error.
 

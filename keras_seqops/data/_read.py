@@ -8,6 +8,7 @@ import numpy as np
 from keras_seqops._core import arguments, rules
 from keras_seqops._core.pairs import Packed, Padded
 from keras_seqops._core.sequences import read_mask, read_offsets, require_at_most_one
+from keras_seqops.data._tables import is_groupby, is_table, read_groups, table_rows
 
 
 class Ragged(NamedTuple):
@@ -24,6 +25,9 @@ def read_ragged(name: str, sequences: Any) -> Ragged:
         return read_described(sequences.values, lengths=sequences.lengths)
     if isinstance(sequences, Packed):
         return read_described(sequences.values, offsets=sequences.offsets)
+    if is_groupby(sequences):
+        groups = read_groups(name, sequences)
+        return Ragged(groups.rows(name), groups.lengths)
     if hasattr(getattr(sequences, "dtype", None), "pyarrow_dtype"):  # pandas, backed by Arrow
         sequences = getattr(sequences, "array", sequences).__arrow_array__()
     if is_arrow(sequences):
@@ -74,6 +78,8 @@ def read_described(
 
 def to_array(name: str, x: Any) -> np.ndarray:
     """A rectangular array of numbers, from a list or from the tensor of any framework."""
+    if is_table(x):
+        return table_rows(name, x)
     if hasattr(x, "detach"):
         x = x.detach().cpu()
         if "bfloat16" in str(x.dtype):  # which torch cannot hand to NumPy

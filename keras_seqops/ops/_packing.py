@@ -2,18 +2,20 @@
 
 from typing import Any
 
+import keras
+
 from keras_seqops._backends import arrays
 from keras_seqops._core import arguments, rules
-from keras_seqops._core.arguments import differ, is_symbolic
+from keras_seqops._core.arguments import is_symbolic
 from keras_seqops._core.outline import FromMask
 from keras_seqops._core.pairs import Packed, Padded
 from keras_seqops._core.results import as_int32, packed_spec, padded_spec, spec
 from keras_seqops._core.sequences import Sequences, read_sequences
 from keras_seqops._core.sizes import longest, packed_output, padded_output
 from keras_seqops._core.symbolic import op
-from keras_seqops._layout import Tensor, padded
+from keras_seqops._layout import Layout, Tensor, packed, padded
 from keras_seqops._primitives.move import move
-from keras_seqops._primitives.rows import PaddedRows, lengths_of
+from keras_seqops._primitives.rows import PaddedRows, clamp, lengths_of, rows_of
 
 
 @op
@@ -72,7 +74,8 @@ def unpack(
             needs static shapes needs one of the two.
         value: What the padding holds. The data's dtype must be able to hold it.
         axis: The time axis of the result, 1 or 0.
-        mask: The places of the steps, (batch, time), to undo `pack(mask=)`.
+        mask: The places of the steps, (batch, time), to undo `pack(mask=)`; or `ids != 0`, to
+            undo `pack_runs`.
 
     Returns:
         `Padded(values, lengths)`, padded at the end; with `mask`, `(values, mask)`.
@@ -103,15 +106,23 @@ def unpack(
     return Padded(moved, as_int32(target.tensor))
 
 
+def _regrouped(source: Layout, target: Layout) -> Layout:
+    """If a row of the mask holds several sequences, as after `pack_runs`, they go in it in order."""
+    offsets, ends = rows_of(source).offsets, arrays.offsets_from(lengths_of(target))  # type: ignore[union-attr]
+    if isinstance(source.batch, int) and isinstance(target.batch, int):
+        arguments.verify(rules.whole_sequences, "mask", ends, offsets)
+    rows = arrays.clip(arrays.arange(target.batch + 1), 0, arrays.as_index(source.batch))
+    is_one_each = keras.ops.equal(arrays.as_index(source.batch), arrays.as_index(target.batch))
+    own = arrays.where(is_one_each, arrays.take(offsets, rows), clamp(ends, offsets[-1]))
+    return packed(target.batch, source.capacity, own)
+
+
 def _unpack_to(given: Sequences, places: FromMask, value: Any) -> tuple[Tensor, Tensor]:
-    if differ(given.batch, places.batch):
-        raise ValueError(
-            f"`mask` must have a row for each of the {given.batch} sequences; "
-            f"received {arrays.static_shape(places.mask)}."
-        )
     if is_symbolic(given.x):
         return spec((*places.shape, *given.features), given.dtype), spec(places.shape, "bool")
     source, target = given.layout(), places.layout("unpack")
+    if not (isinstance(source.batch, int) and source.batch == target.batch):
+        source = _regrouped(source, target)
     lengths, mask = arrays.with_shape(lengths_of(source), (target.batch,)), target.tensor
     if not arguments.verify(rules.same_counts, "mask", lengths_of(target), lengths):
         rows = PaddedRows(target)

@@ -178,6 +178,8 @@ def check(seed):
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "`unpad`")
         alone = reference(model, sequences, training)
+        if not all(np.isfinite(x).all() for x in keras.tree.flatten(alone)):
+            return "the stock model gives NaN"
         (y, loss), by_input, by_weights = measured(ours, inputs, training)
     assert_rows(y, alone, mask)
     assert_close(by_input, pad([each[1][0] for each in alone], mask))

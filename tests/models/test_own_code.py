@@ -72,7 +72,7 @@ def ways(model, lengths=(5, 9), features=(4,)):
 @needs_autodiff
 @pytest.mark.parametrize("seed", range(12 if BACKEND == "jax" else 48))
 def test_random_models(seed):
-    assert random_models.check(seed).startswith(("right", "warned under XLA"))
+    assert random_models.check(seed).startswith(("right", "warned under XLA", "the stock"))
 
 
 NO_RULE = {

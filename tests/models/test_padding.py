@@ -10,7 +10,16 @@ from keras import ops as ko
 
 from keras_seqops import layers, unpad
 from keras_seqops._models.keras_versions import graphs_hold_masks
-from tests.frameworks import BACKEND, STATIC_COMPILER, compiled, once_per_backend, show, tensor
+from tests.frameworks import (
+    ALL_COMPILERS,
+    BACKEND,
+    STATIC_COMPILER,
+    compiled,
+    once_per_backend,
+    only,
+    show,
+    tensor,
+)
 from tests.models.alone import (
     assert_row,
     flat,
@@ -255,11 +264,16 @@ def test_a_masked_step_that_is_not_padding_is_ambiguous():
         ours(steps([1, 0, 2, 9]))
 
 
-def test_an_overflow_raises_where_it_can():
+def test_size_is_no_limit_for_an_eager_call_or_for_keras():
     ours, x = converted(mean_model(), value=0, size=3), steps([1, 3], [2, 2], [0, 0])
-    for run in ours, ours.predict_on_batch:
-        with pytest.raises(Exception, match="`size` is 3, but a batch needs 4 rows"):
-            run(x)
+    assert show(ours(x)) == ours.predict_on_batch(x).tolist() == [[2], [2], [0]]
+
+
+@only("tensorflow", "jax")
+def test_in_the_users_own_function_an_overflow_raises_where_it_can():
+    ours = compiled(converted(mean_model(), value=0, size=3), ALL_COMPILERS[0], unknown=0)
+    with pytest.raises(Exception, match="`size` is 3, but a batch needs 4 rows"):
+        show(ours(steps([1, 3], [2, 2], [0, 0])))
 
 
 @pytest.mark.skipif(BACKEND != "tensorflow", reason="the others raise on a CPU")

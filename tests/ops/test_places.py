@@ -105,3 +105,14 @@ def test_runs_of_unknown_shape(options):
 def test_a_static_compiler_asks_for_count(compiler):
     with pytest.raises(Exception, match="needs `count`"):
         compiled(lambda ids: ops.pack_runs(ids, ids), compiler)(tensor(np.ones((1, 2), "int32")))
+
+
+@pytest.mark.parametrize("compiler", ["eager", *COMPILERS])
+def test_unpack_undoes_pack_runs(compiler):
+    x, ids = np.int32([[5, 6, 7, 9], [9, 8, 4, 9]]), np.int32([[1, 1, 2, 0], [0, 2, 3, 0]])
+
+    def there_and_back(x, ids):
+        return ops.unpack(ops.pack_runs(x, ids, size=6, count=5), mask=ids > 0)[0]
+
+    found = compiled(there_and_back, compiler)(*tensor([x, ids]))
+    assert_same(found, np.int32([[5, 6, 7, 0], [0, 8, 4, 0]]))

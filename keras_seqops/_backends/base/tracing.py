@@ -1,6 +1,7 @@
 """What is known of a tensor that may be traced, and of who traces it."""
 
 import contextlib
+import os
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -103,3 +104,15 @@ class Tracing:
     def eager_counts(self, counts: Tensor) -> np.ndarray | None:
         """Their values wherever `exact_size` would give an int, or else None."""
         return self.host_values(counts, wait=True)
+
+    def has_other_processes(self) -> bool:
+        """Whether this is one of several processes that train together."""
+        return int(os.environ.get("WORLD_SIZE", "1")) > 1
+
+    def local_batches(self, model: Any, x: Any) -> list[Any] | None:
+        """What each replica of a step gets of `x`. None if this process cannot read it all."""
+        return [x]
+
+    def on_copies(self, function: Callable[..., Any], state: Any, *arguments: Any) -> Any:
+        """Calls a step that would use up `state`, and waits for any error that it raises."""
+        return function(state, *arguments)

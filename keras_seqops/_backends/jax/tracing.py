@@ -99,3 +99,15 @@ class Tracing(base.Tracing):
 
     def compiles_each_op(self) -> bool:
         return True
+
+    def has_other_processes(self) -> bool:
+        return jax.process_count() > 1
+
+    def local_batches(self, model: Any, x: Any) -> list[Any] | None:
+        return None if self.has_other_processes() else [x]
+
+    def on_copies(self, function: Callable[..., Any], state: Any, *arguments: Any) -> Any:
+        if jax.default_backend() != "cpu":  # where nothing raises, and memory is dear
+            return function(state, *arguments)
+        copies = jax.tree.map(lambda x: jax.device_put(x, may_alias=False), state)
+        return jax.block_until_ready(function(copies, *arguments))

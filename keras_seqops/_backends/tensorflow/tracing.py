@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import functools
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -108,3 +109,9 @@ class Tracing(base.Tracing):
         """`outside_traces` stops every tape of its thread, even one that is started within it."""
         with concurrent.futures.ThreadPoolExecutor(1) as thread:
             return thread.submit(function, *arguments).result()
+
+    def has_other_processes(self) -> bool:
+        return "TF_CONFIG" in os.environ
+
+    def local_batches(self, model: Any, x: Any) -> list[Any] | None:
+        return list(model.distribute_strategy.experimental_local_results(x))

@@ -123,3 +123,7 @@ class Tracing(base.Tracing):
     def eager_counts(self, counts: Tensor) -> np.ndarray | None:
         """A mode that only watches, such as a counter of operations, must see the usual way."""
         return np.array(counts.tolist(), "int64") if _has_memory(counts) else None
+
+    def has_other_processes(self) -> bool:
+        is_started = torch.distributed.is_available() and torch.distributed.is_initialized()
+        return is_started or super().has_other_processes()

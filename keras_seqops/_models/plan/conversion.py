@@ -13,8 +13,9 @@ from keras_seqops._models import private
 from keras_seqops._models.fallback.scopes import Held
 from keras_seqops._models.graph.calls import Graph, Value, map_values, values_in
 from keras_seqops._models.graph.settings import Watch, describe_code
+from keras_seqops._models.plan.outputs import Output, record
 from keras_seqops._models.plan.padding import Padding, Uses
-from keras_seqops._models.plan.placing import follow_input, placed
+from keras_seqops._models.plan.placing import follow_input, placed, places_of
 from keras_seqops._models.plan.planner import Memory, ModelPlanner
 from keras_seqops._models.program.frames import Run
 from keras_seqops._models.program.steps import Program
@@ -45,6 +46,15 @@ class Conversion:
     @property
     def exact(self) -> bool:
         return self._memory.exact
+
+    def given_sizes(self) -> dict[Padding, int]:
+        found = {
+            padding: self._memory.size_for(
+                [padding.carrier, *(x for x, own in self.padding.items() if own == padding)]
+            )
+            for padding in self.padding.values()
+        }
+        return {padding: size for padding, size in found.items() if size is not None}
 
     def uses(self) -> Uses:
         """What the model's own layers do with its inputs."""
@@ -123,6 +133,7 @@ class Conversion:
             follow_input(run, timeline)
         slots = keras.tree.flatten(program.outputs)
         results = [placed(run, slot, x) for slot, x in zip(slots, results, strict=True)]
+        record([_described(run, planner, *pair) for pair in zip(slots, results, strict=True)])
         return keras.tree.pack_sequence_as(program.outputs, results)
 
     def as_stock(self, inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -133,3 +144,9 @@ class Conversion:
             results = keras.tree.flatten(call.operation(*args, **kwargs))
             tensors.update(zip(keras.tree.flatten(call.outputs), results, strict=True))
         return [tensors[x] for x in self.graph.outputs]
+
+
+def _described(run: Run, planner: ModelPlanner, slot: Any, x: Tensor) -> Output:
+    times = getattr(slot, "times", {})
+    masks = {axis: run[t].mask(places_of(run[t])) for axis, t in times.items()}
+    return Output(id(x), masks, set(times.values()) <= set(planner.roots.values()))

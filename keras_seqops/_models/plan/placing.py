@@ -4,6 +4,7 @@ from typing import Any
 
 from keras_seqops._backends import arrays
 from keras_seqops._layout import Kind, Layout, Tensor
+from keras_seqops._models import private
 from keras_seqops._models.graph.masks import mask_of, with_mask
 from keras_seqops._models.program.frames import Frame, Run
 from keras_seqops._models.program.steps import Slot
@@ -45,6 +46,5 @@ def placed(run: Run, slot: Any, x: Tensor) -> Tensor:
     frame = run[slot.timeline]
     target, fine = places_of(frame), mask_of(x) if slot.has_fine_mask else None
     mask = frame.mask(target) if fine is None else frame.unpack(fine, slot.axis, target)
-    return with_mask(
-        run.marked(frame.unpack(x, slot.axis, target)), mask if slot.axis == 1 else None
-    )
+    result = private.with_logits(x, lambda x: run.marked(frame.unpack(x, slot.axis, target)))
+    return private.with_logits(result, lambda x: with_mask(x, mask if slot.axis == 1 else None))

@@ -13,6 +13,7 @@ from keras_seqops._models.fallback.samples import Role
 from keras_seqops._models.fallback.step import Fallback
 from keras_seqops._models.graph.calls import Call, Graph, Value, values_in
 from keras_seqops._models.plan.padding import Padding
+from keras_seqops._models.plan.rows import rows_for
 from keras_seqops._models.program.frames import Run, moved_axis
 from keras_seqops._models.program.steps import Slot
 from keras_seqops._models.program.timelines import Timeline
@@ -36,6 +37,9 @@ class Memory:
     knowledge: Knowledge = dataclasses.field(default_factory=Knowledge)
     graphs: dict[Any, Graph] = dataclasses.field(default_factory=dict)
     lookups: dict[Any, dict[int, Any]] = dataclasses.field(default_factory=dict)
+
+    def size_for(self, inputs: list[Value]) -> int | None:
+        return max((self.sizes[x] for x in inputs if x in self.sizes), default=None)
 
 
 class ModelPlanner(LivePlanner):
@@ -197,9 +201,7 @@ class ModelPlanner(LivePlanner):
     def _start(self, padding: Padding, data: Slot) -> None:
         root = self.roots[padding] = Timeline()
         described = [x for x, own in self.padding.items() if own == padding]
-        described += [*data.origins, padding.carrier]
-        sizes = self._memory.sizes
-        size = max((sizes[x] for x in described if x in sizes), default=None)
+        size = self._memory.size_for([*described, *data.origins, padding.carrier])
         slots = [
             self.inputs.get(padding.carrier, data),
             data,
@@ -212,7 +214,8 @@ class ModelPlanner(LivePlanner):
                 x if axis is None else moved_axis(x, axis, 1)
                 for x, axis in zip(tensors, axes, strict=True)
             ]
-            run.start(root, padding.places(*given), size)
+            places = padding.places(*given)
+            run.start(root, places, rows_for(padding, places, size))
 
         self.emit(start, slots)
 

@@ -1,0 +1,23 @@
+"""Where the real steps lie in the outputs of the last call, for losses, metrics and `predict`."""
+
+import threading
+from typing import NamedTuple
+
+from keras_seqops._layout import Tensor
+
+
+class Output(NamedTuple):
+    identity: int  # of its tensor
+    masks: dict[int, Tensor]  # (batch, time), for each time axis
+    has_input_steps: bool
+
+
+_thread = threading.local()
+
+
+def record(outputs: list[Output]) -> None:
+    _thread.outputs = outputs
+
+
+def last() -> list[Output]:
+    return getattr(_thread, "outputs", [])

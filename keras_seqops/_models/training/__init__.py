@@ -1,0 +1,1 @@
+"""What `fit`, `evaluate` and `predict` of a converted model do differently."""

@@ -1,0 +1,114 @@
+"""A loss over the real steps of an output."""
+
+from typing import Any
+
+import keras
+
+from keras_seqops._backends import arrays
+from keras_seqops._layout import Kind, Layout, Tensor, padded
+from keras_seqops._models import private
+from keras_seqops._models.graph.masks import mask_of, with_mask
+from keras_seqops._models.graph.twins import twin
+from keras_seqops._models.training.steps import Steps, one_each, spread_over
+from keras_seqops._primitives.move import move
+
+_OVERLAPS = "dice", "tversky"
+_NEVER = -1e9  # as a logit
+
+
+def over_real_steps(
+    loss: Any, steps: Steps, target: Tensor, output: Tensor, weights: Tensor
+) -> tuple[Tensor, Tensor]:
+    """And what it is the mean of, or None if that is the sequences."""
+    kind, is_stock = private.function_of(loss)
+    target = arrays.convert(target)
+    if is_stock and kind == "ctc":
+        return _reduced(loss, _ctc(steps, target, output), weights), None
+    has_steps = steps.axis_in(target) is not None
+    is_over_classes = (
+        steps.is_over_classes(kind)
+        and private.option_of(loss, "axis", -1) % steps.rank == steps.axis
+    )
+    if is_stock and (kind in _OVERLAPS or is_over_classes):
+        fill = _NEVER if private.option_of(loss, "from_logits", False) else 0
+        if has_steps and "sparse" not in kind:
+            target = steps.filled(target, steps.axis_in(target) or 1, 0)
+        return loss(target, steps.filled(output, steps.axis, fill), weights), None
+    if is_stock:
+        target, axis = steps.matched(loss.name, target, output)
+        values = _values(
+            loss,
+            _alone(steps.filled(target, axis), axis),
+            private.with_logits(output, lambda x: _alone(x, steps.axis)),
+        )
+        return _mean(
+            loss,
+            values,
+            arrays.flatten_steps(steps.mask),
+            weights is not None and arrays.flatten_steps(steps.weights(weights)),
+        )
+    if has_steps:
+        target = steps.filled(target, steps.axis_in(target) or 1)
+    if type(loss).__call__ is not keras.losses.Loss.__call__:
+        return loss(target, output, steps.weights(weights)), keras.ops.sum(steps.weights(None))
+    values = _values(loss, target, output)
+    if len(values.shape) < 2 or steps.axis != 1:  # it has taken the steps together itself
+        return _reduced(loss, values, _by_sequence(steps, weights)), None
+    return _mean(loss, values, steps.mask, weights is not None and steps.weights(weights))
+
+
+def _alone(x: Tensor, axis: int) -> Tensor:
+    """Each step as a sequence of its own, so that the loss finds its axes where they were."""
+    return arrays.expand_dims(one_each(x, axis), axis)
+
+
+def _values(loss: Any, target: Tensor, output: Tensor) -> Tensor:
+    cast = private.with_logits(output, lambda x: arrays.convert(x, loss.dtype))
+    return loss.call(arrays.convert(target, loss.dtype), cast)
+
+
+def _mean(loss: Any, values: Tensor, mask: Tensor, weights: Any) -> tuple[Tensor, Tensor]:
+    """`weights` is False for none. The values may have a Keras mask, as with `ignore_class`."""
+    own, shape = mask_of(values), arrays.shape(values)
+    mask = (
+        spread_over(mask, shape)
+        if own is None
+        else spread_over(mask, shape) & spread_over(own, shape)
+    )
+    weights = None if weights is False else spread_over(weights, shape)
+    counted = arrays.cast(mask, "float32")
+    if loss.reduction == "mean_with_sample_weight" and weights is not None:
+        counted = counted * weights
+    is_mean = loss.reduction not in (None, "none", "sum")
+    result = _reduced(loss, with_mask(arrays.select(mask, values), mask), weights)
+    return result, keras.ops.sum(counted) if is_mean else None
+
+
+def _reduced(loss: Any, values: Tensor, weights: Tensor) -> Tensor:
+    """By the loss's own reduction, which also scales it for several replicas."""
+    nothing = arrays.full((), 0, "float32")
+    return twin(loss, call=lambda *_: values)(nothing, nothing, weights)
+
+
+def _by_sequence(steps: Steps, weights: Tensor) -> Tensor:
+    if weights is None or len(weights.shape) < 2:
+        return weights
+    total = keras.ops.sum(steps.weights(weights), 1)
+    return total / keras.ops.maximum(keras.ops.sum(steps.weights(None), 1), 1)
+
+
+def _ctc(steps: Steps, labels: Tensor, logits: Tensor) -> Tensor:
+    if len(labels.shape) != 2 or len(logits.shape) != 3 or steps.axis != 1:
+        raise ValueError(
+            "CTC needs labels of shape (batch, labels) and an output of shape (batch, time, "
+            f"classes); received {tuple(labels.shape)} and {tuple(logits.shape)}."
+        )
+    batch, width = arrays.shape(steps.mask)
+    lengths = arrays.sum(arrays.as_index(steps.mask), 1)
+    places = Layout(Kind.MASK, batch, (batch, width), steps.mask)
+    logits = move(logits, places, padded(batch, width, 1, lengths))
+    labels = arrays.cast(labels, "int32")
+    counts = arrays.sum(arrays.cast(labels > 0, "int32"), 1)
+    return keras.ops.ctc_loss(
+        keras.ops.maximum(labels, 0), logits, counts, arrays.cast(lengths, "int32"), 0
+    )

@@ -1,0 +1,129 @@
+"""Stands for a model's `train_function` or its kin, and has one of those for each number of rows.
+
+Under XLA the rows are fixed when a step is traced. So the host counts each batch first.
+"""
+
+import itertools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import keras
+
+from keras_seqops import _overflow
+from keras_seqops._backends import tracing
+from keras_seqops._models import keras_versions
+from keras_seqops._models.graph.twins import fixed, twin
+from keras_seqops._models.plan import rows
+from keras_seqops._models.training.inputs import Inputs
+from keras_seqops._models.training.ladder import Ladder
+
+Reader = Callable[[Any], Inputs | None]
+
+
+class Sized:
+    def __init__(
+        self, model: keras.Model, kind: str, make: Callable[[Any], None], read: Reader
+    ) -> None:
+        """`make(model)` gives it the function of this `kind`: "train", "test" or "predict"."""
+        self._model, self._kind, self._make, self._read = model, kind, make, read
+        self._step: Callable[..., Any] = getattr(model, f"{kind}_step")
+        self._functions: dict[Hashable, Callable[..., Any]] = {}
+        self._ladder = Ladder()
+        self._may_raise = False  # for a fault of a batch, while it runs
+        self.variants: dict[Hashable, Sized] = {}
+
+    def with_step(self, change: Callable[[Callable[..., Any]], Callable[..., Any]]) -> "Sized":
+        """The same around another step. It lasts as long as this one."""
+        if change not in self.variants:
+            self.variants[change] = Sized(self._model, self._kind, self._make, self._read)
+            self.variants[change]._step = change(self._step)
+        return self.variants[change]
+
+    def __call__(self, *arguments: Any) -> Any:
+        model, (*state, source) = self._model, arguments
+        if model.run_eagerly or not model.jit_compile:
+            return self._run({}, *arguments)
+        if isinstance(source, (list, tuple)):
+            return self._run(self._rows_for(source), *state, source)
+        is_stacked = bool(state) and keras_versions.stacks_steps() and model.steps_per_execution > 1
+        taken = list(itertools.islice(source, 1 if is_stacked else model.steps_per_execution))
+        if not taken:
+            raise StopIteration
+        batches = _unstacked(taken[0]) if is_stacked else taken
+        return self._run(self._rows_for(batches), *state, iter(taken))
+
+    def _run(self, chosen: rows.Rows, *arguments: Any) -> Any:
+        """JAX hands the weights to the step, and they are lost if that fails."""
+        is_new = frozenset(chosen.items()) not in self._functions
+        function, (*state, source) = self._function(chosen), arguments
+        if not state:
+            return function(source)
+        checks = _overflow.checks_traced()
+        try:
+            if not (is_new or self._may_raise):
+                return function(*arguments)
+            results = tracing.on_copies(function, state[0], source)
+        except StopIteration:
+            raise
+        except Exception:
+            self._restore(state[0])
+            raise
+        self._may_raise |= _overflow.checks_traced() != checks
+        return results
+
+    def _restore(self, state: Any) -> None:
+        model = self._model
+        lists = [model.trainable_variables, model.non_trainable_variables]
+        lists += [model.optimizer.variables] if self._kind == "train" else []
+        for variables, values in zip([*lists, model.metrics_variables], state, strict=False):
+            for variable, value in zip(variables, values, strict=True):
+                variable.assign(value)
+
+    def _rows_for(self, batches: Any) -> rows.Rows:
+        counts: dict[Any, list[tuple[int, tuple[int, ...]]]] = {}
+        given: rows.Rows = {}
+        for batch in batches:
+            x = keras.utils.unpack_x_y_sample_weight(batch)[0]
+            parts = tracing.local_batches(self._model, x)
+            for inputs in filter(None, map(self._read, [x] if parts is None else parts)):
+                given = inputs.conversion.given_sizes()
+                if parts is None:  # no process sees the whole batch, and all must choose alike
+                    return given
+                for padding, needed, shape in inputs.counted():
+                    counts.setdefault(padding, []).append((needed, shape))
+        chosen = {}
+        for padding, found in counts.items():
+            needed, shapes = max(n for n, _ in found), frozenset(shape for _, shape in found)
+            capacity = max(batch * width for batch, width in shapes)
+            fits = needed <= given.get(padding, -1)
+            chosen[padding] = (
+                given[padding]
+                if fits
+                else self._ladder.rows_for(needed, capacity, (padding, shapes))
+            )
+        return chosen
+
+    def _function(self, chosen: rows.Rows) -> Callable[..., Any]:
+        key, name = frozenset(chosen.items()), f"{self._kind}_function"
+        if key not in self._functions:
+
+            def step(*arguments: Any) -> Any:
+                with rows.chosen(chosen):
+                    return self._step(*arguments)
+
+            made: list[Callable[..., Any]] = []
+            slot = property(lambda _: None, lambda _, function: made.append(function))
+            self._make(twin(self._model, **{f"{self._kind}_step": fixed(step), name: slot}))
+            self._functions[key] = made[-1]
+        return self._functions[key]
+
+
+def _unstacked(batch: Any) -> list[Any]:
+    """On JAX, the batches of one execution come as one, or as a list if their shapes differ."""
+    if isinstance(batch, list) and type(batch) is not list:
+        return batch
+    count = len(next(x for x in keras.tree.flatten(batch) if x is not None))
+    return [
+        keras.tree.map_structure(lambda x, i=i: x if x is None else x[i], batch)
+        for i in range(count)
+    ]
