@@ -44,7 +44,7 @@ test: kernels
 
 # All that `test` leaves out, at the other precision, and the checks that need one run only.
 test-long: kernels
-	$(MAKE) $(TWO_AT_A_TIME) $(OTHER_PRECISION:%=rest-%) full-numpy-off-x64 test-large $(ALSO)
+	$(MAKE) $(TWO_AT_A_TIME) $(OTHER_PRECISION:%=rest-%) $(ALSO) full-numpy-off-x64 test-large
 
 # Builds, other processes, torch.compile, exports and the examples' accuracy.
 test-slow: kernels

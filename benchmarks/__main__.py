@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import importlib.util
 import itertools
 import json
 from pathlib import Path
@@ -10,8 +11,10 @@ import keras
 
 from benchmarks import (
     attention,
+    families,
     fixed_cost,
     indexing,
+    loops,
     measure,
     models,
     report,
@@ -25,6 +28,7 @@ OTHER_PARTS = {
     "attention": attention,
     "calls": fixed_cost,
     "indexing": indexing,
+    "loops": loops,
     "scaling": scaling,
     "training": training,
 }
@@ -71,8 +75,15 @@ def compare_on_gpu(arguments: argparse.Namespace) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     has_graphs = keras.config.backend() == "torch" and bool(measure.framework.GPU)
+    has_hub = importlib.util.find_spec("keras_hub") is not None
     for name, choices in {
-        "parts": ["models", "sequences", *OTHER_PARTS, *["cuda"] * has_graphs],
+        "parts": [
+            "models",
+            "sequences",
+            *OTHER_PARTS,
+            *["cuda"] * has_graphs,
+            *["families"] * has_hub,
+        ],
         "models": ["encoder-128", "encoder-512", "fcn"],
         "ops": list(OURS),
         "shapes": list(CPU_SHAPES),
@@ -93,6 +104,8 @@ def main() -> None:
             table = compare_models(arguments, stem)
         elif part == "sequences":
             table = compare_sequences(arguments, stem)
+        elif part == "families":
+            table = families.table()
         elif part == "cuda":
             table = compare_on_gpu(arguments)
         else:

@@ -77,7 +77,6 @@ def _line(family: str) -> list[str]:
         ours = unpad(
             model,
             **padding_of(model),
-            size=sum(map(len, rows)) if keras.config.backend() == "jax" else None,
         )
         calls = {
             "unpad": lambda: ours.predict_on_batch(x),

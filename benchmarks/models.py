@@ -14,7 +14,6 @@ import keras
 import numpy as np
 
 from benchmarks import measure
-from benchmarks.measure import framework
 from examples import plaid
 from keras_seqops import data, unpad
 
@@ -66,22 +65,19 @@ def sentences(count: int, limit: int) -> list[np.ndarray]:
     return [rng.integers(1, VOCABULARY, n, "int32") for n in lengths]
 
 
-def passes(sequences: list[np.ndarray], value: float) -> tuple[dict[str, list[np.ndarray]], int]:
-    """A sample of each form's batches, and the `size` of the mixed ones."""
+def passes(sequences: list[np.ndarray], value: float) -> dict[str, list[np.ndarray]]:
+    """A sample of each form's batches."""
     mixed = data.Batches(sequences, batch_size=BATCH, shuffle=True, value=value, seed=0)
     by_length = sorted(sequences, key=len)
     starts = _quarters(len(sequences))
     steps = np.concatenate(sequences)
     dense = np.resize(steps, (2, BATCH, round(len(steps) / len(sequences)), *steps.shape[1:]))
-    return (
-        {
-            "unpad": [mixed[0], mixed[1]],  # all have nearly as many steps
-            "dense": list(dense),
-            "sorted": [data.pad(by_length[i : i + BATCH]).values for i in starts],
-            "padded": [np.nan_to_num(mixed[0])],
-        },
-        mixed.size,
-    )
+    return {
+        "unpad": [mixed[0], mixed[1]],  # all have nearly as many steps
+        "dense": list(dense),
+        "sorted": [data.pad(by_length[i : i + BATCH]).values for i in starts],
+        "padded": [np.nan_to_num(mixed[0])],
+    }
 
 
 def scales(sequences: list, batches: dict[str, list[np.ndarray]], value: float) -> dict[str, float]:
@@ -105,11 +101,11 @@ def _quarters(count: int) -> list[int]:
 def compare(
     name: str, build: Callable[[], keras.Model], sequences: list, **options: Any
 ) -> Iterator[Row]:
-    batches, size = passes(sequences, options.get("value", 0))
+    batches = passes(sequences, options.get("value", 0))
     scale = scales(sequences, batches, options.get("value", 0))
     # Each has a model of its own, or TensorFlow would give up static shapes for all of them.
     models = {form: build() for form in FORMS}
-    models["unpad"] = unpad(models["unpad"], size=size if framework.NEEDS_SIZE else None, **options)
+    models["unpad"] = unpad(models["unpad"], **options)
     labels = np.arange(BATCH) % plaid.CLASSES
     for model in models.values():
         model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))

@@ -16,7 +16,6 @@ VERSION = f"JAX {jax.__version__}"
 PLAIN, COMPILED = None, "XLA"
 GPU = "" if jax.default_backend() == "cpu" else jax.devices()[0].device_kind
 wait = jax.block_until_ready
-NEEDS_SIZE = True  # Keras compiles with XLA
 
 
 def prepare(

@@ -15,7 +15,6 @@ GPU = "".join(
     tf.config.experimental.get_device_details(gpu).get("device_name", "GPU")
     for gpu in tf.config.get_visible_devices("GPU")[:1]
 )
-NEEDS_SIZE = bool(GPU)  # Keras compiles with XLA
 
 
 def prepare(

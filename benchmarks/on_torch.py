@@ -13,7 +13,6 @@ PLAIN, COMPILED = "eager", "torch.compile"
 GPU = torch.cuda.get_device_name() if torch.cuda.is_available() else ""
 torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 10_000
 torch._functorch.config.donated_buffer = False
-NEEDS_SIZE = False
 
 
 def prepare(

@@ -18,12 +18,12 @@ from keras_seqops import data, unpad
 BATCH, STEPS = 64, 8  # the batch is that of all replicas together
 
 
-def build_model(size: int | None = None) -> keras.Model:
+def build_model() -> keras.Model:
     x = keras.Input((None, 4))
     steps = keras.layers.Conv1D(8, 3, padding="same", activation="tanh")(x)
     steps = steps + keras.layers.MultiHeadAttention(2, 4)(steps, steps)
     summary = steps[:, 0] + keras.layers.GlobalAveragePooling1D()(steps)
-    model = unpad(keras.Model(x, keras.layers.Dense(1)(summary)), value=0, size=size)
+    model = unpad(keras.Model(x, keras.layers.Dense(1)(summary)), value=0)
     model.compile(keras.optimizers.SGD(0.05), "mse")
     return model
 
@@ -56,8 +56,7 @@ def train_jax(batches: data.Batches, cpu_devices: int) -> tuple[keras.Model, int
 
     jax.config.update("jax_num_cpu_devices", cpu_devices)
     keras.distribution.set_distribution(keras.distribution.DataParallel())
-    # One program packs the whole batch, so this is its size on any number of devices.
-    return fit(build_model(batches.size), batches), jax.device_count()
+    return fit(build_model(), batches), jax.device_count()
 
 
 def train_torch(batches: data.Batches, _: int) -> tuple[keras.Model, int]:

@@ -50,8 +50,6 @@ def main(epochs: int = 8) -> None:
     model.compile(keras.optimizers.Adam(rate), loss, metrics=["accuracy"])
     model.fit(batches, epochs=epochs, verbose=2)
 
-    # The weights are shared, so converting again drops the size of the training batches.
-    model = keras_seqops.unpad(stock, value=np.nan)
     test, kinds, longest = test[::3], kinds[::3], max(map(len, test))
     print(f"\naccuracy on {len(test)} test series{'unpad':>9}{'stock':>9}")
     found = []

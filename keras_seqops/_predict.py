@@ -130,7 +130,7 @@ def _store(room: Any, samples: np.ndarray, y: np.ndarray, cuts: Lengths) -> None
         room[samples] = y
     for i, sample in enumerate(samples) if cuts else ():
         index = (slice(cuts[axis][i] if axis in cuts else None) for axis in range(1, y.ndim))
-        room[sample] = y[(i, *index)].copy()  # a view would keep the padding alive
+        room[sample] = y[i][tuple(index)].copy()  # a view would keep the padding alive
 
 
 def _unknown_lengths(y: np.ndarray) -> Exception:

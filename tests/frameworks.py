@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 BACKEND = keras.config.backend()
+IS_OLDEST_KERAS = keras.__version__.startswith("3.12.")
 KERNELS_ON = BACKEND in ("tensorflow", "torch") and os.getenv("KERAS_SEQOPS_KERNELS") != "off"
 
 if BACKEND == "tensorflow":
@@ -20,7 +21,7 @@ elif BACKEND == "torch":
 ALL_COMPILERS = {"tensorflow": ["graph", "xla"], "jax": ["jit"], "torch": ["compile"]}.get(
     BACKEND, []
 )
-if BACKEND == "torch" and keras.__version__.startswith("3.12."):
+if BACKEND == "torch" and IS_OLDEST_KERAS:
     ALL_COMPILERS = []  # its own ops break the graph
 STATIC_COMPILER = ALL_COMPILERS[-1:]
 # XLA and torch.compile never see a kernel, so one of the two runs of a backend covers them.

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from examples import grid_covariance, japanese_vowels, plaid
+from examples import grid_covariance, japanese_vowels, plaid, speaker_strings
+from keras_seqops import predict, unpad
 from tests.frameworks import needs_autodiff, numpy, once_per_backend, only
 
 pytestmark = once_per_backend
@@ -35,6 +36,20 @@ def test_the_plaid_model_is_audited_converted_and_trained(capsys):
     accuracies = {line.split()[-2] for line in output.splitlines() if line.startswith("padded")}
     assert len(accuracies) == 1
     assert float(accuracies.pop().rstrip("%")) > 20  # of 11 kinds
+
+
+def test_labels_in_error_are_counted_by_edits():
+    logits = np.eye(4)[[0, 1, 1, 0, 1, 3]]
+    assert speaker_strings.error_rate([logits], [np.array([1, 2, 3, 3])]) == 2 / 4
+
+
+@only("torch")
+@pytest.mark.slow
+def test_the_speaker_model_learns_through_ctc():
+    model = unpad(speaker_strings.build_model(), value=0)
+    speaker_strings.train(model, epochs=3)
+    sounds, labels = speaker_strings.strings("test", 64, 2)
+    assert speaker_strings.error_rate(predict(model, sounds, verbose=0), labels) < 0.3
 
 
 @needs_autodiff

@@ -10,7 +10,8 @@ from keras_seqops._audit.reading import read_model, read_padding
 from keras_seqops._audit.replay import Replay, flattened
 from keras_seqops._audit.report import Report
 from keras_seqops._core.pairs import Padded
-from keras_seqops._models.graph.calls import is_graph_model, quietly, runs_as
+from keras_seqops._models.graph.calls import is_graph_model, runs_as
+from keras_seqops._models.graph.quiet import quietly
 from keras_seqops._models.inplace import SubclassedCall, call_of
 from keras_seqops._models.plan.account import Entry
 

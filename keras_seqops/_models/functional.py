@@ -5,7 +5,8 @@ from typing import Any
 import keras
 
 from keras_seqops._models import private
-from keras_seqops._models.graph.calls import is_graph_model, quietly
+from keras_seqops._models.graph.calls import is_graph_model
+from keras_seqops._models.graph.quiet import quietly
 from keras_seqops._models.plan.options import Options
 from keras_seqops._models.unpadded import Output, Unpadded, UnpaddedModel
 

@@ -37,9 +37,9 @@ class Subclassed:
         conversion = self.conversion_for((like,), {})
         pairs = zip(keras.tree.flatten(x), keras.tree.flatten(like), strict=True)
         leaves = [leaf for leaf, own in pairs if is_tensor(own)]
-        return conversion and Inputs(
-            conversion, dict(zip(conversion.graph.inputs, leaves, strict=True))
-        )
+        if conversion is None:
+            return None
+        return Inputs(conversion, dict(zip(conversion.graph.inputs, leaves, strict=True)))
 
     def conversion_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Conversion | None:
         """A model that takes no other width than that of this batch is converted for that one."""

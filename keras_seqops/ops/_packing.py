@@ -107,7 +107,7 @@ def unpack(
 
 
 def _regrouped(source: Layout, target: Layout) -> Layout:
-    """If a row of the mask holds several sequences, as after `pack_runs`, they go in it in order."""
+    """A row of the mask may hold several sequences, as after `pack_runs`."""
     offsets, ends = rows_of(source).offsets, arrays.offsets_from(lengths_of(target))  # type: ignore[union-attr]
     if isinstance(source.batch, int) and isinstance(target.batch, int):
         arguments.verify(rules.whole_sequences, "mask", ends, offsets)
@@ -121,7 +121,8 @@ def _unpack_to(given: Sequences, places: FromMask, value: Any) -> tuple[Tensor, 
     if is_symbolic(given.x):
         return spec((*places.shape, *given.features), given.dtype), spec(places.shape, "bool")
     source, target = given.layout(), places.layout("unpack")
-    if not (isinstance(source.batch, int) and source.batch == target.batch):
+    batches = source.batch, target.batch
+    if not all(isinstance(batch, int) for batch in batches) or batches[0] != batches[1]:
         source = _regrouped(source, target)
     lengths, mask = arrays.with_shape(lengths_of(source), (target.batch,)), target.tensor
     if not arguments.verify(rules.same_counts, "mask", lengths_of(target), lengths):

@@ -34,7 +34,7 @@ def test_a_batch_holds_as_many_samples_as_fit():
 
 
 def test_a_sequence_beyond_the_budget_is_refused_unless_it_is_cut():
-    with pytest.raises(ValueError, match="a sequence has 39 steps.*`limit=20`"):
+    with pytest.raises(ValueError, match=r"a sequence has 39 steps.*`limit=20`"):
         data.Batches(X, max_steps=20)
     assert data.Batches(X, max_steps=20, limit=20)[0].shape[1] == 20
 

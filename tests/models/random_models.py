@@ -13,7 +13,7 @@ from keras import layers as kl
 from keras import ops as ko
 
 from keras_seqops import unpad
-from tests.frameworks import BACKEND, numpy, tensor, value_and_gradients
+from tests.frameworks import BACKEND, IS_OLDEST_KERAS, numpy, tensor, value_and_gradients
 from tests.models import misbehaving as own
 from tests.models.alone import floats, pad, randomize, real_steps
 
@@ -186,6 +186,7 @@ def check(seed):
     for i, gradient in enumerate(by_weights):
         assert_close(gradient, sum(each[2][i] for each in alone))
     regularizes = any(layer.activity_regularizer for layer in model.layers)
+    regularizes = regularizes and not IS_OLDEST_KERAS  # whose regularizers are sums
     if not (regularizes and any(isinstance(layer, own.Penalizes) for layer in model.layers)):
         assert_close(loss, sum(each[0][1] for each in alone) / (len(alone) if regularizes else 1))
     if seed % 8 == 1:

@@ -10,7 +10,7 @@ from keras import layers as kl
 from keras import ops as ko
 
 from keras_seqops import audit, unpad
-from tests.frameworks import BACKEND, needs_autodiff, numpy, only, show, tensor
+from tests.frameworks import BACKEND, IS_OLDEST_KERAS, needs_autodiff, numpy, only, show, tensor
 from tests.models import misbehaving as own
 from tests.models import random_models
 from tests.models.alone import (
@@ -173,6 +173,17 @@ def test_attributes_weights_and_closures_stay_live():
     assert_alone(ours, model, training=False)
 
 
+def test_no_warning_of_a_dropped_mask_is_passed_on():
+    rest = own.Wraps(kl.Conv1D(4, 1)), kl.Bidirectional(kl.GRU(2))
+    model = model_of(kl.Masking(), *rest)
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always", UserWarning)
+        unpad(model)(x := tensor(pad(floats([2, 3], 4), real_steps([2, 3], 3))))
+        assert not [warning for warning in said if "mask" in str(warning.message)]
+        model(x)
+    assert any("destroy the mask" in str(warning.message) for warning in said)
+
+
 def test_a_default_of_training_holds():
     class Doubles(kl.Layer):
         def call(self, x, training=True):
@@ -217,6 +228,23 @@ def test_a_rematerialized_block_has_the_stock_gradients():
     random_models.assert_close(found, pad(expected, mask))
 
 
+@needs_autodiff
+def test_code_that_runs_alone_trains_its_weights_in_fit():
+    class Own(kl.Layer):
+        def __init__(self):
+            super().__init__()
+            self.table = kl.Embedding(20, 1, embeddings_initializer="ones")
+
+        def call(self, x):
+            return self.table(x) / own.width_of(x)
+
+    x, layer = keras.Input((None,), dtype="int32"), Own()
+    ours = converted(keras.Model(x, ko.sum(layer(x), 1)), BACKEND == "jax", value=0)
+    ours.compile(keras.optimizers.SGD(1.0), lambda _, y: y, jit_compile=False)
+    ours.fit(np.int32([[1, 0, 0, 0], [2, 3, 3, 3]]), np.zeros((2, 1)), verbose=0)
+    assert show(layer.table.embeddings)[:4] == [[1], [1 - 1 / 2], [1 - 1 / 8], [1 - 3 / 8]]
+
+
 @pytest.mark.parametrize("width", [None, 4])
 def test_a_mask_of_the_users_that_leaves_out_real_steps(width):
     positive = kl.Lambda(lambda x: x + 0, lambda shape: shape, mask=lambda x, _: x[..., 0] > 0)
@@ -257,7 +285,7 @@ def test_an_activity_regularizer_of_the_users_sees_only_the_real_steps():
     layer = kl.Activation("linear", activity_regularizer=lambda x: ko.sum(ko.exp(0 * x)))
     ours = converted(model_of(layer, shape=(None, 1)), BACKEND == "jax", value=0)
     ours(tensor(np.float32([[[6], [0], [0]], [[1], [2], [3]]])))
-    assert sum(map(show, ours.losses)) == pytest.approx(4 / 2)
+    assert sum(map(show, ours.losses)) == pytest.approx(4 if IS_OLDEST_KERAS else 4 / 2)
 
 
 def test_a_counter_counts_each_batch_once():

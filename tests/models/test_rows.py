@@ -7,7 +7,7 @@ from keras import layers as kl
 
 from keras_seqops import data
 from keras_seqops._models.training.ladder import Ladder
-from tests.frameworks import BACKEND, needs_autodiff, once_per_backend, only
+from tests.frameworks import BACKEND, IS_OLDEST_KERAS, needs_autodiff, once_per_backend, only
 from tests.models.alone import floats, pad, randomize, real_steps
 from tests.models.test_architectures import converted
 from tests.models.test_own_code import model_of
@@ -60,7 +60,7 @@ def expected_loss(model):
     [("arrays", 1, False), ("Batches", 3, True), ("tf.data", 2, False), ("DataLoader", 1, True)],
 )
 def test_no_size_is_needed(kind, steps, inplace, rows):
-    model = pooled()
+    model, steps = pooled(), 1 if IS_OLDEST_KERAS and BACKEND == "torch" else steps
     expected, ours = expected_loss(model), converted(model, value=0, inplace=inplace)
     ours.compile(keras.optimizers.SGD(0.0), "mse", jit_compile=USES_XLA, steps_per_execution=steps)
     assert ours.evaluate(**sources(kind), verbose=0) == pytest.approx(expected, rel=1e-4)

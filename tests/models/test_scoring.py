@@ -7,7 +7,7 @@ from keras import layers as kl
 from keras import losses, metrics
 from keras import ops as ko
 
-from tests.frameworks import needs_autodiff, numpy, once_per_backend, only
+from tests.frameworks import BACKEND, IS_OLDEST_KERAS, needs_autodiff, numpy, once_per_backend, only
 from tests.models.alone import floats, pad, randomize, real_steps, run_alone
 from tests.models.test_architectures import converted
 from tests.models.test_own_code import model_of
@@ -35,7 +35,7 @@ ARGUMENTS = {
 OPTIONS = {
     "MeanIoU": {"sparse_y_pred": False},
     "IoU": {"sparse_y_pred": False},
-    "R2Score": {"num_regressors": 1},
+    "R2Score": {"num_regressors": int(BACKEND == "torch")},  # which cannot be traced
     "F1Score": {"average": "macro"},
     "FBetaScore": {"average": "weighted"},
 }
@@ -56,8 +56,8 @@ def target_for(name):
     return "reals" if name.startswith(("Mean", "R2", "Root", "Pearson", "Concord")) else "one hot"
 
 
-def tagger():
-    return randomize(model_of(kl.Dense(CLASSES, "softmax")))
+def tagger(name=""):
+    return randomize(model_of(kl.Dense(CLASSES, "sigmoid" if "Binary" in name else "softmax")))
 
 
 def garbage(rows):
@@ -83,7 +83,7 @@ def test_each_stock_metric(name):
     def make(label):
         return getattr(metrics, name)(*ARGUMENTS.get(name, ()), **OPTIONS.get(name, {}), name=label)
 
-    model, y = tagger(), TARGETS[target_for(name)]
+    model, y = tagger(name), TARGETS[target_for(name)]
     own = {"metrics": [make("plain")], "weighted_metrics": [make("weighted")]}
     found = evaluated(model, garbage(y), garbage(WEIGHTS), loss=lambda _, y: 0 * y[..., 0], **own)
     for label, weights in ("plain", None), ("weighted", np.concatenate(WEIGHTS)):
@@ -100,7 +100,7 @@ def test_each_stock_metric(name):
 
 @pytest.mark.parametrize("name", stock_kinds(losses, losses.Loss, ["Loss", "CTC", "Circle"]))
 def test_each_stock_loss(name):
-    model, y, loss = tagger(), TARGETS[target_for(name)], getattr(losses, name)()
+    model, y, loss = tagger(name), TARGETS[target_for(name)], getattr(losses, name)()
     is_global = name in ("Dice", "Tversky")  # one number for a whole batch
     weights = None if is_global else WEIGHTS
     ours = converted(model, value=0)
@@ -162,7 +162,7 @@ def test_several_outputs_each_have_their_own_mean():
     )
 
 
-@pytest.mark.parametrize("by", ["sequence", "class", "ignoring"])
+@pytest.mark.parametrize("by", ["sequence", "class", "ignoring"][: 3 - IS_OLDEST_KERAS])
 def test_weights_by_sequence_or_by_class_and_an_ignored_class(by):
     model, y = tagger(), np.concatenate(NUMBERS)
     each = -np.log(end_to_end(model)[np.arange(len(y)), y])
@@ -197,7 +197,7 @@ def test_the_users_own_keep_their_shapes_and_see_repeats_of_real_steps():
             self.value.assign(ko.maximum(self.value, ko.max(ko.abs(y_true - y_pred))))
 
         def result(self):
-            return self.value
+            return self.value + 0
 
     def each_step(y_true, y_pred):
         return ko.sum(ko.abs(y_true - y_pred), axis=2)

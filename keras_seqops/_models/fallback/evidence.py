@@ -19,8 +19,9 @@ from keras_seqops._models.fallback.probe import Batch, RootLengths, Verdict
 from keras_seqops._models.fallback.region import Region
 from keras_seqops._models.fallback.samples import Roles, has_nan, sample_of
 from keras_seqops._models.fallback.ways import ON_ROWS, Way
-from keras_seqops._models.graph.calls import quietly, values_in
+from keras_seqops._models.graph.calls import values_in
 from keras_seqops._models.graph.flag import current_flag
+from keras_seqops._models.graph.quiet import quietly
 from keras_seqops._models.graph.settings import settings_of
 from keras_seqops._models.graph.twins import class_behind
 

@@ -67,10 +67,10 @@ def _pass_on(
 
 @functools.cache
 def _hooked(kind: type) -> type:
-    def hook(method: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(method)
+    def hook(name: str) -> Callable[..., Any]:
+        @functools.wraps(getattr(kind, name))
         def call(self: keras.Layer, *args: Any, **kwargs: Any) -> Any:
-            function: Callable[..., Any] = functools.partial(method, self)
+            function: Callable[..., Any] = functools.partial(getattr(kind, name), self)
             for level in reversed(_LEVELS):
                 if handler := vars(_thread).get(level, {}).get(id(vars(self))):
                     function = functools.partial(_pass_on, handler, self, function)
@@ -78,6 +78,4 @@ def _hooked(kind: type) -> type:
 
         return call
 
-    return subclass(
-        kind, **{name: hook(getattr(kind, name)) for name in ("call", "quantized_call")}
-    )
+    return subclass(kind, **{name: hook(name) for name in ("call", "quantized_call")})

@@ -17,10 +17,10 @@ from keras_seqops._models.graph.calls import (
     Graph,
     StandIns,
     map_values,
-    quietly,
     record,
     values_in,
 )
+from keras_seqops._models.graph.quiet import quietly
 from keras_seqops._models.graph.twins import fixed, twin
 from keras_seqops._models.program.frames import Run, to_rows
 from keras_seqops._models.program.steps import Slot

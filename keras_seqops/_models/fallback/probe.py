@@ -27,6 +27,7 @@ from keras_seqops._models.fallback.samples import (
 )
 from keras_seqops._models.fallback.scopes import Shaken, is_seed, unit_gains
 from keras_seqops._models.fallback.ways import UNTOUCHED, Way
+from keras_seqops._models.graph.quiet import quietly
 from keras_seqops._models.program.frames import Run
 from keras_seqops._models.rules.recurrent import has_batch_statistics
 
@@ -115,7 +116,7 @@ def _outcome(
     def total(others: list[Tensor], gains: Tensor, *chosen: Tensor) -> tuple[Tensor, Any]:
         operands = list((dict(enumerate(others)) | dict(zip(floats, chosen, strict=True))).values())
         scopes.append(scope := Shaken(gains, region.layers()))
-        with scope:
+        with scope, quietly():
             results = function(operands)
         value = arrays.full((), 0, "float32")
         for x in watched(results) if watched and results else ():

@@ -1,6 +1,5 @@
 """A piece of unknown code as a function of tensors."""
 
-import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ from keras_seqops._layout import Tensor
 from keras_seqops._models import private
 from keras_seqops._models.graph.calls import Call, Value, is_tensor, map_values, values_in
 from keras_seqops._models.graph.masks import mask_or_ones, with_mask
+from keras_seqops._models.graph.quiet import DROPPED_MASK, quietly
 from keras_seqops._models.program.builder import Builder
 from keras_seqops._models.program.steps import Slot
 from keras_seqops._models.program.timelines import Timeline
@@ -50,8 +50,7 @@ class Replay:
     def run(self, calls: Sequence[Call]) -> Any:
         """Gives the results of the last."""
         results = None
-        with warnings.catch_warnings():  # no result depends on such a mask any more
-            warnings.filterwarnings("ignore", "Layer .* will therefore destroy the mask")
+        with quietly(DROPPED_MASK):  # no result depends on such a mask any more
             for call in calls:
                 args, kwargs = map_values(self.__getitem__, (call.args, call.kwargs))
                 results = call.operation(*args, **kwargs)

@@ -15,6 +15,7 @@ from keras_seqops._models.fallback.region import Region, Replay, ancestry, holds
 from keras_seqops._models.fallback.scopes import Shaken, unit_gains
 from keras_seqops._models.graph.calls import is_tensor
 from keras_seqops._models.graph.masks import with_mask
+from keras_seqops._models.graph.quiet import quietly
 from keras_seqops._models.program.steps import Slot
 from keras_seqops._models.program.timelines import Timeline
 
@@ -118,7 +119,7 @@ def sample_of(region: Region, roles: Roles, watched: Sequence[keras.Layer] = ())
         return method(*args, **kwargs)
 
     def through_the_model(gains: Tensor, given: list[tuple[Tensor, Tensor]]) -> Any:
-        with Shaken(gains, region.layers()):
+        with Shaken(gains, region.layers()), quietly():
             replay = Replay({slot: with_mask(*x) for slot, x in zip(starts, given, strict=True)})
             replay.run(calls)
             operands = [replay[x] for x in region.operands]

@@ -1,17 +1,16 @@
 """A Keras graph as a plain list of calls."""
 
-import contextlib
 import dataclasses
 import functools
 import inspect
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import keras
 
 from keras_seqops._layout import Tensor
 from keras_seqops._models.graph.masks import MaskOf, WithMask
+from keras_seqops._models.graph.quiet import quietly
 from keras_seqops._models.graph.twins import class_behind
 
 Shape = tuple[int | None, ...]
@@ -176,11 +175,3 @@ class StandIns(NamedTuple):
     def outputs(self) -> Any:
         with quietly():
             return describer()(self.call.operation(*self.call.args, **self.call.kwargs))
-
-
-@contextlib.contextmanager
-def quietly() -> Iterator[None]:
-    """Keras has given its warnings about these calls once already."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        yield

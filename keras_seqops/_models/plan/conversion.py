@@ -12,6 +12,7 @@ from keras_seqops._layout import Tensor
 from keras_seqops._models import private
 from keras_seqops._models.fallback.scopes import Held
 from keras_seqops._models.graph.calls import Graph, Value, map_values, values_in
+from keras_seqops._models.graph.quiet import DROPPED_MASK, quietly
 from keras_seqops._models.graph.settings import Watch, describe_code
 from keras_seqops._models.plan.outputs import Output, record
 from keras_seqops._models.plan.padding import Padding, Uses
@@ -122,7 +123,8 @@ class Conversion:
             (program, planner), run = self.plan_for(training, absent), Run()
             # Only unknown code can show a plan to be stale, and that run must leave no trace.
             scope = Held() if planner.has_unknown_code and tracing.can_probe() else None
-            with scope or contextlib.nullcontext():
+            quiet = quietly(DROPPED_MASK) if tracing.can_probe() else contextlib.nullcontext()
+            with quiet, scope or contextlib.nullcontext():
                 results = program(run, inputs)
             if not run.is_stale:
                 break

@@ -54,11 +54,15 @@ def _is_over_time(own: _Own) -> bool:
     return isinstance(x, Slot) and list(x.times) == [1] and own.where.get("axis", 1) % x.rank == 1
 
 
+def _has_fine_mask_argument(call: Call) -> bool:
+    return any(mask.rank > 2 for mask in values_in(call.named.get("mask")))
+
+
 def _over_time(function: Callable[[Planner, Call, _Own, Slot], Any]) -> Any:
     """A rule that gets the call as `_read` and `_kept` see it."""
 
     def read_first(plan: Planner, call: Call) -> Any:
-        if any(mask.rank > 2 for mask in values_in(call.named.get("mask"))):
+        if _has_fine_mask_argument(call):
             return _UNREAD
         own = _read(call)
         if not _is_over_time(own):
@@ -126,6 +130,8 @@ def _within_steps(plan: Planner, call: Call, own: _Own) -> Any:
 
 @rule("keras_seqops", "SequencePool SequenceFirst SequenceLast")
 def _row_each(plan: Planner, call: Call) -> Any:
+    if _has_fine_mask_argument(call):
+        return _UNREAD
     own = _read(call)
     if _is_over_time(own) and own.x.has_fine_mask and isinstance(call.operation, keras.Layer):
         return _run_padded(plan, call)

@@ -40,5 +40,5 @@ class WithClassWeights:
         labels = keras.ops.round(arrays.cast(y, "float32"))
         result = keras.ops.ones_like(labels)
         for label, weight in self.weights:
-            result = arrays.where(arrays.equal(labels, float(label)), weight, result)
+            result = keras.ops.where(keras.ops.equal(labels, label), weight, result)
         return result

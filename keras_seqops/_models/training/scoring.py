@@ -41,7 +41,7 @@ def compute_metrics(
     model: keras.Model, method: Callable[..., Any], *args: Any, **kwargs: Any
 ) -> Any:
     if compiled := private.compiled_metrics(model):
-        _after_building(compiled, lambda: [_route_metric(metric) for metric in compiled.metrics])
+        _after_building(compiled, lambda: list(map(_route_metric, compiled.metrics)))
     return _with_steps(method, args, kwargs, remembers=False)
 
 
