@@ -62,7 +62,7 @@ class SubclassedCall(_Call):
         self._has_run = False
 
     def read(self, model: keras.Model, x: Any, like: Any) -> Inputs | None:
-        like = keras.tree.map_structure(lambda x: arrays.convert(x) if is_tensor(x) else x, like)
+        like = _as_tensors(like)
         if not self._is_built():  # without the weights, which JAX may be holding elsewhere
             keras.Model.compute_output_spec(self.stock, keras.tree.map_structure(_spec, like))
             self._has_run = True
@@ -84,16 +84,14 @@ class SubclassedCall(_Call):
             with keras.StatelessScope():  # a probe needs the layers built
                 self._call(*args, **kwargs)
         self._has_run = True
-        kwargs = {
-            name: x
-            for name, x in kwargs.items()
-            if name != "training"
-            and not (name == "mask" and not any(map(is_tensor, keras.tree.flatten(x))))
-        }
-        args, kwargs = keras.tree.map_structure(
-            lambda x: arrays.convert(x) if is_tensor(x) else x, (args, kwargs)
-        )
-        return self.subclassed(args, kwargs, flag)
+        kwargs.pop("training", None)
+        if not any(map(is_tensor, keras.tree.flatten(kwargs.get("mask")))):
+            kwargs.pop("mask", None)  # Keras's own, which says nothing
+        return self.subclassed(_as_tensors(args), _as_tensors(kwargs), flag)
+
+
+def _as_tensors(tree: Any) -> Any:
+    return keras.tree.map_structure(lambda x: arrays.convert(x) if is_tensor(x) else x, tree)
 
 
 def _spec(x: Any) -> Any:

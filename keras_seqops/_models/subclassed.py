@@ -8,6 +8,7 @@ import keras
 
 from keras_seqops._backends import arrays, tracing
 from keras_seqops._layout import Tensor
+from keras_seqops._models.fallback import doubts
 from keras_seqops._models.graph.calls import Call, Graph, Value, is_tensor
 from keras_seqops._models.graph.settings import describe
 from keras_seqops._models.plan import account
@@ -25,12 +26,10 @@ class Subclassed:
         conversion = tracing.uncompiled(self.conversion_for)(args, kwargs)
         if conversion is not None:
             return conversion(list(filter(is_tensor, keras.tree.flatten((args, kwargs)))), training)
-        warnings.warn(
-            f"`unpad`: Padding may change the result of {self._stock.name}, which took none of the "
-            "data that we made up to learn its outputs, so it runs as it did. Convert "
-            "`keras.Model(inputs, model(inputs))` instead.",
-            stacklevel=2,
-        )
+        text = doubts.UNSEEN.about(self._stock.name)
+        if self._options.exact:
+            raise ValueError(f"`unpad(exact=True)` cannot go on. {text}")
+        warnings.warn(f"`unpad`: {text}", stacklevel=2)
         return self._stock(*args, **kwargs)
 
     def read(self, x: Any, like: Any) -> Inputs | None:
@@ -93,18 +92,11 @@ class Subclassed:
 
 def _name(path: tuple[Any, ...]) -> str:
     """The key in a dict, or the place in a list, within the first argument."""
-    is_first = path[:2] == (0, 0)
-    return (
-        ".".join(
-            map(str, path[2:] if is_first else path[1:] if path[0] else ["argument", *path[1:]])
-        )
-        or "0"
-    )
+    within_first = path[2:] if path[:2] == (0, 0) else ("argument", *path[1:])
+    return ".".join(map(str, within_first)) or "0"
 
 
 def _value(x: Tensor, is_sequence: bool) -> Value:
     shape = arrays.static_shape(x)
-    return Value(
-        (None, None, *shape[2:]) if is_sequence else (None, *shape[1:])[: len(shape)],
-        arrays.dtype(x),
-    )
+    free = (0, 1) if is_sequence else (0,)
+    return Value(tuple(None if a in free else n for a, n in enumerate(shape)), arrays.dtype(x))

@@ -217,6 +217,22 @@ def test_the_users_own_keep_their_shapes_and_see_repeats_of_real_steps():
     assert found == pytest.approx(expected, rel=1e-4)
 
 
+def test_the_users_own_mean_over_time_is_refused_as_a_loss_and_warned_of_as_a_metric():
+    def overall(y_true, y_pred):
+        return ko.mean(ko.square(y_true - y_pred))
+
+    with pytest.raises(Exception, match="'overall' takes the steps together"):
+        evaluated(tagger(), garbage(TARGETS["reals"]), loss=overall)
+    with pytest.warns(UserWarning, match="'overall' takes the steps together"):
+        evaluated(tagger(), garbage(TARGETS["reals"]), loss="mse", metrics=[overall])
+
+
+def test_the_users_own_loss_with_channels_first():
+    model = model_of(lambda x: ko.swapaxes(x, 1, 2))
+    found = evaluated(model, np.zeros((4, 4, 8)), loss=lambda y, p: ko.sum(ko.abs(y - p), 1))
+    assert found["loss"] == pytest.approx(abs(np.concatenate(X)).sum(1).mean(), rel=1e-4)
+
+
 @pytest.mark.parametrize("side", ["post", "pre"])
 def test_ctc_gives_each_sequence_its_loss_alone(side):
     model, x = randomize(model_of(kl.Conv1D(4, 3, 2, "same"), kl.Dense(5))), floats([9, 14, 6], 4)

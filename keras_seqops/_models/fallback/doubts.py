@@ -30,3 +30,7 @@ TOO_EARLY = Doubt(
     "runs before the layer that marks the padding",
     "Say where that is with `mask`, `lengths` or `value`.",
 )
+UNSEEN = Doubt(
+    "took none of the data that we made up to learn its outputs, so it runs as it did",
+    "Convert `keras.Model(inputs, model(inputs))` instead.",
+)

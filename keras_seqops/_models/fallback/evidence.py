@@ -4,6 +4,7 @@ import bisect
 import contextlib
 import dataclasses
 import functools
+import operator
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -48,6 +49,19 @@ class _Trial:
     lengths: set[RootLengths]
     rows: set[int]
 
+    def new_lengths(self, demand: Demand, reads_width: bool) -> list[RootLengths]:
+        if reads_width:
+            wanted = {demand.widths, *(demand.sequences or ())}
+            return sorted(filter(all, wanted - self.lengths))
+        widest = map(max, zip(*self.lengths, strict=True))
+        is_wider = all(demand.widths) and any(map(operator.gt, demand.widths, widest))
+        return [demand.widths] * is_wider
+
+    def has_new_rows(self, demand: Demand, reads_width: bool) -> bool:
+        if reads_width and 0 < demand.rows <= _EXACT_ROWS:
+            return demand.rows not in self.rows
+        return demand.rows > max(self.rows)
+
 
 @contextlib.contextmanager
 def probing(region: Region) -> Iterator[None]:
@@ -88,9 +102,10 @@ class Evidence:
         if outcome is None or any(map(has_nan, outcome.results)):
             self.sample.takes_negatives = False
             self._batches.clear()
-        if region.masked and (
-            outcome := self._first_batch(region, training).alone(len(self.rungs))
-        ):
+        outcome = (
+            self._first_batch(region, training).alone(len(self.rungs)) if region.masked else None
+        )
+        if outcome is not None:
             masks = outcome.results[-len(region.masked) :]
             self.has_holes = {i for i, x in zip(region.masked, masks, strict=True) if not x.all()}
 
@@ -151,43 +166,22 @@ class Evidence:
 
     def _extend(self, job: Job, way: Way, trial: _Trial, demand: Demand, spare: int | None) -> None:
         region, traits = job.region, self.traits(job)
-        widest = [max(sizes) for sizes in zip(*trial.lengths, strict=True)]
-        wanted = (
-            {demand.widths, *(demand.sequences or ())} if traits.reads_width else {demand.widths}
-        )
-        new = [
-            own
-            for own in sorted(wanted - trial.lengths)
-            if all(own)
-            and (traits.reads_width or any(a > b for a, b in zip(own, widest, strict=True)))
-        ]
-        is_each_tested = traits.reads_width and demand.rows <= _EXACT_ROWS
-        has_new_rows = (
-            way is ON_ROWS
-            and demand.rows > 0
-            and (demand.rows not in trial.rows if is_each_tested else demand.rows > max(trial.rows))
-        )
-        if not new and not has_new_rows:
-            return
+        new = trial.new_lengths(demand, traits.reads_width)
         short = self._roots_at(region, self.rungs[-2])
-        batches = [[short, *new]] if new else []
-        if has_new_rows:
-            batches.append(list(demand.sequences or _filling(short, demand)))
-        assert self.sample is not None
-        with probing(region):
-            for sequences in batches:
+        # Each batch comes with the rows of it that are compared.
+        tests = [([short, *new], list(range(len(new) + 1)))] if new else []
+        if way is ON_ROWS and trial.has_new_rows(demand, traits.reads_width):
+            whole = list(demand.sequences or _filling(short, demand))
+            ends = min(filter(all, whole), default=whole[0]), max(whole)
+            tests.append((whole, sorted({whole.index(own) for own in ends})))
+        for sequences, rows in tests:
+            assert self.sample is not None
+            with probing(region):
                 batch = Batch(region, self.sample, sequences)
-                ends = {
-                    sequences.index(min(filter(all, sequences), default=sequences[0])),
-                    sequences.index(max(sequences)),
-                }
-                rows = range(len(sequences)) if sequences[1:] == new else sorted(ends)
-                if not probe.judge(
-                    job, way, trial.script, traits, batch, rows, spare, False
-                ).values:
-                    trial.verdict = probe.FAILED
-                    self._check_forms(job, batch, rows)
-                    return
+                verdict = probe.judge(job, way, trial.script, traits, batch, rows, spare, False)
+                if not verdict.values:
+                    trial.verdict = verdict
+                    return self._check_forms(job, batch, rows)
         trial.lengths.update(new)
         trial.rows.add(demand.rows)
 

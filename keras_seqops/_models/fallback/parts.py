@@ -20,7 +20,7 @@ from keras_seqops._models.graph.flag import current_flag
 from keras_seqops._models.graph.settings import describe
 from keras_seqops._models.graph.twins import fixed, twin
 from keras_seqops._models.program.builder import Direct
-from keras_seqops._models.program.frames import Frame, Run, to_rows
+from keras_seqops._models.program.frames import Frame, Run, sizes_differ, to_rows
 from keras_seqops._models.program.steps import Program, Slot, Times
 from keras_seqops._models.rules.planner import Planner
 from keras_seqops._models.rules.recurrent import has_batch_statistics
@@ -150,26 +150,17 @@ class Play:
 
     def _next_slots(self, layer: Any, tensors: list[Tensor], masks: dict[int, str]) -> Any:
         """By the identity of each tensor, or None."""
-        line = next(iter(self.script.lines[self._position : self._position + 1]), None)
+        lines = self.script.lines[self._position : self._position + 1]
         self._position += 1
-        if line is None or (line.layer, len(line.arguments)) != (
-            self._numbers[id(layer)],
-            len(tensors),
-        ):
-            self.is_off_script = True
-        if self.is_off_script or line is None:
+        expected = [(line.layer, [len(x.shape) for x in line.arguments]) for line in lines]
+        found = self._numbers[id(layer)], [len(x.shape) for x in tensors]
+        self.is_off_script |= expected != [found]
+        if self.is_off_script:
             return None
         slots = {}
-        for x, (shape, lineages, is_padding) in zip(tensors, line.arguments, strict=True):
+        for x, (shape, lineages, is_padding) in zip(tensors, lines[0].arguments, strict=True):
             times = {axis: lineage.found(self.region.roots) for axis, lineage in lineages}
-            sizes = [
-                (x.shape[axis], self._sizes(self.run[t])[1])
-                for axis, t in times.items()
-                if len(x.shape) == len(shape)
-            ]
-            if len(x.shape) != len(shape) or any(
-                isinstance(a, int) and isinstance(b, int) and a != b for a, b in sizes
-            ):
+            if any(sizes_differ(x.shape[a], self._sizes(self.run[t])[1]) for a, t in times.items()):
                 self.is_off_script = True
                 return None
             if masks.get(id(x)) == "attention_mask" and self.run[self.timelines[0]].is_full:
@@ -246,9 +237,8 @@ def _proceed(layer: keras.Layer, method: Callable[..., Any], args: Any, kwargs: 
 def _planned(layer: keras.Layer, inputs: list[Slot], args: Any, kwargs: Any) -> Program | None:
     """The call around this one adds the loss of an activity regularizer."""
     with hooks.unhandled(), tracing.outside_traces():
-        given = {
-            name: x for name, x in kwargs.items() if x is not None
-        }  # no shape rule takes `cache`
+        # keras-hub passes `cache=None`, which the rule for its shapes does not take.
+        given = {name: x for name, x in kwargs.items() if x is not None}
         call = Call(twin(layer, activity_regularizer=fixed(None)), tuple(args), given)
         call.outputs = StandIns.of(call).outputs()
         planner = Planner(kwargs.get("training"))

@@ -329,7 +329,8 @@ def traits_of(batch: Batch) -> Traits:
         _loss_kinds(batch, 2, other) if other.losses else (),
         is_random,
         both is None or not (is_random or _all_close(firsts, one.results, tolerance)),
-        any(statistics) or not _all_close(_kept(one), _kept(other), tolerance),
+        any(statistics)
+        or not all(_all_close(_kept(one), _kept(x), tolerance) for x in (other, both or one)),
         bool(_kept(one)),
         both is None or not _SIZE_NAMES.isdisjoint(names),
         one.variables,

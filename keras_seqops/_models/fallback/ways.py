@@ -15,7 +15,7 @@ from keras_seqops._models.fallback.opening import Opener, open_call
 from keras_seqops._models.fallback.parts import Play, Script, stock_parts, without_noise
 from keras_seqops._models.fallback.region import Region
 from keras_seqops._models.graph.calls import values_in
-from keras_seqops._models.program.frames import Frame, Run, moved_axis
+from keras_seqops._models.program.frames import Frame, Run, moved_axis, sizes_differ
 from keras_seqops._models.program.steps import Program, Slot
 from keras_seqops._models.program.timelines import Timeline
 
@@ -47,7 +47,7 @@ def _on_rows(job: Job, run: Run, tensors: Sequence[Tensor], script: Script, is_p
         sizes = {0: frame.batch} if times == {} else {}
         for axis, timeline in (times or {}).items():
             sizes[0], sizes[axis] = run[timeline].row_shape
-        if any(_differ(x.shape[axis], size) for axis, size in sizes.items()):
+        if any(sizes_differ(x.shape[axis], size) for axis, size in sizes.items()):
             return None
     return None if play.is_off_script else list(map(arrays.alias, results))
 
@@ -78,7 +78,7 @@ def _padded(with_zeros: bool, with_rules: bool = True) -> Function:
                 results = region(given, masks)
         for x, times in zip(results, job.times, strict=True):
             known = [(a, t) for a, t in (times or {}).items() if t not in job.irregular.values()]
-            if any(_differ(x.shape[axis], inner[timeline].width) for axis, timeline in known):
+            if any(sizes_differ(x.shape[axis], inner[timeline].width) for axis, timeline in known):
                 return None
         run.spoil(inner.spoilt)
         # A cut at some number of steps is the commonest cause of such lengths.
@@ -203,7 +203,3 @@ def _places(frame: Frame) -> Layout:
 def _rematerializes(region: Region) -> bool:
     """The backward pass would run the code again, without us."""
     return any(map(private.rematerializes, region.layers()))
-
-
-def _differ(a: Any, b: Any) -> bool:
-    return isinstance(a, int) and isinstance(b, int) and a != b

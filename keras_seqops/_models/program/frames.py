@@ -48,6 +48,11 @@ def from_rows(rows: Tensor, axis: int = 1) -> Tensor:
     return moved_axis(arrays.reshape(rows, (2, count // 2, *features)), 1, axis)
 
 
+def sizes_differ(a: Size, b: Size) -> bool:
+    """As far as can be told while tracing."""
+    return isinstance(a, int) and isinstance(b, int) and a != b
+
+
 def _is_halved(rows: Size) -> bool:
     return tracing.under_xla() and isinstance(rows, int) and rows % 2 == 0
 
@@ -227,10 +232,7 @@ class Run:
         """An input, which must have the batch and width that the padding of `root` describes."""
         frame, shape = self[root], arrays.shape(x)
         expected = frame.batch, frame.width
-        if any(
-            isinstance(a, int) and isinstance(b, int) and a != b
-            for a, b in zip(shape, expected, strict=False)
-        ):
+        if any(map(sizes_differ, shape, expected)):
             raise ValueError(
                 f"Inputs that share their padding must have one batch and width, {expected}; "
                 f"received {shape}. If each has its own, say so with a dict by input."

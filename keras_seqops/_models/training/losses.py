@@ -9,6 +9,7 @@ from keras_seqops._layout import Kind, Layout, Tensor, padded
 from keras_seqops._models import private
 from keras_seqops._models.graph.masks import mask_of, with_mask
 from keras_seqops._models.graph.twins import twin
+from keras_seqops._models.training.repeats import counts_repeats
 from keras_seqops._models.training.steps import Steps, one_each, spread_over
 from keras_seqops._primitives.move import move
 
@@ -24,37 +25,38 @@ def over_real_steps(
     target = arrays.convert(target)
     if is_stock and kind == "ctc":
         return _reduced(loss, _ctc(steps, target, output), weights), None
-    has_steps = steps.axis_in(target) is not None
-    is_over_classes = (
-        steps.is_over_classes(kind)
-        and private.option_of(loss, "axis", -1) % steps.rank == steps.axis
-    )
-    if is_stock and (kind in _OVERLAPS or is_over_classes):
+    if not is_stock:
+        return _own(loss, steps, target, output, weights)
+    is_along_time = private.option_of(loss, "axis", -1) % steps.rank == steps.axis
+    if kind in _OVERLAPS or (steps.is_over_classes(kind) and is_along_time):
+        if (axis := steps.axis_in(target)) is not None and "sparse" not in kind:
+            target = steps.filled(target, axis, 0)
         fill = _NEVER if private.option_of(loss, "from_logits", False) else 0
-        if has_steps and "sparse" not in kind:
-            target = steps.filled(target, steps.axis_in(target) or 1, 0)
         return loss(target, steps.filled(output, steps.axis, fill), weights), None
-    if is_stock:
-        target, axis = steps.matched(loss.name, target, output)
-        values = _values(
-            loss,
-            _alone(steps.filled(target, axis), axis),
-            private.with_logits(output, lambda x: _alone(x, steps.axis)),
-        )
-        return _mean(
-            loss,
-            values,
-            arrays.flatten_steps(steps.mask),
-            weights is not None and arrays.flatten_steps(steps.weights(weights)),
-        )
-    if has_steps:
-        target = steps.filled(target, steps.axis_in(target) or 1)
+    target, axis = steps.matched(loss.name, target, output)
+    output = private.with_logits(output, lambda x: _alone(x, steps.axis))
+    values = _values(loss, _alone(steps.filled(target, axis), axis), output)
+    weights = None if weights is None else arrays.flatten_steps(steps.weights(weights))
+    return _mean(loss, values, arrays.flatten_steps(steps.mask), weights)
+
+
+def _own(
+    loss: Any, steps: Steps, target: Tensor, output: Tensor, weights: Tensor
+) -> tuple[Tensor, Tensor]:
+    if (axis := steps.axis_in(target)) is not None:
+        target = steps.filled(target, axis)
     if type(loss).__call__ is not keras.losses.Loss.__call__:
         return loss(target, output, steps.weights(weights)), keras.ops.sum(steps.weights(None))
     values = _values(loss, target, output)
-    if len(values.shape) < 2 or steps.axis != 1:  # it has taken the steps together itself
-        return _reduced(loss, values, _by_sequence(steps, weights)), None
-    return _mean(loss, values, steps.mask, weights is not None and steps.weights(weights))
+    if (found := steps.with_time_second(values)) is not None:
+        return _mean(loss, found, steps.mask, None if weights is None else steps.weights(weights))
+    if counts_repeats(loss, loss.call, steps, target, output):
+        raise ValueError(
+            f"The loss {loss.name!r} takes the steps together, and would count the padding. Have "
+            "it return a value for each step, (batch, time); Keras then takes the mean over the "
+            "real ones. For CTC, use `keras.losses.CTC`."
+        )
+    return _reduced(loss, values, _by_sequence(steps, weights)), None
 
 
 def _alone(x: Tensor, axis: int) -> Tensor:
@@ -67,15 +69,12 @@ def _values(loss: Any, target: Tensor, output: Tensor) -> Tensor:
     return loss.call(arrays.convert(target, loss.dtype), cast)
 
 
-def _mean(loss: Any, values: Tensor, mask: Tensor, weights: Any) -> tuple[Tensor, Tensor]:
-    """`weights` is False for none. The values may have a Keras mask, as with `ignore_class`."""
+def _mean(loss: Any, values: Tensor, mask: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """The values may have a Keras mask of their own, as with `ignore_class`."""
     own, shape = mask_of(values), arrays.shape(values)
-    mask = (
-        spread_over(mask, shape)
-        if own is None
-        else spread_over(mask, shape) & spread_over(own, shape)
-    )
-    weights = None if weights is False else spread_over(weights, shape)
+    mask = spread_over(mask, shape)
+    mask = mask if own is None else mask & spread_over(own, shape)
+    weights = None if weights is None else spread_over(weights, shape)
     counted = arrays.cast(mask, "float32")
     if loss.reduction == "mean_with_sample_weight" and weights is not None:
         counted = counted * weights

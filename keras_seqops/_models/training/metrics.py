@@ -1,6 +1,7 @@
 """A metric over the real steps of an output."""
 
 import inspect
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,7 @@ import keras
 from keras_seqops._backends import arrays
 from keras_seqops._layout import Tensor
 from keras_seqops._models import private
+from keras_seqops._models.training.repeats import counts_repeats
 from keras_seqops._models.training.steps import Steps, one_each, spread_over
 
 _NEVER = -1e9  # as a logit
@@ -36,12 +38,18 @@ def update(
         target = steps.filled(target, axis)
     if function := private.wrapped_function(metric):
         values = function(target, output)
-        if len(values.shape) < 2 or steps.axis != 1:
+        if (found := steps.with_time_second(values)) is None:
+            if counts_repeats(metric, function, steps, target, output):
+                warnings.warn(
+                    f"`unpad`: The metric {metric.name!r} takes the steps together, so it counts "
+                    "the padding. Have it return a value for each step, (batch, time).",
+                    stacklevel=2,
+                )
             is_by_sequence = weights is not None and len(weights.shape) < 2
             return keras.metrics.Mean.update_state(
                 metric, values, weights if is_by_sequence else None
             )
-        rows = arrays.flatten_steps(arrays.select(steps.mask, values))
+        rows = arrays.flatten_steps(arrays.select(steps.mask, found))
         return keras.metrics.Mean.update_state(
             metric, rows, arrays.flatten_steps(steps.weights(weights))
         )
@@ -81,9 +89,10 @@ def _stock(
         weights = spread_over(weights, shape)
     if not isinstance(metric, keras.metrics.R2Score):
         return method(target, output, weights)
-    # Its adjustment counts the samples whatever their weight.
-    before = metric.num_samples + 0
+    # Some versions count a sample of no weight too. An update without any shows how much.
     result = method(target, output, weights)
-    real = (metric.num_samples - before) * keras.ops.mean(steps.weights(None))
-    metric.num_samples.assign(before + keras.ops.round(real))
+    counted = metric.num_samples + 0
+    method(target, output, weights * 0)
+    padding = (metric.num_samples - counted) * (1 - keras.ops.mean(steps.weights(None)))
+    metric.num_samples.assign(counted - keras.ops.round(padding))
     return result

@@ -25,12 +25,7 @@ def compute_loss(model: keras.Model, method: Callable[..., Any], *args: Any, **k
     result = _with_steps(method, args, kwargs, remembers=True)
     counts = _thread.counts
     _thread.total = next((count for count in counts if count is not None), None)
-    is_stock = "compute_loss" not in {
-        name
-        for kind in type(model).__mro__
-        if not kind.__module__.startswith(("keras.", "keras_seqops."))
-        for name in vars(kind)
-    }
+    is_stock = type(model).compute_loss.__module__.startswith("keras.")
     if tracker := private.loss_tracker(model):
         is_sum = len(counts) > 1 and _thread.total is not None and is_stock and not model.losses
         vars(tracker)["_is_sum_of_parts"] = is_sum

@@ -28,6 +28,16 @@ class Steps:
         fits = axis > 0 and abs(len(shape) - self.rank) < 2
         return axis if fits and (None in (shape[axis], width) or shape[axis] == width) else None
 
+    def with_time_second(self, values: Tensor) -> Tensor:
+        """What a function of the user's gave, or None if that has no value for each step."""
+        shape, width = arrays.static_shape(values), arrays.static_shape(self.mask)[1]
+        axis = min(self.axis, len(shape) - 1)
+        if axis < 1 or (
+            shape[axis] != width and (self.axis > axis or None not in (shape[axis], width))
+        ):
+            return None
+        return values if axis == 1 else moved_axis(values, axis, 1)
+
     def matched(self, name: str, target: Tensor, output: Tensor) -> tuple[Tensor, int]:
         """A target for each step, and its time axis."""
         shape = arrays.shape(target)
