@@ -11,6 +11,7 @@ import keras
 
 from benchmarks import (
     attention,
+    cases,
     families,
     fixed_cost,
     indexing,
@@ -82,9 +83,10 @@ def main() -> None:
             "sequences",
             *OTHER_PARTS,
             *["cuda"] * has_graphs,
+            *["nn.LSTM"] * (keras.config.backend() == "torch"),
             *["families"] * has_hub,
         ],
-        "models": ["encoder-128", "encoder-512", "fcn"],
+        "models": [*cases.CASES, *(cases.WITH_HUB if has_hub else ())],
         "ops": list(OURS),
         "shapes": list(CPU_SHAPES),
         "dtypes": ["float32", "bfloat16"],
@@ -106,11 +108,15 @@ def main() -> None:
             table = compare_sequences(arguments, stem)
         elif part == "families":
             table = families.table()
+        elif part == "nn.LSTM":
+            from benchmarks import packed_lstm
+
+            print(table := packed_lstm.table())
         elif part == "cuda":
             table = compare_on_gpu(arguments)
         else:
             print(table := OTHER_PARTS[part].table(), flush=True)
-        sections += [f"## {part.title()}", table]
+        sections += [f"## {part[0].upper() + part[1:]}", table]
         stem.with_suffix(".md").write_text("\n\n".join(sections) + "\n")
     print(f"Wrote {stem}.md")
 

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 
 from benchmarks import measure
-from benchmarks.models import BATCH, sentences
+from benchmarks.cases import BATCH, sentences
 from keras_seqops import audit, data, unpad
 
 _GROUPED = {"num_query_heads": 2, "num_key_value_heads": 1}

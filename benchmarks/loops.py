@@ -12,7 +12,7 @@ import numpy as np
 
 import keras_seqops
 from benchmarks import measure
-from benchmarks.models import BATCH, VOCABULARY, sentences
+from benchmarks.cases import BATCH, VOCABULARY, sentences
 from keras_seqops import data
 
 

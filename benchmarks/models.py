@@ -1,11 +1,12 @@
-"""Whole models: `unpad` on mixed batches, beside the stock model on dense, sorted and padded ones.
+"""Whole models: `unpad` on shuffled batches, and the stock model on dense, sorted and padded ones.
 
 Each figure is the mean over batches of the same sequences. A dense batch has as many real steps
-as the mean mixed one, in rows of equal length.
+as the mean shuffled one, in rows of equal length.
 """
 
 import dataclasses
 import functools
+import statistics
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,12 +15,12 @@ import keras
 import numpy as np
 
 from benchmarks import measure
-from examples import plaid
+from benchmarks.cases import CASES, WITH_HUB, Case, encoder
 from keras_seqops import data, unpad
 
-BATCH, VOCABULARY = 32, 30522
-WIDTH, HEADS, HIDDEN, BLOCKS = 384, 12, 1536, 6  # as in all-MiniLM-L6-v2
 FORMS = ("unpad", "dense", "sorted", "padded")
+RUNS = 3
+_SHUFFLED = 3  # batches
 
 
 @dataclasses.dataclass
@@ -27,106 +28,65 @@ class Row:
     model: str
     step: str
     fill: float
-    seconds: dict[str, float]  # for each batch
+    runs: list[dict[str, float]]  # the seconds for each batch
     peak_bytes: dict[str, int]
     compile_seconds: dict[str, float]  # the first pass, less a later one
 
-
-class Positions(keras.layers.Layer):
-    def __init__(self, limit: int) -> None:
-        super().__init__()
-        self.table = self.add_weight(shape=(limit, WIDTH), initializer="normal")
-
-    def call(self, x: Any) -> Any:
-        return x + self.table[: keras.ops.shape(x)[1]]
-
-    def compute_output_shape(self, shape: Any) -> Any:
-        return shape
+    def ratios(self, form: str, over: str) -> list[float]:
+        return [seconds[form] / seconds[over] for seconds in self.runs]
 
 
-def encoder(limit: int, blocks: int = BLOCKS) -> keras.Model:
-    tokens = keras.Input((None,), dtype="int32")
-    real = keras.ops.not_equal(tokens, 0)
-    x = Positions(limit)(keras.layers.Embedding(VOCABULARY, WIDTH, mask_zero=True)(tokens))
-    for _ in range(blocks):
-        attention = keras.layers.MultiHeadAttention(HEADS, WIDTH // HEADS)
-        x = keras.layers.LayerNormalization()(x + attention(x, x, attention_mask=real[:, None]))
-        y = keras.layers.Dense(WIDTH)(keras.layers.Dense(HIDDEN, "gelu")(x))
-        x = keras.layers.LayerNormalization()(x + y)
-    pooled = keras.layers.GlobalAveragePooling1D()(x, mask=real)
-    return keras.Model(tokens, keras.layers.Dense(plaid.CLASSES)(pooled))
+def passes(case: Case) -> dict[str, list[tuple[np.ndarray, int]]]:
+    """A sample of each form's batches, with the number of real steps that each stands for."""
+    sequences, batch = case.sequences, case.batch
+    order = np.random.default_rng(0).permutation(len(sequences))[: _SHUFFLED * batch]
+    shuffled = [[sequences[i] for i in chosen] for chosen in order.reshape(-1, batch)]
+    by_length, steps = sorted(sequences, key=len), np.concatenate(sequences)
+    # The middle batch of each quarter, which spares sorting its widest one.
+    starts = [len(sequences) // batch * eighth // 8 * batch for eighth in (1, 3, 5, 7)]
+    mean, limit = len(steps) / len(sequences), len(by_length[-1])
+    dense = np.resize(steps, (batch, round(mean), *steps.shape[1:]))
 
+    def padded(rows: list[np.ndarray], width: int, value: float = 0) -> tuple[np.ndarray, int]:
+        x = data.pad([*rows, by_length[-1][:width]], value=value).values[:-1]
+        return x, sum(map(len, rows))
 
-def sentences(count: int, limit: int) -> list[np.ndarray]:
-    """Lognormal lengths with a mean of 48 before the cut, the longest at the limit."""
-    rng = np.random.default_rng(0)
-    lengths = np.clip(rng.lognormal(np.log(48) - 0.18, 0.6, count).round(), 1, limit).astype(int)
-    lengths[lengths.argmax()] = limit
-    return [rng.integers(1, VOCABULARY, n, "int32") for n in lengths]
-
-
-def passes(sequences: list[np.ndarray], value: float) -> dict[str, list[np.ndarray]]:
-    """A sample of each form's batches."""
-    mixed = data.Batches(sequences, batch_size=BATCH, shuffle=True, value=value, seed=0)
-    by_length = sorted(sequences, key=len)
-    starts = _quarters(len(sequences))
-    steps = np.concatenate(sequences)
-    dense = np.resize(steps, (2, BATCH, round(len(steps) / len(sequences)), *steps.shape[1:]))
     return {
-        "unpad": [mixed[0], mixed[1]],  # all have nearly as many steps
-        "dense": list(dense),
-        "sorted": [data.pad(by_length[i : i + BATCH]).values for i in starts],
-        "padded": [np.nan_to_num(mixed[0])],
+        "unpad": [padded(rows, limit, case.options.get("value", 0)) for rows in shuffled],
+        "dense": [(dense, batch * round(mean))] * 2,
+        "sorted": [padded(by_length[i : i + batch], 1) for i in starts],
+        "padded": [(padded(shuffled[0], limit)[0], round(batch * mean))],
     }
 
 
-def scales(sequences: list, batches: dict[str, list[np.ndarray]], value: float) -> dict[str, float]:
-    """What brings the time of each sample to that of a batch with the mean of real steps."""
-    mean = BATCH * np.mean([len(x) for x in sequences])
-    by_length = sorted(map(len, sequences))
-    real = {
-        "unpad": np.mean([((x == x) & (x != value)).sum() for x in batches["unpad"]]),
-        "dense": batches["dense"][0].size,
-        "sorted": np.mean([sum(by_length[i : i + BATCH]) for i in _quarters(len(sequences))]),
-        "padded": mean,  # its time does not depend on them
-    }
-    return {form: float(mean / steps) for form, steps in real.items()}
-
-
-def _quarters(count: int) -> list[int]:
-    """Where the middle batch of each quarter starts. That spares sorting its widest batch."""
-    return [count // BATCH * eighth // 8 * BATCH for eighth in (1, 3, 5, 7)]
-
-
-def compare(
-    name: str, build: Callable[[], keras.Model], sequences: list, **options: Any
-) -> Iterator[Row]:
-    batches = passes(sequences, options.get("value", 0))
-    scale = scales(sequences, batches, options.get("value", 0))
+def compare(case: Case) -> Iterator[Row]:
+    batches, lengths = passes(case), list(map(len, case.sequences))
     # Each has a model of its own, or TensorFlow would give up static shapes for all of them.
-    models = {form: build() for form in FORMS}
-    models["unpad"] = unpad(models["unpad"], **options)
-    labels = np.arange(BATCH) % plaid.CLASSES
+    models = {form: case.build(form != "dense") for form in FORMS}
+    models["unpad"] = unpad(models["unpad"], **case.options)
     for model in models.values():
         model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+
+    def one(step: str, form: str, x: np.ndarray) -> Callable[[], Any]:
+        arguments = case.arguments(x)[: 1 if step == "predict" else None]
+        return functools.partial(getattr(models[form], f"{step}_on_batch"), *arguments)
+
+    def by_form(seconds: dict[Any, float]) -> dict[str, float]:
+        return {form: sum(seconds[form, i] for i in range(len(batches[form]))) for form in FORMS}
+
+    scale = {f: case.batch * np.mean(lengths) / sum(n for _, n in batches[f]) for f in FORMS}
     for step in "predict", "train":
-
-        def one(form: str, x: np.ndarray, step: str = step) -> Callable[[], Any]:
-            if step == "predict":
-                return lambda: models[form].predict_on_batch(x)
-            return lambda: models[form].train_on_batch(x, labels)
-
-        calls = {(form, i): one(form, x) for form in FORMS for i, x in enumerate(batches[form])}
-        first = {key: _timed(call) for key, call in calls.items()}
-        seconds = measure.seconds(calls, patience=0, turns=5)
-        keys = {form: [key for key in calls if key[0] == form] for form in FORMS}
+        calls = {(f, i): one(step, f, x) for f in FORMS for i, (x, _) in enumerate(batches[f])}
+        first = by_form({key: _timed(call) for key, call in calls.items()})
+        turns = int(np.clip(0.3 / _timed(calls["dense", 0]), 2, 30))
+        runs = [by_form(measure.seconds(calls, patience=0, turns=turns)) for _ in range(RUNS)]
         yield Row(
-            name,
+            case.name,
             step,
-            sum(map(len, sequences)) / len(sequences) / max(map(len, sequences)),
-            {form: scale[form] * np.mean([seconds[key] for key in keys[form]]) for form in FORMS},
-            {form: measure.peak_bytes(calls[keys[form][-1]]) for form in FORMS},
-            {form: max(sum(first[k] - seconds[k] for k in keys[form]), 0) for form in FORMS},
+            float(np.mean(lengths) / max(lengths)),
+            [{form: float(scale[form] * run[form]) for form in FORMS} for run in runs],
+            {form: measure.peak_bytes(calls[form, len(batches[form]) - 1]) for form in FORMS},
+            {form: max(first[form] - runs[-1][form], 0) for form in FORMS},
         )
 
 
@@ -138,15 +98,11 @@ def _timed(call: Callable[[], Any]) -> float:
 
 def rows(names: list[str]) -> Iterator[Row]:
     for name in names:
-        if name == "fcn":
-            series = plaid.load()[0]
-            series = series[: len(series) // BATCH * BATCH]
-            yield from compare("FCN on PLAID", plaid.build_model, series, value=np.nan)
-        else:
-            limit = int(name.removeprefix("encoder-"))
-            blocks = BLOCKS if limit <= 128 else 2  # or a padded step would take half a minute
-            build = functools.partial(encoder, limit, blocks)
-            yield from compare(f"{blocks} blocks, limit {limit}", build, sentences(1024, limit))
+        yield from compare((CASES | WITH_HUB)[name]())
+
+
+def spread(ratios: list[float]) -> str:
+    return f"{statistics.median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})"
 
 
 def table(found: list[Row]) -> str:
@@ -157,15 +113,14 @@ def table(found: list[Row]) -> str:
             row.model,
             row.step,
             f"{row.fill:.0%}",
-            f"{row.seconds['unpad'] * 1e3:.0f}",
-            *(f"{row.seconds['unpad'] / row.seconds[form]:.2f}" for form in FORMS[1:]),
+            f"{statistics.median(run['unpad'] for run in row.runs) * 1e3:.0f}",
+            *(spread(row.ratios("unpad", form)) for form in FORMS[1:]),
             ", ".join(f"{row.peak_bytes[form] / 2**20:.0f}" for form in FORMS),
             ", ".join(f"{row.compile_seconds[form]:.0f}" for form in FORMS),
         ]
         for row in found
     ]
-    legend = f"Ratios are of times: lower is better. Lists are in the order {', '.join(FORMS)}."
-    return f"{legend}\n\n{measure.table(header, lines)}"
+    return measure.table(header, lines)
 
 
 def conversion_seconds() -> float:

@@ -1,6 +1,7 @@
 """The table and the plot of the sequence ops, and the plot of whole models."""
 
 import json
+import statistics
 from pathlib import Path
 
 from benchmarks import measure
@@ -86,18 +87,25 @@ def plot_models(folder: Path) -> None:
         if row["step"] == "train"
     ]
     names = list(dict.fromkeys(row["model"] for row in rows))
-    figure = Figure((1.5 + 3.4 * len(names), 3.6), layout="constrained")
-    panels = figure.subplots(1, len(names), sharey=True, squeeze=False)[0]
+    figure = Figure(
+        (1.5 + 3.4 * min(len(names), 4), 1 + 2.4 * -(-len(names) // 4)), layout="constrained"
+    )
+    panels = [
+        figure.add_subplot(-(-len(names) // 4), min(len(names), 4), i + 1)
+        for i in range(len(names))
+    ]
     colours = {"padded": "#9dbfd9", "sorted": "#30638e", "unpad": "#d1495b"}
     backends = list(dict.fromkeys(row["backend"] for row in rows))
     for panel, name in zip(panels, names, strict=True):
         chosen = [row for row in rows if row["model"] == name]
         for i, (form, colour) in enumerate(colours.items()):
             places = [backends.index(row["backend"]) + (i - 1) * 0.27 for row in chosen]
-            ratios = [row["seconds"][form] / row["seconds"]["dense"] for row in chosen]
+            ratios = [
+                statistics.median(run[form] / run["dense"] for run in row["runs"]) for row in chosen
+            ]
             panel.bar_label(panel.barh(places, ratios, 0.27, color=colour, label=form), fmt="%.2f")
         panel.set_yticks(range(len(backends)), backends)
-        panel.set(title=f"{name}, {chosen[0]['fill']:.0%} full", ylim=(len(backends) - 0.5, -0.5))
+        panel.set(title=name, ylim=(len(backends) - 0.5, -0.5))
         panel.margins(x=0.15)
         panel.axvline(1, color="black", linewidth=0.8)
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=3)

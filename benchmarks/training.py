@@ -3,7 +3,7 @@
 import keras
 import numpy as np
 
-from benchmarks import measure, models
+from benchmarks import cases, measure
 from benchmarks.measure import framework
 from benchmarks.sequences import in_mode
 from examples import japanese_vowels, plaid
@@ -16,7 +16,7 @@ def table() -> str:
     rng = np.random.default_rng(0)
     vowels = japanese_vowels.pad([rng.random((n, 12)) for n in rng.integers(7, 27, 32)], 29)
     series = data.pad(plaid.load()[0][::34], value=np.nan).values
-    labels, lines = np.arange(models.BATCH) % 9, []
+    labels, lines = np.arange(cases.BATCH) % 9, []
     for name, build, x in [
         ("Japanese Vowels", japanese_vowels.build_model, vowels),
         ("FCN on PLAID", lambda: unpad(plaid.build_model(), value=np.nan), series),

@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_seqops import ops
-from keras_seqops._layout import Tensor
-from keras_seqops.kernels._call import AttentionCall, Call
+from keras_seqops._layout import Tensor, packed
+from keras_seqops._primitives.move import fill_padding
+from keras_seqops._primitives.recurrence import recur
+from keras_seqops.kernels._call import Call, CpuCall
 
 
 class Sample(NamedTuple):
@@ -25,6 +27,7 @@ class Case(NamedTuple):
     layouts: tuple[str, ...] = ("lengths", "left", "holes", "offsets")
     rounds: bool = False  # if not, the two paths give the same bits
     call_type: type = Call
+    shapes: Sequence[tuple[tuple[int, ...], str]] = ()  # its own; the last is for timing
 
 
 # Every unit of copying and of loading; several tiles, chunks, teams and blocks of a scan.
@@ -46,8 +49,17 @@ _MORE_SHAPES = [
 ]
 _TIMED_SHAPE = (64, 128, 256)
 # After batch and time: heads, then query, key and value, then features.
-_ATTENTION_SHAPES = [((4, 30, 2, 3, 19), "float32"), ((3, 60, 4, 3, 64), "bfloat16")]
-_TIMED_ATTENTION_SHAPE = (32, 128, 12, 3, 32)
+_ATTENTION_SHAPES = [
+    ((4, 30, 2, 3, 19), "float32"),
+    ((3, 60, 4, 3, 64), "bfloat16"),
+    ((32, 128, 12, 3, 32), "float32"),
+]
+# After batch and time, four times the units.
+_RECURRENCE_SHAPES = [
+    ((15, 20, 76), "float32"),
+    ((9, 90, 288), "float32"),
+    ((32, 64, 512), "float32"),
+]
 _POOL_KERNELS = ("sum", "mean", "sqrt", "max", "min", "logsumexp")
 _PADDED = ("lengths", "left", "holes")
 
@@ -78,7 +90,21 @@ def _attention(**options: Any) -> Case:
         query, key, value = x[:, :, 0], x[:, :, 1], x[:, :, 2]
         return ops.sequence_attention(query, key, value, **where, longest=longest, **options)
 
-    return Case(call, ("offsets",), rounds=True, call_type=AttentionCall)
+    return Case(call, ("offsets",), rounds=True, call_type=CpuCall, shapes=_ATTENTION_SHAPES)
+
+
+def _recurrence(gates: int) -> Case:
+    """Every operand is made of `x`, so that one gradient shows all of theirs."""
+
+    def call(x: Tensor, where: dict[str, Any], sample: Sample) -> Tensor:
+        batch, units = len(sample.lengths), x.shape[1] // 4
+        layout = packed(batch, x.shape[0], where["offsets"])
+        x = fill_padding(x - 2, layout)
+        inputs, start = x[:, : gates * units], x[:batch, : units * (1 + (gates == 4))]
+        kernel, bias = inputs[:units] / units, inputs[5:7]
+        return recur(inputs, kernel, bias, start, layout, int(sample.lengths.max()))
+
+    return Case(call, ("offsets",), rounds=True, call_type=CpuCall, shapes=_RECURRENCE_SHAPES)
 
 
 def _values(call: Callable[..., Any]) -> Callable[..., Tensor]:
@@ -103,11 +129,14 @@ CASES = {
     "log-softmax": Case(_plain(ops.sequence_softmax, log=True), rounds=True),
     "attention": _attention(),
     "attention, near": _attention(causal=True, window=11, dropout=0.2, seed=0),
+    "simple RNN": _recurrence(1),
+    "GRU": _recurrence(3),
+    "LSTM": _recurrence(4),
 }
 
 
 def timed_sample(case: Case) -> Sample:
-    shape = _TIMED_ATTENTION_SHAPE if case.call_type is AttentionCall else _TIMED_SHAPE
+    shape = case.shapes[-1][0] if case.shapes else _TIMED_SHAPE
     return draw(case.layouts[0], shape, "float32", axis=1)
 
 
@@ -115,8 +144,8 @@ def samples(case: Case, quick: bool) -> Iterator[Sample]:
     """If `quick`, each shape takes one layout in turn."""
     shapes: Sequence[tuple[tuple[int, ...], str]]
     shapes = _QUICK_SHAPES if quick else _QUICK_SHAPES + _MORE_SHAPES
-    if case.call_type is AttentionCall:
-        shapes = _ATTENTION_SHAPES[:1] if quick else _ATTENTION_SHAPES
+    if case.shapes:
+        shapes = case.shapes[: 1 if quick else -1]
     for i, (shape, dtype) in enumerate(shapes):
         if "float" in dtype or not case.rounds:
             # From the last, so that the long batch is packed and the long rows have holes.

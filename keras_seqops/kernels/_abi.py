@@ -55,14 +55,26 @@ _ATTENTION = {
     **dict(query_noise=c_void_p, key_noise=c_void_p, threshold=c_int32, gain=c_float),
     **dict.fromkeys(["query", "key", "value"], c_void_p),
 }
-# These run on a CPU only, and need no scratch.
-ATTENTION_FAMILIES = {
-    name: _struct(name, **_ATTENTION, **dict.fromkeys(pointers, c_void_p))
-    for name, pointers in {
-        "Attention": ["output"],
-        "AttentionGradient": ["cotangent", "query_gradient", "key_gradient", "value_gradient"],
-    }.items()
+_RECURRENCE = {
+    **dict(batch=c_int64, units=c_int64, gates=c_int64, layout=Layout),
+    **dict.fromkeys(["inputs", "kernel", "bias"], c_void_p),
 }
+# These run on a CPU only, and need no scratch.
+CPU_FAMILIES = {
+    name: _struct(name, **inputs, **dict.fromkeys(pointers.split(), c_void_p))
+    for name, inputs, pointers in [
+        ("Attention", _ATTENTION, "output"),
+        ("AttentionGradient", _ATTENTION, "cotangent query_gradient key_gradient value_gradient"),
+        ("Recurrence", _RECURRENCE, "start states"),
+        (
+            "RecurrenceGradient",
+            _RECURRENCE,
+            "products previous cotangent start_gradient inputs_gradient products_gradient",
+        ),
+    ]
+}
+# The fields that a binding reads off the shapes of the others.
+SIZES = "batch", "heads", "features", "value_features", "units"
 
 
 def entry_name(family: str) -> str:

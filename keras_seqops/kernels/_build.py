@@ -76,7 +76,10 @@ class Builder:
             target.failure_path.write_text(f"The last build failed. {problem}")
             raise
         digest = sha256(built)
-        architectures, toolkit = [], self._no_cuda if target.takes_cuda else "attention alone"
+        architectures, toolkit = (
+            [],
+            self._no_cuda if target.takes_cuda else "attention and recurrence alone",
+        )
         if self._cuda and target.takes_cuda:
             architectures, toolkit = self._cuda.architectures, self._cuda.version
         manifest = Manifest(f"kernels-{digest[:16]}.so", digest, architectures, toolkit)
@@ -95,8 +98,9 @@ class Builder:
     def _compile(self, target: Target) -> Path:
         cxx = [*find_cxx(), *CXX_FLAGS]
         with concurrent.futures.ThreadPoolExecutor() as pool:
-            # Attention is half as fast without fused multiply-add.
-            sources = {"cpu.cc": cxx, "attention.cc": [*cxx, "-ffp-contract=fast", "-fopenmp-simd"]}
+            # Matrix products are half as fast without fused multiply-add.
+            fused = [*cxx, "-ffp-contract=fast", "-fopenmp-simd"]
+            sources = {"cpu.cc": cxx, "attention.cc": fused, "recurrence.cc": fused}
             core = pool.map(self._object, sources, sources.values())
             device = self._cuda_object(cxx[0]) if target.takes_cuda else None
             if target.framework == "tensorflow":

@@ -23,8 +23,8 @@ class Call(NamedTuple):
         return self.fields["input"]
 
 
-class AttentionCall(NamedTuple):
-    """All its data is float32."""
+class CpuCall(NamedTuple):
+    """Of a family that runs on a CPU only. Its layouts are packed, and its data is float32."""
 
     family: str
     fields: Mapping[str, Any]  # in the order of the struct

@@ -10,7 +10,7 @@ from keras_seqops import _backends
 from keras_seqops._layout import Tensor
 from keras_seqops.kernels import _verdicts
 from keras_seqops.kernels._cache import FRAMEWORKS, NeverBuilt, Unavailable
-from keras_seqops.kernels._call import AttentionCall
+from keras_seqops.kernels._call import CpuCall
 from keras_seqops.kernels._library import load
 from keras_seqops.kernels._mode import current_mode
 
@@ -23,7 +23,7 @@ if _backends.NAME in FRAMEWORKS:
 
 def serves(kind: type, device: str) -> bool:
     """Whether this backend has a kernel for such a call there, or might once it is built."""
-    return kind in binding.LAUNCHERS and (kind is not AttentionCall or device == "cpu")
+    return kind in binding.LAUNCHERS and (kind is not CpuCall or device == "cpu")
 
 
 def launcher(kind: type, operands: Sequence[Tensor]) -> Callable[[Any], Sequence[Tensor]] | None:

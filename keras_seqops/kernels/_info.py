@@ -11,7 +11,7 @@ from keras_seqops.kernels._toolchain import find_cxx
 _PLACES = {
     "tensorflow": "eager calls and Keras's fit, evaluate and predict, outside XLA",
     "torch": "eager calls, outside torch.compile",
-    "jax": "attention on one CPU device, outside exports",
+    "jax": "attention and recurrent layers on one CPU device, outside exports",
 }
 
 
@@ -81,7 +81,7 @@ def _in_use(mode: str) -> str:
     if isinstance(load(name), Unavailable):
         result = "nothing (ops raise)" if mode == "always" else "the portable path"
         if mode == "always" and name == "jax":
-            result = "the portable path (attention raises)"
+            result = "the portable path (attention and recurrent layers raise)"
         return f"{result}, because the {name} kernels are not available"
     also = ", and your own tf.function" if mode == "always" and name == "tensorflow" else ""
     return f"the {name} kernels, in {_PLACES[name]}{also}"

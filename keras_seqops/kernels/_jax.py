@@ -1,14 +1,15 @@
-"""Emits XLA custom calls, for attention alone: XLA fuses the other ops with their neighbours."""
+"""Emits XLA custom calls, for attention and recurrence: XLA fuses the other ops."""
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
 
-from keras_seqops._layout import Tensor
+from keras_seqops._layout import Layout, Tensor
 from keras_seqops.kernels import _abi
-from keras_seqops.kernels._call import AttentionCall
+from keras_seqops.kernels._call import CpuCall
 from keras_seqops.kernels._library import Device, Library
 
 _ATTRIBUTES = {
@@ -17,6 +18,7 @@ _ATTRIBUTES = {
     "window": np.int64,
     "threshold": np.int32,
     "gain": np.float32,
+    "gates": np.int64,
 }
 
 
@@ -37,22 +39,24 @@ def sees_gpu() -> bool:
     return False  # none that a kernel serves
 
 
-def launch_attention(library: Library, device: Device, call: AttentionCall) -> Sequence[Tensor]:
-    fields = call.fields
-    indices = [fields[side].tensor for side in ("queries", "keys")]
-    indices += [fields[noise] for noise in ("query_noise", "key_noise")]
+def launch_on_cpu(library: Library, device: Device, call: CpuCall) -> Sequence[Tensor]:
+    def encoded(value: Any) -> Tensor:
+        if isinstance(value, Layout):
+            return value.tensor.astype("int32")
+        return np.zeros(0, "int32") if value is None else value
+
+    fields = {name: x for name, x in call.fields.items() if name not in _abi.SIZES}
     function = jax.ffi.ffi_call(
         _registered(library, call.family),
         [jax.ShapeDtypeStruct(shape, "float32") for shape in call.outputs.values()],
     )
     return function(
-        *(np.zeros(0, "int32") if x is None else x.astype("int32") for x in indices),
-        *(fields[name] for name in ("query", "key", "value", "cotangent") if name in fields),
-        **{name: kind(fields[name]) for name, kind in _ATTRIBUTES.items()},
+        *(encoded(x) for name, x in fields.items() if name not in _ATTRIBUTES),
+        **{name: _ATTRIBUTES[name](x) for name, x in fields.items() if name in _ATTRIBUTES},
     )
 
 
-LAUNCHERS = {AttentionCall: launch_attention}
+LAUNCHERS = {CpuCall: launch_on_cpu}
 
 
 @functools.cache

@@ -47,9 +47,9 @@ class Library:
             for device in devices
             for family in _abi.FAMILIES
         }
-        self.attention = {
+        self.on_cpu = {
             family: self._function(f"cpu_{_abi.entry_name(family)}", ctypes.c_int)
-            for family in _abi.ATTENTION_FAMILIES
+            for family in _abi.CPU_FAMILIES
         }
 
     def _function(self, name: str, result: Any) -> Any:

@@ -9,7 +9,7 @@ import tensorflow as tf
 from keras_seqops._backends.tensorflow import private, tracing
 from keras_seqops._layout import Layout, Tensor
 from keras_seqops.kernels import _abi
-from keras_seqops.kernels._call import AttentionCall, Call
+from keras_seqops.kernels._call import Call, CpuCall
 from keras_seqops.kernels._library import Device, Library
 
 _NOT_SAVEABLE = (
@@ -17,10 +17,9 @@ _NOT_SAVEABLE = (
     "that other processes cannot load. Export a new tf.function that has not been called, or "
     "trace this one inside `keras_seqops.kernels.use('auto')`."
 )
-_READ_OFF_SHAPES = "batch", "heads", "features", "value_features"
 
 # The gradient belongs to the primitive, and is attached around the op.
-for _family in (*_abi.FAMILIES, *_abi.ATTENTION_FAMILIES):
+for _family in (*_abi.FAMILIES, *_abi.CPU_FAMILIES):
     tf.no_gradient(f"Seqops{_family}")
 
 
@@ -53,16 +52,17 @@ def launch(library: Library, device: Device, call: Call) -> Sequence[Tensor]:
     return outputs
 
 
-def launch_attention(library: Library, device: Device, call: AttentionCall) -> Sequence[Tensor]:
-    arguments = {name: value for name, value in call.fields.items() if name not in _READ_OFF_SHAPES}
-    for side in "queries", "keys":
-        arguments[side] = tf.cast(arguments[side].tensor, tf.int32)
-    for noise in "query_noise", "key_noise":
-        arguments[noise] = 0 if arguments[noise] is None else arguments[noise]
+def launch_on_cpu(library: Library, device: Device, call: CpuCall) -> Sequence[Tensor]:
+    def encoded(value: Any) -> Any:
+        if isinstance(value, Layout):
+            return tf.cast(value.tensor, tf.int32)
+        return 0 if value is None else value
+
+    arguments = {name: encoded(x) for name, x in call.fields.items() if name not in _abi.SIZES}
     return _emit(library, device, call.family, arguments)
 
 
-LAUNCHERS = {Call: launch, AttentionCall: launch_attention}
+LAUNCHERS = {Call: launch, CpuCall: launch_on_cpu}
 
 
 def _emit(library: Library, device: Device, family: str, arguments: dict[str, Any]) -> list[Tensor]:

@@ -14,7 +14,7 @@ from keras_seqops._backends.torch.arrays import DTYPES
 from keras_seqops._backends.torch.tracing import address, runs_eagerly
 from keras_seqops._layout import Kind, Layout, Tensor
 from keras_seqops.kernels import _abi
-from keras_seqops.kernels._call import AttentionCall, Call
+from keras_seqops.kernels._call import Call, CpuCall
 from keras_seqops.kernels._library import Device, Library
 
 
@@ -61,19 +61,19 @@ def launch(library: Library, device: Device, call: Call) -> Sequence[Tensor]:
     return list(outputs.values())
 
 
-def launch_attention(library: Library, device: Device, call: AttentionCall) -> Sequence[Tensor]:
-    memory = _Memory(call.fields["query"].device)
+def launch_on_cpu(library: Library, device: Device, call: CpuCall) -> Sequence[Tensor]:
+    memory = _Memory(torch.device("cpu"))
     outputs = {name: memory.allocate(shape, torch.float32) for name, shape in call.outputs.items()}
-    fields = _abi.ATTENTION_FAMILIES[call.family](
+    fields = _abi.CPU_FAMILIES[call.family](
         **{name: memory.encode(value) for name, value in call.fields.items()},
         **{name: output.data_ptr() for name, output in outputs.items()},
     )
-    if library.attention[call.family](ctypes.byref(fields), ctypes.byref(_context(library))):
-        raise MemoryError("The attention kernel of keras_seqops ran out of memory.")
+    if library.on_cpu[call.family](ctypes.byref(fields), ctypes.byref(_context(library))):
+        raise MemoryError("A kernel of keras_seqops ran out of memory.")
     return list(outputs.values())
 
 
-LAUNCHERS = {Call: launch, AttentionCall: launch_attention}
+LAUNCHERS = {Call: launch, CpuCall: launch_on_cpu}
 
 
 def _context(library: Library) -> Any:

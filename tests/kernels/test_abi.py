@@ -18,7 +18,7 @@ def test_sizes_offsets_and_enums_agree():
         for member in enum
     ]
     shared = [_abi.Integers, _abi.Layout, _abi.Rows, _abi.Context, _abi.Gpu]
-    for struct in [*shared, *_abi.FAMILIES.values(), *_abi.ATTENTION_FAMILIES.values()]:
+    for struct in [*shared, *_abi.FAMILIES.values(), *_abi.CPU_FAMILIES.values()]:
         name = struct.__name__
         facts.append(f"sizeof({name}) == {ctypes.sizeof(struct)}")
         for field, _ in struct._fields_:

@@ -91,9 +91,9 @@ def test_the_forms_for_other_cpus(floats, device, tmp_path, monkeypatch):
     def counted(entry):
         return lambda *arguments: calls.append(entry) or entry(*arguments)
 
-    for family in _abi.ATTENTION_FAMILIES:
+    for family in "Attention", "AttentionGradient":
         entry = library[f"seqops_cpu_{_abi.entry_name(family)}"]
-        monkeypatch.setitem(load("torch").attention, family, counted(entry))
+        monkeypatch.setitem(load("torch").on_cpu, family, counted(entry))
     for seed in range(30):
         calls.clear()
         check(seed, calls.__len__)

@@ -30,6 +30,8 @@ def same_length(rng):
         lambda: kl.GroupNormalization(1),
         lambda: kl.SimpleRNN(4, return_sequences=True, go_backwards=True),
         lambda: kl.MultiHeadAttention(2, 2),
+        lambda: kl.Bidirectional(kl.LSTM(2, return_sequences=True)),
+        lambda: kl.RNN([kl.GRUCell(3), kl.LSTMCell(4, "softsign")], return_sequences=True),
     ]
     return makers[rng.integers(len(makers))]()
 

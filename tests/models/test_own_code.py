@@ -376,7 +376,7 @@ def test_audit_says_how_each_layer_runs():
         "block": ("packed", Block(name="block")),
         "wraps": ("packed", own.Wraps(inner, name="wraps")),
         "positions": ("padded", own.AddsPositions(name="positions")),
-        "lstm": ("padded", kl.LSTM(4, return_sequences=True, name="lstm")),
+        "lstm": ("packed", kl.LSTM(4, return_sequences=True, name="lstm")),
         "by_width": ("alone", own.DividesByWidth(name="by_width")),
     }
     ours = converted(randomize(model_of(*(layer for _, layer in named.values()))), True, value=0)

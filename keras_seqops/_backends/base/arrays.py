@@ -84,6 +84,8 @@ class Arrays:
     exp = staticmethod(ops.exp)
     log = staticmethod(ops.log)
     sqrt = staticmethod(ops.sqrt)
+    sigmoid = staticmethod(ops.sigmoid)
+    tanh = staticmethod(ops.tanh)
     expand_dims = staticmethod(ops.expand_dims)
     reshape = staticmethod(ops.reshape)
     squeeze = staticmethod(ops.squeeze)
@@ -93,6 +95,10 @@ class Arrays:
     where = staticmethod(ops.where)
     equal = staticmethod(ops.equal)
     nonzero = staticmethod(ops.nonzero)
+
+    def split(self, x: Tensor, parts: int) -> Sequence[Tensor]:
+        """The columns of a matrix, in equal parts."""
+        return ops.split(x, parts, 1)
 
     def quotient(self, x: Tensor, divisor: Any) -> Tensor:
         """Integer division, where `x` is not negative."""

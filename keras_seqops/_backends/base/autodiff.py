@@ -28,6 +28,7 @@ class Gradient:
     rule: Callable[..., Sequence[Tensor]]
     keeps: Keeps = Keeps.NOTHING
     loops: bool = False  # such a rule cannot be transposed, which rules out forward mode
+    has_forward_mode: bool = False  # unless that can go through a primitive without by-products
 
     def kept(self, operands: Sequence[Tensor], outputs: Sequence[Tensor]) -> Sequence[Tensor]:
         if self.keeps is Keeps.NOTHING:

@@ -9,6 +9,7 @@ from keras import ops
 from keras_seqops._layout import Size, Tensor
 
 Tensors = Sequence[Tensor]
+Scanned = Callable[[Tensors, Tensors], tuple[Tensors, Tensors]]  # gives the state, then outputs
 
 
 class Shapes(enum.Enum):
@@ -41,6 +42,16 @@ class Loops:
         """The results of one or more turns, end to end. They have the rows of `like`."""
         return [self._concatenate(parts) for parts in zip(*map(turn, range(count)), strict=True)]
 
+    def scan(
+        self, turn: Scanned, state: Tensors, inputs: Tensors, dtypes: list[str]
+    ) -> tuple[Tensors, Tensors]:
+        """A turn for each entry of the `inputs`. Gives the last state, and all outputs stacked."""
+        every = []
+        for given in zip(*inputs, strict=True):
+            state, outputs = turn(state, given)
+            every.append(outputs)
+        return state, [self._stack(parts) for parts in zip(*every, strict=True)]
+
     def stack(self, turn: Callable[[Any], Tensors], count: Size) -> Tensors:
         """The same along a new axis. Only backends with static loops have this and the next."""
         raise NotImplementedError
@@ -49,3 +60,4 @@ class Loops:
         raise NotImplementedError
 
     _concatenate = staticmethod(ops.concatenate)
+    _stack = staticmethod(ops.stack)

@@ -37,6 +37,10 @@ class Tracing:
         """Whether ops on `x` are known to."""
         return False
 
+    def masks_cost_cudnn(self, x: Tensor) -> bool:
+        """Whether a stock recurrent layer could use cuDNN for `x`, but only without a mask."""
+        return False
+
     def fuses_attention(self, x: Tensor) -> bool:
         """Whether `keras.ops.dot_product_attention` may have a kernel of its own for `x`."""
         return False

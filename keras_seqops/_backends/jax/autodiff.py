@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from keras_seqops._backends import base
 from keras_seqops._backends.base.autodiff import Forward, Gradient, PullBack
+from keras_seqops._backends.jax.linear import linear
 from keras_seqops._backends.jax.tracing import join, split
 from keras_seqops._layout import Tensor
 
@@ -25,9 +26,28 @@ def _jvp(forward: Forward, gradient: Gradient, static: tuple, primals: Any, tang
     arrays, operands = primals
     result, *byproducts = outputs = _run(forward, gradient, static, arrays, operands)
     plan, kept = join(static, arrays), gradient.kept(operands, outputs)
+    if gradient.loops:
+        return outputs, [_tangent(forward, gradient, static, [*primals, kept], tangents[1], result)]
     transposed = jax.linear_transpose(lambda dy: list(gradient.rule(plan, dy, *kept)), result)
     constant = [jax.custom_derivatives.zero_from_primal(part) for part in byproducts]
     return outputs, [*transposed(tangents[1]), *constant]
+
+
+def _tangent(
+    forward: Forward, gradient: Gradient, static: tuple, known: list, tangents: list, like: Tensor
+) -> Tensor:
+    """Forward mode goes through `forward`, and reverse mode takes the rule."""
+    constants, tree = jax.tree.flatten(known)
+
+    def push(constants: list, tangents: list) -> Tensor:
+        arrays, operands, _ = tree.unflatten(constants)
+        return jax.jvp(lambda *x: forward(join(static, arrays), *x)[0], operands, tangents)[1]
+
+    def pull(constants: list, dy: Tensor) -> Sequence[Tensor]:
+        arrays, _, kept = tree.unflatten(constants)
+        return gradient.rule(join(static, arrays), dy, *kept)
+
+    return linear(push, pull, constants, tangents, like)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
@@ -55,7 +75,7 @@ class Autodiff(base.Autodiff):
     ) -> Tensor:
         if not jnp.issubdtype(operands[0].dtype, jnp.inexact):
             return forward(plan, *operands)[0]
-        if gradient.loops:
+        if gradient.loops and not gradient.has_forward_mode:
             return _run_loops(forward, gradient, *split(plan), list(operands))
         return _run(forward, gradient, *split(plan), list(operands))[0]
 

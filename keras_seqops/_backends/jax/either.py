@@ -36,8 +36,11 @@ def _jvp(arrays: Any, tangents: Any, native: Form, portable: Form) -> Any:
     return jax.jvp(bare, arrays, tuple(map(ad.instantiate_zeros, tangents)))
 
 
-def _batched(arrays: Any, axes: Any, native: Form, portable: Form) -> Any:
-    results = jax.vmap(portable, tuple(axes))(*arrays)
+def _batched(batch: Any, arrays: Any, axes: Any, native: Form, portable: Form) -> Any:
+    if all(axis is None for axis in axes):
+        results = either(native, portable, *arrays)
+        return results, [None] * len(results)
+    results = jax.vmap(portable, tuple(axes), axis_size=batch.size)(*arrays)
     return results, [0] * len(results)
 
 
@@ -45,4 +48,4 @@ _either.def_impl(lambda *arrays, native, portable: native(*arrays))
 _either.def_abstract_eval(lambda *avals, native, portable: jax.make_jaxpr(native)(*avals).out_avals)
 mlir.register_lowering(_either, _lower)
 ad.primitive_jvps[_either] = _jvp
-batching.primitive_batchers[_either] = _batched
+batching.fancy_primitive_batchers[_either] = _batched

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from keras_seqops._backends import base
-from keras_seqops._backends.base.loops import Shapes, Tensors
+from keras_seqops._backends.base.loops import Scanned, Shapes, Tensors
 from keras_seqops._layout import Size, Tensor
 
 
@@ -18,6 +18,11 @@ class Loops(base.Loops):
         self, turn: Callable[[Any, Tensors], Tensors], start: Size, stop: Size, state: Tensors
     ) -> Tensors:
         return jax.lax.fori_loop(start, stop, lambda i, state: list(turn(i, state)), list(state))
+
+    def scan(
+        self, turn: Scanned, state: Tensors, inputs: Tensors, dtypes: list[str]
+    ) -> tuple[Tensors, Tensors]:
+        return jax.lax.scan(turn, list(state), list(inputs))
 
     def stack(self, turn: Callable[[Any], Tensors], count: Size) -> Tensors:
         return jax.lax.map(turn, jax.numpy.arange(count))

@@ -68,6 +68,9 @@ class Tracing(base.Tracing):
     def under_xla(self) -> bool:
         return True
 
+    def masks_cost_cudnn(self, x: Tensor) -> bool:
+        return jax.default_backend() == "gpu"
+
     def fuses_attention(self, x: Tensor) -> bool:
         return jax.default_backend() != "cpu"
 

@@ -43,7 +43,7 @@ def _lower(context: Any, counts: Any, **options: Any) -> Any:
 _watch.def_impl(lambda counts, **_: counts)
 _watch.def_abstract_eval(lambda counts, **_: counts)
 mlir.register_lowering(_watch, _lower)
-batching.primitive_batchers[_watch] = lambda args, axes, **options: (
+batching.fancy_primitive_batchers[_watch] = lambda _, args, axes, **options: (
     _watch.bind(*args, **options),
     axes[0],
 )

@@ -23,10 +23,11 @@ class Autodiff(base.Autodiff):
 
             def pull_back(cotangent: Tensor) -> Any:
                 own_plan, kept = _in_this_graph([plan, gradient.kept(operands, outputs)])
-                if gradient.keeps is Keeps.RESULT:
+                if gradient.keeps is Keeps.RESULT or gradient.has_forward_mode:
                     # A second derivative passes through the result, which must carry the rule.
-                    result, sources = kept, _in_this_graph(operands)
-                    kept = [self.portable(lambda *_: result, gradient, own_plan, sources)]
+                    (*others, result), sources = kept, _in_this_graph(operands)
+                    ruled = self.portable(lambda *_: [result], gradient, own_plan, sources)
+                    kept = [*others, ruled]
                 with tf.device(outputs[0].device):
                     return gradient.rule(own_plan, tf.convert_to_tensor(cotangent), *kept)
 

@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from keras_seqops._backends import base
-from keras_seqops._backends.base.loops import Shapes, Tensors
+from keras_seqops._backends.base.loops import Scanned, Shapes, Tensors
 from keras_seqops._backends.tensorflow import private, tracing
 from keras_seqops._layout import Size, Tensor
 
@@ -53,11 +53,34 @@ class Loops(base.Loops):
             parts.concat() for parts in tf.while_loop(lambda i, _: i < count, body, (0, lists))[1]
         ]
 
+    def scan(
+        self, turn: Scanned, state: Tensors, inputs: Tensors, dtypes: list[str]
+    ) -> tuple[Tensors, Tensors]:
+        if tf.executing_eagerly():
+            return super().scan(turn, state, list(map(tf.unstack, inputs)), dtypes)
+        count = inputs[0].shape[0] or tf.shape(inputs[0])[0]
+        given = [tf.TensorArray(x.dtype, count).unstack(x) for x in inputs]
+        shapes = []
+
+        def body(i: Tensor, state: Tensors, lists: list[Any]) -> tuple[Tensor, Tensors, list[Any]]:
+            changed, outputs = turn(state, [parts.read(i) for parts in given])
+            shapes[:] = [(inputs[0].shape[0], *x.shape) for x in outputs]
+            state = [tf.ensure_shape(x, old.shape) for x, old in zip(changed, state, strict=True)]
+            return i + 1, state, [each.write(i, x) for each, x in zip(lists, outputs, strict=True)]
+
+        first = 0, list(state), [tf.TensorArray(dtype, count) for dtype in dtypes]
+        _, state, lists = tf.while_loop(
+            lambda i, *_: i < count, body, first, maximum_iterations=count
+        )
+        return state, [tf.ensure_shape(x.stack(), s) for x, s in zip(lists, shapes, strict=True)]
+
     def stack(self, turn: Callable[[Any], Tensors], count: Size) -> Tensors:
         return tf.map_fn(turn, tf.range(count), fn_output_signature=[x.dtype for x in turn(0)])
 
     def added_at(self, x: Tensor, index: Any, row: Tensor) -> Tensor:
         return tf.tensor_scatter_nd_add(x, [[index]], row[None])
+
+    _stack = staticmethod(tf.stack)
 
     @staticmethod
     def _concatenate(parts: Tensors) -> Tensor:

@@ -70,6 +70,8 @@ class Arrays(base.Arrays):
     sqrt = staticmethod(torch.sqrt)
     expand_dims = staticmethod(torch.unsqueeze)
     reshape = staticmethod(torch.reshape)
+    sigmoid = staticmethod(torch.sigmoid)
+    tanh = staticmethod(torch.tanh)
     softmax = staticmethod(torch.softmax)
     stack = staticmethod(torch.stack)
     stop_gradient = staticmethod(torch.detach)
@@ -81,6 +83,9 @@ class Arrays(base.Arrays):
         # ONNX is traced with unknown sizes set to 1, and one offset describes no sequence.
         missing = (1 - x.shape[axis]).clamp(min=0)
         return torch.cat([x, x.new_zeros((*x.shape[:axis], missing, *x.shape[axis + 1 :]))], axis)
+
+    def split(self, x: Tensor, parts: int) -> tuple[Tensor, ...]:
+        return x.chunk(parts, 1)
 
     def alias(self, x: Tensor) -> Tensor:
         return x.view_as(x)

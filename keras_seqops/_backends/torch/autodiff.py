@@ -30,7 +30,11 @@ class Autodiff(base.Autodiff):
             return forward(plan, *operands)[0]
         result = _WithRule.apply(forward, gradient, _snapshot(plan), *operands)
         # The caller may change its result in place.
-        return private.lazy_copy(result) if gradient.keeps is Keeps.RESULT else result
+        return (
+            private.lazy_copy(result)
+            if gradient.keeps in (Keeps.RESULT, Keeps.EVERYTHING)
+            else result
+        )
 
     def records(self, operands: Sequence[Tensor]) -> bool:
         return _needs_gradient(operands)

@@ -14,3 +14,4 @@ class Loops(base.Loops):
         return Shapes.ANY if x.is_cpu and (hidden or runs_eagerly([x])) else Shapes.NO_LOOP
 
     _concatenate = staticmethod(torch.cat)
+    _stack = staticmethod(torch.stack)

@@ -96,6 +96,9 @@ class Tracing(base.Tracing):
     def runs_on_cpu(self, x: Tensor) -> bool:
         return x.is_cpu
 
+    def masks_cost_cudnn(self, x: Tensor) -> bool:
+        return x.is_cuda and not is_exporting()
+
     def fuses_attention(self, x: Tensor) -> bool:
         return x.is_cuda and x.dtype is not torch.float64 and not is_exporting()
 

@@ -211,7 +211,7 @@ def _time_distributed(plan: Planner, call: Call) -> Any:
         return Refusal("takes further tensors, or its steps on another axis")
     if plan.training and any("moving_mean" in weight.path for weight in inner.weights):
         return Refusal("has statistics over the batch, at each step")
-    if any(_adds_loss(layer, layer is inner) for layer in private.layers_in(inner)):
+    if any(adds_loss(layer, layer is inner) for layer in private.layers_in(inner)):
         return Refusal("adds a loss at each step")
     options = as_option(plan.training)
     takes_mask = x.has_fine_mask and "mask" in inspect.signature(inner.call).parameters
@@ -227,7 +227,7 @@ def _time_distributed(plan: Planner, call: Call) -> Any:
     return plan.emit(each_row, plan.made_safe(x), like=like, times=x.times)
 
 
-def _adds_loss(layer: keras.Layer, is_outermost: bool) -> bool:
+def adds_loss(layer: keras.Layer, is_outermost: bool) -> bool:
     regularizes = layer.activity_regularizer is not None and not is_outermost
     return regularizes or "add_loss" in inspect.unwrap(type(layer).call).__code__.co_names
 

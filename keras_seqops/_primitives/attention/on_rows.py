@@ -10,7 +10,7 @@ from keras_seqops._layout import INT32_MAX, Tensor
 from keras_seqops._primitives.attention import by_sequence, by_size
 from keras_seqops._primitives.attention.plan import Plan
 from keras_seqops._primitives.dispatch import Primitive, all_results, apply
-from keras_seqops.kernels._call import AttentionCall
+from keras_seqops.kernels._call import CpuCall
 
 if _backends.NAME == "torch":
     from keras_seqops._primitives.attention import on_torch
@@ -62,15 +62,15 @@ def _inputs(plan: Plan, query: Tensor, key: Tensor, value: Tensor) -> dict[str, 
     }
 
 
-def _call(plan: Plan, query: Tensor, key: Tensor, value: Tensor) -> AttentionCall:
+def _call(plan: Plan, query: Tensor, key: Tensor, value: Tensor) -> CpuCall:
     shape = (*query.shape[:2], value.shape[2])
-    return AttentionCall("Attention", _inputs(plan, query, key, value), {"output": shape})
+    return CpuCall("Attention", _inputs(plan, query, key, value), {"output": shape})
 
 
-def _gradient_call(plan: Plan, dy: Tensor, *operands: Tensor) -> AttentionCall:
+def _gradient_call(plan: Plan, dy: Tensor, *operands: Tensor) -> CpuCall:
     names = "query_gradient", "key_gradient", "value_gradient"
     shapes = {name: tuple(x.shape) for name, x in zip(names, operands, strict=True)}
-    return AttentionCall("AttentionGradient", {**_inputs(plan, *operands), "cotangent": dy}, shapes)
+    return CpuCall("AttentionGradient", {**_inputs(plan, *operands), "cotangent": dy}, shapes)
 
 
 def _pull_back(plan: Plan, dy: Tensor, *operands: Tensor) -> Tensors:
@@ -82,9 +82,9 @@ ATTENTION = Primitive(
     Gradient(_pull_back, Keeps.OPERANDS, loops=True),
     _call,
     kernel_dtypes=["float32"],
-    call_type=AttentionCall,
+    call_type=CpuCall,
     is_composite=True,
 )
 ATTENTION_GRADIENT = Primitive(
-    _backward, None, _gradient_call, kernel_dtypes=["float32"], call_type=AttentionCall
+    _backward, None, _gradient_call, kernel_dtypes=["float32"], call_type=CpuCall
 )

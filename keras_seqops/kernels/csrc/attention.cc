@@ -7,46 +7,17 @@
 
 #include "attention_head.h"
 #include "run.h"
+#include "vectors.h"
 
 namespace seqops {
 namespace attention {
 namespace {
 
-constexpr double kThreadedProducts = 1 << 18;  // fewer are not worth waking a thread
-
-// The library may run on another machine than the one that built it, so it holds every form.
-#ifdef __x86_64__
-template <class Call>
-__attribute__((target("avx512f,fma,prefer-vector-width=512"), flatten)) void run_with_avx512(
-    const Call& call, i64 sequence, i64 head, Workspace& space) {
-  Head<16>(call, sequence, head, space).run(call);
-}
-
-template <class Call>
-__attribute__((target("avx2,fma"), flatten)) void run_with_avx2(const Call& call, i64 sequence,
-                                                                i64 head, Workspace& space) {
-  Head<8>(call, sequence, head, space).run(call);
-}
-#endif
-
-// Tests lower this, to reach the forms for other CPUs.
-#ifndef SEQOPS_VECTOR_FLOATS
-#define SEQOPS_VECTOR_FLOATS 16
-#endif
-
 template <class Call>
 void run_head(const Call& call, i64 sequence, i64 head, Workspace& space) {
   space.start_over();
-#ifdef __x86_64__
-  if (SEQOPS_VECTOR_FLOATS >= 16 && __builtin_cpu_supports("avx512f")) {
-    return run_with_avx512(call, sequence, head, space);
-  }
-  if (SEQOPS_VECTOR_FLOATS >= 8 && __builtin_cpu_supports("avx2") &&
-      __builtin_cpu_supports("fma")) {
-    return run_with_avx2(call, sequence, head, space);
-  }
-#endif
-  Head<4>(call, sequence, head, space).run(call);
+  with_widest_vectors(
+      [&](auto floats) { Head<decltype(floats)::value>(call, sequence, head, space).run(call); });
 }
 
 // Zeros for the rows that belong to no sequence.

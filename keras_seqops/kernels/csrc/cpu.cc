@@ -122,5 +122,6 @@ class Device {
 SEQOPS_FAMILIES(SEQOPS_DEFINE)
 
 seqops::i64 seqops_cpu_calls() {
-  return seqops::calls<seqops::cpu::Device> + seqops::calls<seqops::Attention>;
+  using namespace seqops;
+  return calls<cpu::Device> + calls<Attention> + calls<Recurrence>;
 }

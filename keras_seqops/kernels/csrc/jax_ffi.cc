@@ -14,6 +14,8 @@ namespace {
 namespace ffi = xla::ffi;
 using Reals = ffi::BufferR3<ffi::F32>;
 using Result = ffi::Result<Reals>;
+using Matrix = ffi::BufferR2<ffi::F32>;
+using MatrixResult = ffi::Result<Matrix>;
 using Indices = ffi::Buffer<ffi::S32>;
 
 // The caller takes tasks too, and waits for no helper to start: it may be in the pool itself.
@@ -39,7 +41,8 @@ void run_on_pool(const Context* context, i64 tasks, void (*task)(void*, i64), vo
   progress->changed.wait(lock, [&] { return progress->done == tasks; });
 }
 
-Layout packed(Indices offsets, Reals rows) {
+template <class Rows>
+Layout packed(Indices offsets, Rows rows) {
   Layout layout{kOffsets};
   layout.capacity = rows.dimensions()[0];
   layout.offsets = {offsets.typed_data(), false};
@@ -48,26 +51,46 @@ Layout packed(Indices offsets, Reals rows) {
 
 const i32* noise_of(Indices noise) { return noise.element_count() ? noise.typed_data() : nullptr; }
 
+template <class Buffer>
+float* data(Buffer buffer) { return buffer.typed_data(); }
+template <class Buffer>
+float* data(ffi::Result<Buffer> buffer) { return buffer->typed_data(); }
+
+template <class Call>
+ffi::Error launch(int (*entry)(const Call*, const Context*), const Call& call, ffi::ThreadPool pool) {
+  Context context{};
+  context.parallel = run_on_pool;
+  context.pool = &pool;
+  context.threads = std::max<i64>(pool.num_threads(), 1);
+  if (entry(&call, &context) == 0) return ffi::Error::Success();
+  return ffi::Error(ffi::ErrorCode::kResourceExhausted, "keras_seqops: out of memory");
+}
+
 // `others` are the buffers that follow the inputs in the call's struct.
 template <class Call, int (*kRun)(const Call*, const Context*), class... Others>
 ffi::Error run(ffi::ThreadPool pool, float scale, bool causal, i64 window, i32 threshold,
                float gain, Indices queries, Indices keys, Indices query_noise, Indices key_noise,
                Reals query, Reals key, Reals value, Others... others) {
-  const auto data = [](auto buffer) {
-    if constexpr (std::is_same_v<decltype(buffer), Result>) return buffer->typed_data();
-    else return buffer.typed_data();
-  };
   const Call call{{static_cast<i64>(queries.element_count()) - 1, query.dimensions()[1],
                    query.dimensions()[2], value.dimensions()[2], packed(queries, query),
                    packed(keys, key), scale, causal, window, noise_of(query_noise),
                    noise_of(key_noise), threshold, gain, data(query), data(key), data(value)},
                   data(others)...};
-  Context context{};
-  context.parallel = run_on_pool;
-  context.pool = &pool;
-  context.threads = std::max<i64>(pool.num_threads(), 1);
-  if (kRun(&call, &context) == 0) return ffi::Error::Success();
-  return ffi::Error(ffi::ErrorCode::kResourceExhausted, "keras_seqops: out of memory");
+  return launch(kRun, call, pool);
+}
+
+template <class Call, int (*kRun)(const Call*, const Context*), class... Others>
+ffi::Error recur(ffi::ThreadPool pool, i64 gates, Indices layout, Matrix inputs, Matrix kernel,
+                 Matrix bias, Others... others) {
+  const Call call{{static_cast<i64>(layout.element_count()) - 1, kernel.dimensions()[0], gates,
+                   packed(layout, inputs), data(inputs), data(kernel), data(bias)},
+                  data(others)...};
+  return launch(kRun, call, pool);
+}
+
+auto recurrence_inputs() {
+  return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Attr<i64>("gates")
+      .Arg<Indices>().Arg<Matrix>().Arg<Matrix>().Arg<Matrix>();
 }
 
 auto inputs() {
@@ -93,6 +116,25 @@ SEQOPS_EXPORT XLA_FFI_Error* seqops_xla_attention_gradient(XLA_FFI_CallFrame* fr
   static auto* handler =
       inputs().Arg<Reals>().Ret<Reals>().Ret<Reals>().Ret<Reals>()
           .To(run<AttentionGradient, seqops_cpu_attention_gradient, Reals, Result, Result, Result>)
+          .release();
+  return handler->Call(frame);
+}
+
+SEQOPS_EXPORT XLA_FFI_Error* seqops_xla_recurrence(XLA_FFI_CallFrame* frame) {
+  using namespace seqops;
+  static auto* handler =
+      recurrence_inputs().Arg<Matrix>().Ret<Matrix>()
+          .To(recur<Recurrence, seqops_cpu_recurrence, Matrix, MatrixResult>).release();
+  return handler->Call(frame);
+}
+
+SEQOPS_EXPORT XLA_FFI_Error* seqops_xla_recurrence_gradient(XLA_FFI_CallFrame* frame) {
+  using namespace seqops;
+  static auto* handler =
+      recurrence_inputs().Arg<Matrix>().Arg<Matrix>().Arg<Matrix>()
+          .Ret<Matrix>().Ret<Matrix>().Ret<Matrix>()
+          .To(recur<RecurrenceGradient, seqops_cpu_recurrence_gradient, Matrix, Matrix, Matrix,
+                    MatrixResult, MatrixResult, MatrixResult>)
           .release();
   return handler->Call(frame);
 }

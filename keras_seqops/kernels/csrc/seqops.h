@@ -125,6 +125,27 @@ struct AttentionGradient : AttentionInputs {
   float *query_gradient, *key_gradient, *value_gradient;
 };
 
+// A recurrent cell over packed sequences: a simple one with 1 gate, a GRU with 3, an LSTM with 4.
+// A state is the output, and for an LSTM then its memory.
+struct RecurrenceInputs {
+  i64 batch, units, gates;
+  Layout layout;
+  const float* inputs;  // (rows, gates * units), projected already
+  const float* kernel;  // (units, gates * units)
+  const float* bias;    // one row for the inputs, and one for the products with the kernel
+};
+
+struct Recurrence : RecurrenceInputs {
+  const float* start;
+  float* states;  // after each row
+};
+
+struct RecurrenceGradient : RecurrenceInputs {
+  const float *products, *previous, *cotangent;  // `previous` is the state before each row
+  float *start_gradient, *inputs_gradient;
+  float* products_gradient;  // for a GRU only; otherwise it is that of the inputs
+};
+
 struct Context;
 // Calls task(argument, i) for each i below `tasks`, on any threads, and waits.
 using Parallel = void (*)(const Context*, i64 tasks, void (*task)(void*, i64), void* argument);
@@ -164,10 +185,13 @@ struct Gpu {
   SEQOPS_DECLARE_ON(cpu, Call, name) SEQOPS_DECLARE_ON(cuda, Call, name)
 SEQOPS_FAMILIES(SEQOPS_DECLARE)
 
-// For the CPU only. Each thread allocates what the longest sequence needs; 1 means it could not.
+// For the CPU only. Each thread allocates the memory that it needs; 1 means it could not.
 SEQOPS_EXPORT int seqops_cpu_attention(const seqops::Attention*, const seqops::Context*);
 SEQOPS_EXPORT int seqops_cpu_attention_gradient(const seqops::AttentionGradient*,
                                                 const seqops::Context*);
+SEQOPS_EXPORT int seqops_cpu_recurrence(const seqops::Recurrence*, const seqops::Context*);
+SEQOPS_EXPORT int seqops_cpu_recurrence_gradient(const seqops::RecurrenceGradient*,
+                                                 const seqops::Context*);
 
 // How many calls have run. This is how a check sees that it did not test the portable path.
 SEQOPS_EXPORT seqops::i64 seqops_cpu_calls();

@@ -285,7 +285,7 @@ Status infer_attention_gradient(tf::shape_inference::InferenceContext* context) 
 Status require_shape(const tf::Tensor& x, const tf::TensorShape& expected) {
   if (x.shape() == expected) return absl::OkStatus();
   return absl::InvalidArgumentError(
-      absl::StrCat("keras_seqops: the queries, keys, values and their offsets must fit; received ",
+      absl::StrCat("keras_seqops: the inputs of a kernel and their offsets must fit; received ",
                    x.shape().DebugString(), " for ", expected.DebugString()));
 }
 
@@ -328,35 +328,104 @@ Status allocate(tf::OpKernelContext* op, int index, const tf::TensorShape& shape
   return absl::OkStatus();
 }
 
-Status bind_others(tf::OpKernelContext* op, const tf::TensorShape& result, Attention* call) {
-  return allocate(op, 0, result, &call->output);
+tf::TensorShape result_shape(const AttentionInputs& call) {
+  return {call.queries.capacity, call.heads, call.value_features};
 }
 
-Status bind_others(tf::OpKernelContext* op, const tf::TensorShape& result,
-                   AttentionGradient* call) {
-  TF_RETURN_IF_ERROR(require_shape(op->input(kCotangent), result));
+Status bind_others(tf::OpKernelContext* op, Attention* call) {
+  return allocate(op, 0, result_shape(*call), &call->output);
+}
+
+Status bind_others(tf::OpKernelContext* op, AttentionGradient* call) {
+  TF_RETURN_IF_ERROR(require_shape(op->input(kCotangent), result_shape(*call)));
   call->cotangent = op->input(kCotangent).flat<float>().data();
   TF_RETURN_IF_ERROR(allocate(op, 0, op->input(kQuery).shape(), &call->query_gradient));
   TF_RETURN_IF_ERROR(allocate(op, 1, op->input(kKey).shape(), &call->key_gradient));
   return allocate(op, 2, op->input(kValue).shape(), &call->value_gradient);
 }
 
+Status read_options(tf::OpKernelConstruction* op, AttentionInputs* call) {
+  TF_RETURN_IF_ERROR(op->GetAttr("scale", &call->scale));
+  TF_RETURN_IF_ERROR(op->GetAttr("causal", &call->causal));
+  TF_RETURN_IF_ERROR(op->GetAttr("window", &call->window));
+  TF_RETURN_IF_ERROR(op->GetAttr("threshold", &call->threshold));
+  return op->GetAttr("gain", &call->gain);
+}
+
+// So has recurrence.
+enum RecurrenceInput { kLayout, kProjected, kKernel, kBias, kOthers };
+
+Status infer_recurrence(tf::shape_inference::InferenceContext* context) {
+  const auto rows = context->Dim(context->input(kProjected), 0);
+  context->set_output(0, context->Matrix(rows, context->Dim(context->input(kOthers), 1)));
+  return absl::OkStatus();
+}
+
+Status infer_recurrence_gradient(tf::shape_inference::InferenceContext* context) {
+  const auto with_any_rows = [&](int input) {
+    return context->Matrix(context->UnknownDim(), context->Dim(context->input(input), 1));
+  };
+  context->set_output(0, with_any_rows(kOthers + 1));
+  context->set_output(1, context->input(kProjected));
+  context->set_output(2, with_any_rows(kProjected));
+  return absl::OkStatus();
+}
+
+Status read_options(tf::OpKernelConstruction* op, RecurrenceInputs* call) {
+  TF_RETURN_IF_ERROR(op->GetAttr("gates", &call->gates));
+  const bool is_known = call->gates == 1 || call->gates == 3 || call->gates == 4;
+  return is_known ? absl::OkStatus() : absl::InvalidArgumentError("Unknown number of gates");
+}
+
+Status bind_matrix(tf::OpKernelContext* op, int index, i64 rows, i64 columns, const float** data) {
+  *data = op->input(index).flat<float>().data();
+  return require_shape(op->input(index), {rows, columns});
+}
+
+Status bind_inputs(tf::OpKernelContext* op, RecurrenceInputs* call) {
+  const tf::Tensor &offsets = op->input(kLayout), &inputs = op->input(kProjected);
+  const bool fits = inputs.dims() == 2 && inputs.dim_size(0) <= INT32_MAX;
+  TF_RETURN_IF_ERROR(require(fits && offsets.NumElements() > 0, inputs.shape(), offsets.shape()));
+  call->batch = offsets.NumElements() - 1;
+  call->units = inputs.dim_size(1) / call->gates;
+  call->layout = {kOffsets};
+  call->layout.capacity = inputs.dim_size(0);
+  call->layout.offsets = integers_of(offsets);
+  const i64 columns = call->gates * call->units;
+  TF_RETURN_IF_ERROR(bind_matrix(op, kProjected, inputs.dim_size(0), columns, &call->inputs));
+  TF_RETURN_IF_ERROR(bind_matrix(op, kKernel, call->units, columns, &call->kernel));
+  return bind_matrix(op, kBias, 2, columns, &call->bias);
+}
+
+i64 state_size(const RecurrenceInputs& call) { return call.units * (call.gates == 4 ? 2 : 1); }
+
+Status bind_others(tf::OpKernelContext* op, Recurrence* call) {
+  TF_RETURN_IF_ERROR(bind_matrix(op, kOthers, call->batch, state_size(*call), &call->start));
+  return allocate(op, 0, {call->layout.capacity, state_size(*call)}, &call->states);
+}
+
+Status bind_others(tf::OpKernelContext* op, RecurrenceGradient* call) {
+  const i64 rows = call->layout.capacity, size = state_size(*call);
+  const i64 columns = call->gates * call->units;
+  TF_RETURN_IF_ERROR(bind_matrix(op, kOthers, rows, columns, &call->products));
+  TF_RETURN_IF_ERROR(bind_matrix(op, kOthers + 1, rows, size, &call->previous));
+  TF_RETURN_IF_ERROR(bind_matrix(op, kOthers + 2, rows, size, &call->cotangent));
+  TF_RETURN_IF_ERROR(allocate(op, 0, {call->batch, size}, &call->start_gradient));
+  TF_RETURN_IF_ERROR(allocate(op, 1, {rows, columns}, &call->inputs_gradient));
+  return allocate(op, 2, {call->gates == 3 ? rows : 0, columns}, &call->products_gradient);
+}
+
 template <class Call, int (*kRun)(const Call*, const Context*)>
-class AttentionOp : public tf::OpKernel {
+class CpuOp : public tf::OpKernel {
  public:
-  explicit AttentionOp(tf::OpKernelConstruction* op) : OpKernel(op) {
-    OP_REQUIRES_OK(op, op->GetAttr("scale", &call_.scale));
-    OP_REQUIRES_OK(op, op->GetAttr("causal", &call_.causal));
-    OP_REQUIRES_OK(op, op->GetAttr("window", &call_.window));
-    OP_REQUIRES_OK(op, op->GetAttr("threshold", &call_.threshold));
-    OP_REQUIRES_OK(op, op->GetAttr("gain", &call_.gain));
+  explicit CpuOp(tf::OpKernelConstruction* op) : OpKernel(op) {
+    OP_REQUIRES_OK(op, read_options(op, &call_));
   }
 
   void Compute(tf::OpKernelContext* op) override {
     Call call = call_;
     OP_REQUIRES_OK(op, bind_inputs(op, &call));
-    const tf::TensorShape result{call.queries.capacity, call.heads, call.value_features};
-    OP_REQUIRES_OK(op, bind_others(op, result, &call));
+    OP_REQUIRES_OK(op, bind_others(op, &call));
     Context context{};
     OnCpu::lend(op, &context);
     OP_REQUIRES(op, kRun(&call, &context) == 0,
@@ -395,18 +464,30 @@ FAMILY("SoftmaxGradient", REALS).LAYOUT("layout").Input("cotangent: T")
     .Attr("log: bool").OUTPUT("T");
 FAMILY("RunningMax", "int32, int64").OUTPUT("int32");
 
+#define CPU_FAMILY(Call, name)                                         \
+  REGISTER_KERNEL_BUILDER(Name("Seqops" #Call).Device(tf::DEVICE_CPU), \
+                          CpuOp<Call, seqops_cpu_##name>);             \
+  REGISTER_OP("Seqops" #Call).SetShapeFn(infer_##name)
+
 // Without dropout, each noise is a scalar.
 #define ATTENTION(Call, name)                                                                  \
-  REGISTER_KERNEL_BUILDER(Name("Seqops" #Call).Device(tf::DEVICE_CPU),                         \
-                          AttentionOp<Call, seqops_cpu_##name>);                               \
-  REGISTER_OP("Seqops" #Call).Input("queries: int32").Input("keys: int32")                     \
+  CPU_FAMILY(Call, name).Input("queries: int32").Input("keys: int32")                          \
       .Input("query_noise: int32").Input("key_noise: int32")                                   \
       .Input("query: float").Input("key: float").Input("value: float")                         \
       .Attr("scale: float").Attr("causal: bool").Attr("window: int")                           \
-      .Attr("threshold: int").Attr("gain: float").SetShapeFn(infer_##name)
+      .Attr("threshold: int").Attr("gain: float")
 ATTENTION(Attention, attention).Output("output: float");
 ATTENTION(AttentionGradient, attention_gradient).Input("cotangent: float")
     .Output("query_gradient: float").Output("key_gradient: float").Output("value_gradient: float");
+
+#define RECURRENCE(Call, name)                                      \
+  CPU_FAMILY(Call, name).Attr("gates: int").Input("layout: int32")  \
+      .Input("inputs: float").Input("kernel: float").Input("bias: float")
+RECURRENCE(Recurrence, recurrence).Input("start: float").Output("states: float");
+RECURRENCE(RecurrenceGradient, recurrence_gradient)
+    .Input("products: float").Input("previous: float").Input("cotangent: float")
+    .Output("start_gradient: float").Output("inputs_gradient: float")
+    .Output("products_gradient: float");
 
 #define REGISTER_ON(DEVICE, Place, device, Call, name)                                      \
   REGISTER_KERNEL_BUILDER(Name("Seqops" #Call).Device(tf::DEVICE).HostMemory("shape"),      \

@@ -1,0 +1,59 @@
+"""The stock layer on a batch that is padded at the end, for accelerators and exports."""
+
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_seqops._backends import arrays
+from keras_seqops._backends.base.loops import Tensors
+from keras_seqops._layout import INT32_MAX, Tensor, padded
+from keras_seqops._models.graph.flag import as_option
+from keras_seqops._models.graph.twins import fixed, twin
+from keras_seqops._models.program.frames import Frame, from_rows, to_rows
+from keras_seqops._models.rules.recurrent.cells import cells_of, is_stock
+from keras_seqops._models.rules.recurrent.on_rows import dropped
+
+_SHUT = 1e4  # as the input of a gate
+_FORWARD = {"go_backwards": False, "return_sequences": True, "return_state": True}
+
+
+def with_mask(
+    layer: Any, frame: Frame, rows: Tensor, start: Any, training: bool | None
+) -> tuple[Tensor, Tensors]:
+    """No row is empty, as TensorFlow's cuDNN requires."""
+    width = arrays.at_least(frame.width, 1) if layer.unroll else frame.longest()
+    mask = frame.mask(padded(frame.batch, width, 1, arrays.clip(frame.lengths, 1, INT32_MAX)))
+    x = frame.unpack(from_rows(rows), target=frame.at_the_end(width))
+    if not all(map(is_stock, cells_of(layer.cell))):  # it may not be finite at 0
+        x = arrays.select(mask, x, arrays.stop_gradient(x[:, :1]))
+    output, *states = _forward(layer)(x, initial_state=start, mask=mask, **as_option(training))
+    return to_rows(frame.pack(output)), [
+        arrays.select(frame.lengths > 0, x, arrays.cast(first, arrays.dtype(x)))
+        for x, first in zip(keras.tree.flatten(states), keras.tree.flatten(start), strict=True)
+    ]
+
+
+def without_mask(
+    layer: Any, frame: Frame, rows: Tensor, start: Tensors, training: bool | None
+) -> tuple[Tensor, Tensor | None]:
+    """Padding after a sequence cannot reach its outputs. Also gives an LSTM's last memory, if the
+    layer returns that: a further input shuts the gates on the padding, which keeps the memory.
+    """
+    cell, target = layer.cell, frame.at_the_end(frame.longest())
+    x = frame.unpack(from_rows(dropped(cell, frame, rows, training)), target=target)
+    members: dict[str, Any] = {}
+    if keeps_memory := layer.return_state and len(start) > 1:
+        is_padding = arrays.cast(~frame.mask(target), arrays.dtype(x))
+        x = arrays.concatenate([x, arrays.expand_dims(is_padding, 2)], 2)
+        kernel = arrays.convert(cell.kernel)
+        shut = arrays.convert(np.repeat([[-_SHUT, _SHUT, 0, 0]], cell.units, 1), "float32")
+        kernel = arrays.concatenate([kernel, arrays.cast(shut, arrays.dtype(kernel))], 0)
+        cell = twin(cell, kernel=fixed(arrays.cast(kernel, cell.compute_dtype)))
+        members = {"cell": fixed(cell), "input_spec": fixed(None)}
+    output, *states = _forward(layer, **members)(x, initial_state=list(start), training=False)
+    return to_rows(frame.pack(output)), states[1] if keeps_memory else None
+
+
+def _forward(layer: Any, **members: Any) -> Any:
+    return twin(layer, **{name: fixed(x) for name, x in _FORWARD.items()}, **members)

@@ -1,0 +1,79 @@
+"""A cell over packed rows. Each function gives the outputs, and the last states by sequence."""
+
+import inspect
+from typing import Any
+
+import keras
+
+from keras_seqops._backends import arrays
+from keras_seqops._backends.base.loops import Tensors
+from keras_seqops._layout import Tensor, single
+from keras_seqops._models.graph.twins import twin
+from keras_seqops._models.program.frames import Frame
+from keras_seqops._models.rules.recurrent.cells import dropout_masks, has_dropout_masks
+from keras_seqops._primitives import lanes, reduce
+from keras_seqops._primitives.move import move
+from keras_seqops._primitives.recurrence import recur
+from keras_seqops._primitives.rows import widen
+
+
+def last_rows(frame: Frame, rows: Tensor) -> Tensor:
+    return move(rows, frame.layout.from_end(), single(frame.batch))
+
+
+def dropped(cell: Any, frame: Frame, rows: Tensor, training: bool | None) -> Tensor:
+    """The inputs of a cell that `is_fusable`."""
+    rows = arrays.cast(rows, cell.compute_dtype)
+    if not (training and cell.dropout):
+        return rows
+    return rows * reduce.spread(dropout_masks(cell, frame.batch, rows, rows)[0], frame.layout)
+
+
+def fused(
+    cell: Any, frame: Frame, rows: Tensor, start: Tensors, training: bool | None
+) -> tuple[Tensor, Tensors]:
+    def wide(x: Any) -> Tensor:
+        return widen(arrays.cast(arrays.convert(x), cell.compute_dtype))
+
+    inputs = arrays.matmul(wide(dropped(cell, frame, rows, training)), wide(cell.kernel))
+    bias = arrays.full((2, inputs.shape[1]), 0, arrays.dtype(inputs))
+    if cell.bias is not None:
+        own = wide(cell.bias)
+        bias = own if len(own.shape) == 2 else arrays.stack([own, bias[1]])
+    first = arrays.concatenate(list(map(wide, start)), 1)
+    states = recur(inputs, wide(cell.recurrent_kernel), bias, first, frame.layout, frame.longest())
+    last = arrays.select(frame.lengths > 0, last_rows(frame, states), first)
+    return arrays.cast(states[:, : cell.units], cell.compute_dtype), arrays.split(last, len(start))
+
+
+def step_by_step(
+    cell: Any, frame: Frame, rows: Tensor, start: Tensors, training: bool | None
+) -> tuple[Tensor, Tensors]:
+    """Calls the cell itself. The dropout masks of a sequence travel with its state."""
+    dtype, count, masks = cell.compute_dtype, len(start), list[Any]()
+    options = {"training": bool(training)} if _takes_training(cell) else {}
+    if has_dropout_masks(cell) and (cell.dropout or cell.recurrent_dropout):
+        masks = dropout_masks(cell, frame.batch, rows, start[0])
+        cell = twin(
+            cell,
+            get_dropout_mask=lambda *_: masks[0],
+            get_recurrent_dropout_mask=lambda *_: masks[1],
+        )
+    drawn = [x for x in keras.tree.flatten(masks) if x is not None]
+
+    def turn(inputs: Tensors, states: Tensors) -> tuple[Tensors, Tensors]:
+        own = iter(states[count:])
+        masks[:] = keras.tree.map_structure(lambda x: x if x is None else next(own), masks)
+        output, changed = cell(inputs[0], list(states[:count]), **options)
+        return [output], [*keras.tree.flatten(changed), *states[count:]]
+
+    for weight in cell.weights:  # a scope that makes values when they are first read does so now
+        arrays.convert(weight)
+    (outputs,), states = lanes.scan(
+        turn, [rows], [*start, *drawn], frame.layout, frame.longest(), [dtype]
+    )
+    return outputs, states[:count]
+
+
+def _takes_training(cell: Any) -> bool:
+    return "training" in inspect.signature(cell.call).parameters
