@@ -20,10 +20,11 @@ class Overflow(enum.Enum):
         "Say where the padding is in one way only."
     )
     POSITIONS = "A sequence has {needed} steps, but the table of positions has {limit}."
+    HISTORY = "A stream has {needed} steps, but `history` is {limit}. Raise it, or end the stream."
 
 
 # A whole model has no released values to keep.
-_ERRORS = (Overflow.MODEL, Overflow.MERGE, Overflow.MASKED, Overflow.POSITIONS)
+_ERRORS = (Overflow.MODEL, Overflow.MERGE, Overflow.MASKED, Overflow.POSITIONS, Overflow.HISTORY)
 
 
 def report(kind: str, limit: int, needed: int, where: str = "") -> None:

@@ -15,7 +15,13 @@ from tests.processes import ROOT
 
 pytestmark = once_per_backend
 PUBLIC = [getattr(package, name) for package in (ops, layers, data) for name in package.__all__]
-PUBLIC += [keras_seqops.unpad, keras_seqops.audit, keras_seqops.kernels.use]
+PUBLIC += [
+    keras_seqops.unpad,
+    keras_seqops.audit,
+    keras_seqops.predict,
+    keras_seqops.stream,
+    keras_seqops.kernels.use,
+]
 WITH_EXAMPLES = [item for item in PUBLIC if item not in (ops.Packed, ops.Padded)]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

@@ -11,14 +11,17 @@ from keras_seqops._models.plan.options import Options
 from keras_seqops._models.unpadded import Output, Unpadded, UnpaddedModel
 
 
+def structures_of(model: keras.Model) -> tuple[Any, Any]:
+    """Of its inputs and its outputs."""
+    if not isinstance(model, keras.Sequential):
+        return model.input, model.output
+    return model.inputs[0], model.outputs[0] if len(model.outputs) == 1 else model.outputs
+
+
 def converted(model: keras.Model, options: Options) -> UnpaddedModel:
-    is_sequential = isinstance(model, keras.Sequential)
-    given = model.inputs[0] if is_sequential else model.input
-    results = model.outputs[0] if is_sequential and len(model.outputs) == 1 else None
-    if results is None:
-        results = model.outputs if is_sequential else model.output
-    graph = _plain_graph(model)
-    core = Unpadded(graph, **options.config(), name=_unused("unpadded", model))
+    given, results = structures_of(model)
+    graph = plain_graph(model)
+    core = Unpadded(graph, **options.config(), name=unused_name("unpadded", model))
     optional = {x.name for x in model.layers if getattr(x, "optional", False)}
 
     def like(x: Any) -> Any:
@@ -39,7 +42,7 @@ def converted(model: keras.Model, options: Options) -> UnpaddedModel:
     return result
 
 
-def _plain_graph(model: keras.Model) -> keras.Model:
+def plain_graph(model: keras.Model) -> keras.Model:
     """Subclasses such as keras-hub's backbones are saved as their constructor's arguments.
 
     That would untie a layer that one of them shares with the graph around it.
@@ -62,6 +65,6 @@ def _plain_graph(model: keras.Model) -> keras.Model:
         )
 
 
-def _unused(name: str, model: keras.Model) -> str:
+def unused_name(name: str, model: keras.Model) -> str:
     taken = {layer.name for layer in model.layers} | {x.name for x in model.inputs}
-    return _unused(f"{name}_again", model) if name in taken else name
+    return unused_name(f"{name}_again", model) if name in taken else name

@@ -3,17 +3,21 @@
 Writes the outputs of each, in order, to ARTIFACT.npz.
 """
 
+import functools
 import sys
 
-sys.modules["keras_seqops"] = None  # makes importing it an error
+import numpy as np
 
-import numpy as np  # noqa: E402
+
+@functools.cache
+def loaded(load, path):
+    return load(path)
 
 
 def saved_model(path, inputs):
     import tensorflow as tf
 
-    model = tf.saved_model.load(path)
+    model = loaded(tf.saved_model.load, path)
     function = model.signatures["serving_default"]
     names = function.structured_input_signature[1]
     return in_order(function(**{name: tf.constant(inputs[name]) for name in names}))
@@ -22,7 +26,7 @@ def saved_model(path, inputs):
 def onnx(path, inputs):
     import onnxruntime
 
-    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    session = loaded(onnxruntime.InferenceSession, path)
     return session.run(None, {given.name: inputs[given.name] for given in session.get_inputs()})
 
 
@@ -37,7 +41,12 @@ def in_order(results):
     return [np.asarray(results[f"output_{i}"]) for i in range(len(results))]
 
 
+def run(artifact, inputs):
+    runner = {"onnx": onnx, "tflite": litert}.get(artifact.rpartition(".")[2], saved_model)
+    return runner(artifact, inputs)
+
+
 if __name__ == "__main__":
+    sys.modules["keras_seqops"] = None  # makes importing it an error
     for artifact in sys.argv[2:]:
-        run = {"onnx": onnx, "tflite": litert}.get(artifact.rpartition(".")[2], saved_model)
         np.savez(f"{artifact}.npz", *run(artifact, dict(np.load(sys.argv[1]))))

@@ -7,11 +7,14 @@ import keras
 import numpy as np
 import pytest
 
-from keras_seqops import kernels, layers, ops, unpad
+from keras_seqops import kernels, layers, ops, stream, unpad
 from tests import every_layer, processes, reference
-from tests.frameworks import BACKEND, KERNELS_ON, assert_same, once_per_backend, only
+from tests.deployment.serve import run
+from tests.frameworks import BACKEND, KERNELS_ON, assert_same, numpy, once_per_backend, only
 from tests.models.alone import randomize
 from tests.models.architectures import AddedTable
+from tests.streaming.cutting import assert_streams
+from tests.streaming.test_stream import QUEUES, serving_model
 
 pytestmark = once_per_backend
 INPUTS = every_layer.make_inputs(4, 5)
@@ -204,9 +207,33 @@ def test_a_converted_model(kind, tmp_path):
     x, lengths = keras.Input((None, 3), name="x"), keras.Input((), dtype="int32", name="lengths")
     y = AddedTable()(keras.layers.Conv1D(4, 3, padding="same")(x))
     y = keras.layers.BatchNormalization()(y + keras.layers.MultiHeadAttention(2, 2)(y, y))
+    if BACKEND != "torch":  # whose exporter unrolls a recurrent layer
+        y = keras.layers.Bidirectional(keras.layers.LSTM(2, return_sequences=True))(y)
     last = keras.layers.MaxPooling1D(2)(y)[:, -1] * keras.ops.cast(lengths[:, None], "float32")
     model = unpad(randomize(keras.Model([x, lengths], [y, last])), lengths="lengths")
     model([every_layer.make_inputs(3, 3)[name] for name in ("x", "lengths")])
     model.export(str(artifact := tmp_path / SUFFIXES[kind]), format=kind, verbose=False)
     expected = model.predict_on_batch([INPUTS["x"], INPUTS["lengths"]])
     assert_same(serve(tmp_path, artifact)[0], tuple(expected), 1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", sorted({kind for kind, _ in EXPORTS.get(BACKEND, [])}))
+def test_a_streaming_model(kind, tmp_path):
+    model, artifact = serving_model(), tmp_path / SUFFIXES[kind]
+    step = stream(model, history=13)
+    names = [x.name for x in step.inputs]
+    first = [np.ones((3, 4, 4), "float32"), np.int32([4, 0, 2]), np.zeros(3, bool)]
+    step([*first, step.initial_state(3)])
+    step.export(str(artifact), format=kind, verbose=False)
+
+    def call(given):
+        results = run(
+            str(artifact), dict(zip(names, numpy(keras.tree.flatten(given)), strict=True))
+        )
+        return results[:2], results[2:4], results[4:]
+
+    assert_streams(model, QUEUES, step=step, call=call)
+    given = [*first, *numpy(step.initial_state(3))]
+    (elsewhere,) = serve(tmp_path, artifact, inputs=dict(zip(names, given, strict=True)))
+    assert_same(elsewhere, tuple(keras.tree.flatten(call(given))))

@@ -92,7 +92,7 @@ class Opener(Planner):
     def unknown(self, call: Call, refusal: Refusal, key: Any) -> Any:
         graph = open_call(call)
         if graph is not None:
-            return self.inside(call, graph)
+            return inside(self, call, graph)
         self.refused.append(call)
         if (total := self._over_all_steps(call)) is not None:
             return total
@@ -127,24 +127,26 @@ class Opener(Planner):
 
         return self.emit(total, x, like=call.outputs)
 
-    def inside(self, call: Call, graph: Graph) -> Any:
-        # Slots learn their shapes from a graph, and these are the model's.
-        data = [self.changed(x, lambda _, x: x) for x in call.inputs]
-        results, masks, losses = graph.outputs
-        # A mask that comes of masks alone only marks the padding.
-        own_masks = [
-            mask
-            for mask in values_in(masks)
-            if mask.rank == 2 and set(graph.pruned(mask).inputs) & set(graph.inputs[: len(data)])
-        ]
-        needed = graph.pruned([results, own_masks, losses])._replace(inputs=graph.inputs)
-        inputs = [*data, *(self.keras_mask(x) for x in data if x.mask_rank)]
-        results, own_masks, losses = self.graph(needed, inputs)
-        if losses:
-            self.emit(
-                lambda _, losses: call.operation.add_loss(losses), map_values(self.padded, losses)
-            )
-        for mask in own_masks:
-            if mask.times:
-                self.require_unmasked(mask, call.name)
-        return results
+
+def inside(plan: Planner, call: Call, graph: Graph) -> Any:
+    """Plans the graph that `open_call` gave."""
+    # Slots learn their shapes from a graph, and these are the model's.
+    data = [plan.changed(x, lambda _, x: x) for x in call.inputs]
+    results, masks, losses = graph.outputs
+    # A mask that comes of masks alone only marks the padding.
+    own_masks = [
+        mask
+        for mask in values_in(masks)
+        if mask.rank == 2 and set(graph.pruned(mask).inputs) & set(graph.inputs[: len(data)])
+    ]
+    needed = graph.pruned([results, own_masks, losses])._replace(inputs=graph.inputs)
+    inputs = [*data, *(plan.keras_mask(x) for x in data if x.mask_rank)]
+    results, own_masks, losses = plan.graph(needed, inputs)
+    if losses:
+        plan.emit(
+            lambda _, losses: call.operation.add_loss(losses), map_values(plan.padded, losses)
+        )
+    for mask in own_masks:
+        if mask.times:
+            plan.require_unmasked(mask, call.name)
+    return results

@@ -304,6 +304,38 @@ def _judge_random(job: Job, way: Way, batch: Batch, tolerance: float) -> Verdict
     return Verdict(True, same)
 
 
+def knows_only_positions(job: Job, batch: Batch) -> bool:
+    """Whether a step's results depend on nothing but that step and its number.
+
+    The batch has three sequences of one length. The last becomes a mix of the others.
+    """
+    region, tolerance, (width,) = job.region, _tolerance(job.region, batch), batch.sequences[0]
+    choice = np.random.default_rng(0).permutation(width) % 2
+
+    def mixed(x: np.ndarray, axis: int) -> np.ndarray:
+        return np.moveaxis(np.moveaxis(x, axis, 1)[choice, np.arange(width)], 0, axis - 1)
+
+    given = [x.copy() for x in batch.arrays]
+    for slot, x in zip(region.operands, given, strict=True):
+        if slot.times:
+            x[2] = mixed(x, slot.axis)
+    axes, whole = [next(iter(times or ())) for times in job.times], stock_outcome(region, given)
+    if whole is None or not _all_close(
+        [x[2] for x in whole.results], list(map(mixed, whole.results, axes)), tolerance
+    ):
+        return False
+    for count in 1, width // 2 + 1:
+        cut = [
+            x.take(range(count), slot.axis) if slot.times else x
+            for slot, x in zip(region.operands, batch.cropped([0]), strict=True)
+        ]
+        first = [x[:1].take(range(count), a) for x, a in zip(whole.results, axes, strict=True)]
+        found = stock_outcome(region, cut)
+        if found is None or not _all_close(found.results, first, tolerance):
+            return False
+    return True
+
+
 def traits_of(batch: Batch) -> Traits:
     """The first two sequences have one length, and the third has another."""
     region, one, other = batch.region, batch.alone(0), batch.alone(2)

@@ -11,7 +11,7 @@ from keras_seqops._layout import Layout, Tensor
 from keras_seqops._models import private
 from keras_seqops._models.fallback import hooks
 from keras_seqops._models.fallback.job import Job
-from keras_seqops._models.fallback.opening import Opener, open_call
+from keras_seqops._models.fallback.opening import Opener, inside, open_call
 from keras_seqops._models.fallback.parts import Play, Script, stock_parts, without_noise
 from keras_seqops._models.fallback.region import Region
 from keras_seqops._models.graph.calls import values_in
@@ -99,7 +99,7 @@ def _opened(job: Job, run: Run, tensors: Sequence[Tensor], script: Script, is_pr
     if graph is None:
         return None
     planner = Opener(job.training, is_probe)
-    outputs = values_in(planner.inside(call, graph))
+    outputs = values_in(inside(planner, call, graph))
     outputs += [
         planner.keras_mask(dataclasses.replace(outputs[i], has_holes=False)) for i in region.masked
     ]

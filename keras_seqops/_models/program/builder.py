@@ -35,6 +35,12 @@ class Builder:
         self, function: Callable[..., Any], *arguments: Any, like: Any = None, **facts: Any
     ) -> Any:
         """`function(run, *arguments)` gives tensors `like` these values, with these facts."""
+        return self.each_step(function, *arguments, like=like, **facts)
+
+    def each_step(
+        self, function: Callable[..., Any], *arguments: Any, like: Any = None, **facts: Any
+    ) -> Any:
+        """The same, for a function that is right on the chunks of a stream too."""
 
         def slot(x: Any) -> Any:
             is_value = isinstance(x, Value)
@@ -47,7 +53,9 @@ class Builder:
 
     def run(self, call: Call, **facts: Any) -> Any:
         """The call as it stands, on whatever form its slots have."""
-        return self.emit(Direct(call.operation), call.args, call.kwargs, like=call.outputs, **facts)
+        return self.each_step(
+            Direct(call.operation), call.args, call.kwargs, like=call.outputs, **facts
+        )
 
     def changed(self, slot: Slot, function: Callable[[Run, Tensor], Tensor], **facts: Any) -> Slot:
         """The same data in another form. A fine Keras mask takes the same way."""
@@ -113,7 +121,7 @@ class Builder:
             difference = abs(run[ours].lengths - run[theirs].lengths)
             run.limit(difference, 0, Overflow.MERGE, where=name)
 
-        self.emit(check)
+        self.each_step(check)
 
     def aligned(self, slot: Slot, timeline: Timeline, name: str) -> Slot:
         """On `timeline`, whose lengths it must have."""
@@ -129,7 +137,7 @@ class Builder:
 
     def ones(self, timeline: Timeline, shape: Any) -> Slot:
         """The mask of a timeline."""
-        return self.emit(
+        return self.each_step(
             lambda run: from_rows(arrays.full((run[timeline].rows,), True, "bool")),
             like=Value(tuple(shape[:2]), "bool"),
             times={1: timeline},
@@ -143,7 +151,9 @@ class Builder:
         rank, like = x.mask_rank, Value(x.shape[: x.mask_rank], "bool")
         times = {axis: timeline for axis, timeline in x.times.items() if axis < rank}
         maker = Call(mask_or_ones, (x, rank), {}, like), 0
-        return self.emit(lambda _, x: mask_or_ones(x, rank), x, like=like, times=times, maker=maker)
+        return self.each_step(
+            lambda _, x: mask_or_ones(x, rank), x, like=like, times=times, maker=maker
+        )
 
     def require_unmasked(self, mask: Slot, name: str) -> None:
         """A layer's own mask must agree with the padding, since no other layer will see it."""
@@ -155,10 +165,10 @@ class Builder:
             left_out = run[timeline].count(~arrays.cast(to_rows(mask), "bool"))
             run.limit(left_out, 0, Overflow.MASKED, where=name)
 
-        self.emit(check, mask)
+        self.each_step(check, mask)
 
     def require_positions(self, timeline: Timeline, count: int, name: str) -> None:
-        self.emit(
+        self.each_step(
             lambda run: run.limit(run[timeline].lengths, count, Overflow.POSITIONS, where=name)
         )
 
@@ -176,4 +186,4 @@ class Builder:
             positions = positions if count is None else arrays.clip(positions, 0, count - 1)
             return from_rows(arrays.take(rows, positions), axis)
 
-        return self.emit(gather, table, like=like)
+        return self.each_step(gather, table, like=like)

@@ -107,8 +107,7 @@ class Frame:
         return result
 
     def resized(self, resize: Resize) -> "Frame":
-        grown = clamp(self.lengths * resize.times + resize.plus)
-        lengths = arrays.select(self.lengths > 0, arrays.count_quotient(grown, resize.over))
+        lengths = resize.of_counts(self.lengths)
         bound = (self.rows * resize.times + self.batch * max(resize.plus, 0)) // resize.over
         width = None if self.known_width is None else arrays.at_least(resize(self.known_width), 1)
         if width is not None:

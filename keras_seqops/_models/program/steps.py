@@ -44,6 +44,11 @@ class Slot(Value):
             sizes = enumerate(zip(self.shape, x.shape, strict=True))
             self.shape = tuple(a if axis in self.times else a or b for axis, (a, b) in sizes)
 
+    def with_one_step(self) -> Value:
+        return Value(
+            tuple(1 if a in self.times else n for a, n in enumerate(self.shape)), self.dtype
+        )
+
     @property
     def is_packed(self) -> bool:
         return len(self.times) == 1

@@ -5,6 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from keras_seqops._backends import arrays
+from keras_seqops._layout import Tensor
+from keras_seqops._primitives.rows import clamp
+
 # Two ways to compute lengths count as one if they agree on all of these.
 _LENGTHS = np.concatenate([np.arange(4096), 2**24 + np.arange(4096)])
 
@@ -18,6 +22,13 @@ class Resize(NamedTuple):
 
     def __call__(self, n: Any) -> Any:
         return (n * self.times + self.plus) // self.over
+
+    def of_table(self, table: np.ndarray) -> np.ndarray:
+        return np.maximum(self(table), 0) * (table > 0)
+
+    def of_counts(self, counts: Tensor) -> Tensor:
+        grown = clamp(counts * self.times + self.plus)
+        return arrays.select(counts > 0, arrays.count_quotient(grown, self.over))
 
 
 @dataclasses.dataclass(eq=False)
@@ -45,7 +56,7 @@ class Timeline:
         return max(self.resize(before), 0) if before else 0
 
     def resized(self, resize: Resize) -> "Timeline":
-        table = np.maximum(resize(self.table), 0) * (self.table > 0)
+        table = resize.of_table(self.table)
         for other in self.root, *self.root.family:
             if np.array_equal(other.table, table):
                 return other

@@ -109,7 +109,7 @@ def merged(
 def _of_rank(plan: Planner, x: Any, rank: int) -> Any:
     """A merge layer adds the axes that an input lacks after its first."""
     while isinstance(x, Slot) and x.rank < rank:
-        x = plan.emit(
+        x = plan.each_step(
             lambda _, x: arrays.expand_dims(x, 1),
             x,
             like=Value((x.shape[0], 1, *x.shape[1:]), x.dtype),

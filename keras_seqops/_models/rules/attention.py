@@ -17,7 +17,7 @@ from keras_seqops._models.program.timelines import Timeline
 from keras_seqops._models.rules.arithmetic import broadcast
 from keras_seqops._models.rules.planner import Planner
 from keras_seqops._models.rules.stepwise import as_axes
-from keras_seqops._models.rules.table import Refusal, has_rule, package_of, rule
+from keras_seqops._models.rules.table import Refusal, has_rule, mixes_steps, package_of, rule
 from keras_seqops._primitives import reduce
 from keras_seqops._primitives.attention import attend, with_heads
 from keras_seqops._primitives.attention.plan import Options
@@ -57,10 +57,10 @@ def _attention(plan: Planner, call: Call) -> Any:
     q, k, v = map(plan.apply, parts[:3], sides)
     like = Value((*q.shape[:-1], v.shape[-1]), v.dtype)
     averages = mask is not None and not config["dropout"] and masked_query_averages()
-    result = _on_rows(plan, (q, k, v), mask, options, parts.seed, averages, like)
+    result = attended(plan, (q, k, v), mask, options, like, parts.seed, averages)
     if parts.gate is not None:
         gate = plan.apply(parts.gate, query)
-        result = plan.emit(lambda _, x, gate: x * gate, result, gate, like=like, times=q.times)
+        result = plan.each_step(lambda _, x, gate: x * gate, result, gate, like=like, times=q.times)
     return plan.apply(parts.output, result)
 
 
@@ -114,14 +114,15 @@ def _is_by_key(mask: Any) -> bool:
     return is_packed and set(mask.shape[1:-1]) == {1}
 
 
-def _on_rows(
+@mixes_steps
+def attended(
     plan: Planner,
     sides: Sequence[Slot],
     mask: Any,
     options: Options,
+    like: Value,
     seed: Any,
     averages: bool,
-    like: Value,
 ) -> Slot:
     """If `averages`, a sequence whose keys are all masked gets the mean of its values."""
     q, k, v = sides
@@ -210,14 +211,19 @@ def _packed_results(
 
 @rule("keras", "Attention AdditiveAttention")
 def _single_head(plan: Planner, call: Call) -> Any:
-    layer, (query, value, *others) = call.operation, call.x
+    query, value, *others = call.x
     if isinstance(sides := _sides(plan, call, query, (*others, value)[0], value), Refusal):
         return sides
-    query, key, value = sides
     if not all(
         x is None or getattr(x, "ones", False) for x in keras.tree.flatten(call.named.get("mask"))
     ):
         return _OWN_MASKS
+    return single_head(plan, call, sides)
+
+
+@mixes_steps
+def single_head(plan: Planner, call: Call, sides: Sequence[Slot]) -> Any:
+    layer, (query, key, value) = call.operation, sides
     plan.remark("has no form for packed rows")
     options = {name: x for name, x in call.named.items() if name not in ("inputs", "mask")}
     ours, theirs = query.times.get(1), key.times.get(1)

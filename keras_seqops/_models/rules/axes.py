@@ -18,7 +18,7 @@ from keras_seqops._models.program.timelines import Timeline
 from keras_seqops._models.rules.arithmetic import merged
 from keras_seqops._models.rules.planner import Planner
 from keras_seqops._models.rules.stepwise import as_axes, stepwise
-from keras_seqops._models.rules.table import Refusal, rule
+from keras_seqops._models.rules.table import Refusal, mixes_steps, rule
 from keras_seqops._primitives.move import move, reverse
 from keras_seqops._primitives.rows import lengths_of
 
@@ -69,7 +69,7 @@ def _reshape(plan: Planner, call: Call) -> Any:
     if math.prod(new[2:]) != math.prod(x.shape[2:]):
         return _RESHAPES
     dtype = call.outputs.dtype
-    return plan.emit(
+    return plan.each_step(
         lambda _, x: arrays.reshape(arrays.cast(x, dtype), (*arrays.shape(x)[:2], *new[2:])),
         x,
         like=call.outputs,
@@ -131,29 +131,36 @@ def _index(plan: Planner, call: Call) -> Any:
 
 def _one_step(plan: Planner, call: Call, key: list[Any], entry: int) -> Any:
     """`x[:, i]`, `x[:, :1]` and `x[:, -1:]`. A sequence without that step gives 0."""
-    timeline, axis, step = call.x.timeline, call.x.axis, key[entry]
+    step = key[entry]
     if step in (slice(None, 1), slice(0, 1), slice(-1, None)):
         step, key[entry] = step.start or 0, slice(None)
     elif type(step) is int:
         key[entry] = 0
     else:
         return Refusal("takes a slice of time")
+    found = picked(plan, call.x, step, call.name)
+    return plan.each_step(lambda _, x: x[tuple(key)], found, like=call.outputs)
+
+
+@mixes_steps
+def picked(plan: Planner, x: Slot, step: int, name: str) -> Slot:
+    timeline, axis = x.timeline, x.axis
     skipped = step if step >= 0 else -step - 1
 
     def pick(run: Run, x: Tensor) -> Tensor:
         frame = run[timeline]
         if skipped and _may_be_missing(frame.lengths, skipped):
             warnings.warn(
-                f"`unpad`: {call.name} takes step {step}, which a sequence of under {skipped + 1} "
+                f"`unpad`: {name} takes step {step}, which a sequence of under {skipped + 1} "
                 "steps does not have. It gets 0 there. Leave such sequences out, or pool instead.",
                 stacklevel=2,
             )
         skip = arrays.indices((frame.batch,), skipped) if skipped else None
         source = frame.layout._replace(backwards=step < 0, skip=skip)
         rows = move(to_rows(x, axis), source, single(frame.batch))
-        return arrays.expand_dims(rows, axis)[tuple(key)]
+        return arrays.expand_dims(rows, axis)
 
-    return plan.emit(pick, call.x, like=call.outputs)
+    return plan.emit(pick, x, like=x.with_one_step())
 
 
 def _may_be_missing(lengths: Tensor, skipped: int) -> bool:

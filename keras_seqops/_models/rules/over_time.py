@@ -7,11 +7,12 @@ import keras
 from keras_seqops import ops
 from keras_seqops._backends import arrays
 from keras_seqops._layout import Tensor
-from keras_seqops._models.graph.calls import Call
+from keras_seqops._models.graph.calls import Call, Value
 from keras_seqops._models.program.frames import Run, from_rows, to_rows
+from keras_seqops._models.program.steps import Slot
 from keras_seqops._models.rules.planner import Planner
 from keras_seqops._models.rules.stepwise import as_axes, stepwise
-from keras_seqops._models.rules.table import Refusal, rule
+from keras_seqops._models.rules.table import Refusal, mixes_steps, rule
 from keras_seqops._primitives import by_column
 
 _MODES = {
@@ -57,26 +58,36 @@ def _global_pooling(plan: Planner, call: Call) -> Any:
 
 
 def _pool(plan: Planner, call: Call, mode: Any, axes: set[int], keeps: bool) -> Any:
-    timeline, axis, dtype = call.x.timeline, call.x.axis, call.outputs.dtype
+    axis, dtype = call.x.axis, call.outputs.dtype
     others = tuple(sorted(axes - {axis}))
     if others and mode in ("var", "std"):
         return Refusal("works along time and other axes at once")
 
-    def pool(run: Run, x: Tensor) -> Tensor:
+    def within_steps(_: Run, x: Tensor) -> Tensor:
         x = arrays.cast(x, dtype)
-        if others:
-            x = getattr(keras.ops, mode)(x, axis=others, keepdims=True)
+        return getattr(keras.ops, mode)(x, axis=others, keepdims=True) if others else x
+
+    def squeezed(_: Run, x: Tensor) -> Tensor:
+        for gone in () if keeps else sorted(axes, reverse=True):
+            x = arrays.squeeze(x, gone)
+        return x
+
+    like = Value(tuple(1 if a in others else n for a, n in enumerate(call.x.shape)), dtype)
+    steps = plan.each_step(within_steps, call.x, like=like, times=call.x.times)
+    return plan.each_step(squeezed, pooled(plan, steps, mode), like=call.outputs)
+
+
+@mixes_steps
+def pooled(plan: Planner, x: Slot, mode: Any) -> Slot:
+    timeline, axis = x.timeline, x.axis
+
+    def pool(run: Run, x: Tensor) -> Tensor:
         rows, layout = to_rows(x, axis), run[timeline].layout
         if mode == "mean":
-            rows = by_column.mean(rows, layout)
-        else:
-            rows = ops.sequence_pool(rows, offsets=layout.tensor, mode=mode)
-        result = arrays.expand_dims(rows, axis)
-        for gone in () if keeps else sorted(axes, reverse=True):
-            result = arrays.squeeze(result, gone)
-        return result
+            return arrays.expand_dims(by_column.mean(rows, layout), axis)
+        return arrays.expand_dims(ops.sequence_pool(rows, offsets=layout.tensor, mode=mode), axis)
 
-    return plan.emit(pool, call.x, like=call.outputs)
+    return plan.emit(pool, x, like=x.with_one_step())
 
 
 @rule("op", "Softmax LogSoftmax", sees_pairs=True)

@@ -13,7 +13,7 @@ from keras_seqops._models.program.frames import Run, from_rows, to_rows
 from keras_seqops._models.program.steps import Slot, Times
 from keras_seqops._models.rules.arithmetic import broadcast
 from keras_seqops._models.rules.planner import Planner
-from keras_seqops._models.rules.table import Refusal, rule
+from keras_seqops._models.rules.table import Refusal, mixes_steps, rule
 from keras_seqops._primitives import reduce
 from keras_seqops._primitives.move import move
 
@@ -21,7 +21,7 @@ _WHERE: tuple[str, ...] = ("lengths", "mask", "offsets")
 _UNREAD = Refusal("is given its sequences in a form that has no rule")
 
 
-class _Own(NamedTuple):
+class Given(NamedTuple):
     """A call on one input's sequences, of a layer or of its op."""
 
     function: Callable[..., Any]  # (a pair or [x, mask], **extras)
@@ -30,12 +30,12 @@ class _Own(NamedTuple):
     extras: dict[str, Any]  # the weights
 
 
-def _read(call: Call) -> _Own:
+def _read(call: Call) -> Given:
     operation = call.operation
     if isinstance(operation, keras.Layer):
         x, where, _ = operation._given(call.x, call.named.get("mask"))
         weights = call.x.get("weights") if isinstance(call.x, dict) else None
-        return _Own(operation, x, where, {} if weights is None else {"weights": weights})
+        return Given(operation, x, where, {} if weights is None else {"weights": weights})
     options = {name: x for name, x in call.kwargs.items() if x is not None}
     where = {n: options.pop(n) for n in (*_WHERE, "axis") if n in options}
     extras = {"weights": options.pop("weights")} if "weights" in options else {}
@@ -46,10 +46,10 @@ def _read(call: Call) -> _Own:
             return op(given[0], mask=given[1], **options, **extras)
         return op(given, **options, **extras)
 
-    return _Own(function, call.x, where, extras)
+    return Given(function, call.x, where, extras)
 
 
-def _is_over_time(own: _Own) -> bool:
+def _is_over_time(own: Given) -> bool:
     x = own.x
     return isinstance(x, Slot) and list(x.times) == [1] and own.where.get("axis", 1) % x.rank == 1
 
@@ -58,7 +58,7 @@ def _has_fine_mask_argument(call: Call) -> bool:
     return any(mask.rank > 2 for mask in values_in(call.named.get("mask")))
 
 
-def _over_time(function: Callable[[Planner, Call, _Own, Slot], Any]) -> Any:
+def _over_time(function: Callable[[Planner, Call, Given, Slot], Any]) -> Any:
     """A rule that gets the call as `_read` and `_kept` see it."""
 
     def read_first(plan: Planner, call: Call) -> Any:
@@ -78,7 +78,7 @@ def _run_padded(plan: Planner, call: Call) -> Any:
     return plan.run(call.mapped({x: plan.padded_with_mask(x) for x in call.inputs}.__getitem__))
 
 
-def _kept(plan: Planner, own: _Own, name: str) -> Any:
+def _kept(plan: Planner, own: Given, name: str) -> Any:
     """The packed mask of the steps that the call's own lengths or mask leave in."""
     timeline, lengths, mask = own.x.timeline, own.where.get("lengths"), own.where.get("mask")
     if "offsets" in own.where or own.x.has_fine_mask:
@@ -97,7 +97,8 @@ def _kept(plan: Planner, own: _Own, name: str) -> Any:
     return plan.emit(below, lengths, like=Value(own.x.shape[:2], "bool"), times=own.x.times)
 
 
-def _on_pair(plan: Planner, call: Call, own: _Own, times: Times) -> Any:
+@mixes_steps
+def on_pair(plan: Planner, call: Call, own: Given, times: Times) -> Any:
     timeline = own.x.timeline
 
     def apply(run: Run, x: Tensor, extras: dict[str, Tensor]) -> Tensor:
@@ -109,7 +110,7 @@ def _on_pair(plan: Planner, call: Call, own: _Own, times: Times) -> Any:
     return plan.emit(apply, own.x, extras, like=call.outputs, times=times)
 
 
-def _on_padded(plan: Planner, call: Call, own: _Own, kept: Slot) -> Any:
+def _on_padded(plan: Planner, call: Call, own: Given, kept: Slot) -> Any:
     return plan.emit(
         lambda _, given, extras: own.function(given, **extras),
         *map_values(plan.padded, [[own.x, kept], own.extras]),
@@ -117,7 +118,7 @@ def _on_padded(plan: Planner, call: Call, own: _Own, kept: Slot) -> Any:
     )
 
 
-def _within_steps(plan: Planner, call: Call, own: _Own) -> Any:
+def _within_steps(plan: Planner, call: Call, own: Given) -> Any:
     """Over an axis after time, such as the words of each sentence."""
     x = own.x
     if list(getattr(x, "times", ())) != [1] or own.where.get("axis", 1) % x.rank <= 1:
@@ -139,20 +140,20 @@ def _row_each(plan: Planner, call: Call) -> Any:
 
 
 @_over_time
-def _row_of_kept(plan: Planner, call: Call, own: _Own, kept: Slot) -> Any:
-    return _on_pair(plan, call, own, {}) if kept.ones else _on_padded(plan, call, own, kept)
+def _row_of_kept(plan: Planner, call: Call, own: Given, kept: Slot) -> Any:
+    return on_pair(plan, call, own, {}) if kept.ones else _on_padded(plan, call, own, kept)
 
 
 @rule("keras_seqops", "SequenceReverse SequenceSoftmax SequenceShift")
 @_over_time
-def _same_steps(plan: Planner, call: Call, own: _Own, kept: Slot) -> Any:
+def _same_steps(plan: Planner, call: Call, own: Given, kept: Slot) -> Any:
     plan.require_unmasked(kept, call.name)
-    return _on_pair(plan, call, own, own.x.times)
+    return on_pair(plan, call, own, own.x.times)
 
 
 @rule("keras_seqops", "SequenceMask SequenceAlign")
 @_over_time
-def _only_padding(plan: Planner, call: Call, own: _Own, kept: Slot) -> Any:
+def _only_padding(plan: Planner, call: Call, own: Given, kept: Slot) -> Any:
     plan.require_unmasked(kept, call.name)
     return own.x if isinstance(call.outputs, Value) else (own.x, kept)
 
@@ -167,7 +168,7 @@ def _lengths(plan: Planner, call: Call) -> Any:
 
 @rule("keras_seqops", "Pack")
 @_over_time
-def _pack(plan: Planner, call: Call, own: _Own, kept: Slot) -> Any:
+def _pack(plan: Planner, call: Call, own: Given, kept: Slot) -> Any:
     plan.require_unmasked(kept, call.name)
     results = _on_padded(plan, call, own, kept)
     results[1].offsets_of = own.x.timeline
@@ -220,8 +221,8 @@ def _expand(plan: Planner, call: Call) -> Any:
     if x.times or not getattr(mask, "ones", False) or where["axis"] != 1:
         return _UNREAD
     timeline = mask.timeline
-    return plan.emit(
-        lambda run, x: from_rows(reduce.spread(x, run[timeline].layout)),
+    return plan.each_step(
+        lambda run, x: run[timeline].spread(arrays.expand_dims(x, 1)),
         x,
         like=call.outputs,
         times=mask.times,
@@ -235,16 +236,21 @@ def _attention(plan: Planner, call: Call) -> Any:
     if any(list(getattr(x, "times", ())) != [1] for x in sides) or values_in(options):
         return _UNREAD
     timeline = call.x.timeline
-    kept = _kept(plan, _Own(ops.sequence_attention, call.x, where, {}), call.name)
+    kept = _kept(plan, Given(ops.sequence_attention, call.x, where, {}), call.name)
     if isinstance(kept, Refusal):
         return kept
     plan.require_unmasked(kept, call.name)
+    return attended(plan, call, [plan.aligned(x, timeline, call.name) for x in sides], options)
+
+
+@mixes_steps
+def attended(plan: Planner, call: Call, sides: list[Slot], options: dict[str, Any]) -> Slot:
+    timeline = call.x.timeline
 
     def attend(run: Run, sides: list[Tensor]) -> Tensor:
         offsets = run[timeline].layout.tensor
         return from_rows(ops.sequence_attention(*map(to_rows, sides), offsets=offsets, **options))
 
-    sides = [plan.aligned(x, timeline, call.name) for x in sides]
     return plan.emit(attend, sides, like=call.outputs, times=call.x.times)
 
 
@@ -255,7 +261,7 @@ def _from_mask(plan: Planner, call: Call) -> Any:
     if call.operation.function == "mask_to_lengths":
         return _lengths(plan, call)
     timeline = mask.timeline
-    return plan.emit(
+    return plan.each_step(
         lambda run: from_rows(run[timeline].positions()),
         like=call.outputs,
         times=mask.times,
@@ -305,7 +311,7 @@ def inner_call(layer: keras.Layer, x: Slot, options: dict[str, Any]) -> Call:
 def _per_sequence(plan: Planner, call: Call) -> Any:
     layer = call.operation
     x, where, _ = layer._given(call.x, call.named.get("mask"))
-    own = _Own(layer, x, where, {})
+    own = Given(layer, x, where, {})
     kept = _kept(plan, own, call.name) if _is_over_time(own) else _UNREAD
     if isinstance(kept, Refusal):
         return kept

@@ -1,7 +1,7 @@
 """Goes through a graph, and turns each call into steps by its rule."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import keras
 
@@ -37,6 +37,8 @@ class Decision(NamedTuple):
 
 class Planner(Builder):
     """Knows only the rules. A call that has none is listed in `refused`, and cannot run."""
+
+    forms: ClassVar[dict[Any, Any]] = {}  # its own, for parts of rules that mix steps
 
     def __init__(self, training: bool | None) -> None:
         super().__init__()
@@ -76,12 +78,12 @@ class Planner(Builder):
         if self._runs_its_graph(call):
             results = self._nested(call, key)
         else:
-            results = self._decided(call, key)
+            results = self.decided(call, key)
             for index, slot in enumerate(keras.tree.flatten(results)):
                 if isinstance(slot, Slot) and slot not in call.inputs and not slot.is_deferred:
                     slot.maker = call, index
         if outer is None and self.training is not None:  # Keras would keep it for later layers
-            self.emit(lambda _: current_flag(training=None))
+            self.each_step(lambda _: current_flag(training=None))
         self.training = outer
         return results
 
@@ -145,7 +147,7 @@ class Planner(Builder):
         stand_in = keras.Input(batch_shape=slot.shape, dtype=slot.dtype)
         return self.graph(record([stand_in], keras.ops.cast(stand_in, dtype)), [slot])
 
-    def _decided(self, call: Call, key: Any) -> Any:
+    def decided(self, call: Call, key: Any) -> Any:
         rule = rule_for(call.operation)
         if any(x.is_deferred for x in call.inputs):
             return self.unknown(call, Refusal("takes a tensor that has no batch axis"), key)
@@ -154,7 +156,7 @@ class Planner(Builder):
             return self.plain(call, key)
         sizes = len(self.steps), len(self.refused), len(self.decisions)
         outer, self._remarks = self._remarks, []
-        results = rule if isinstance(rule, Refusal) else self._by_rule(rule, call)
+        results = rule if isinstance(rule, Refusal) else self.by_rule(rule, call)
         remarks, self._remarks = self._remarks, outer
         if isinstance(results, Refusal):
             del self.steps[sizes[0] :], self.refused[sizes[1] :], self.decisions[sizes[2] :]
@@ -166,7 +168,7 @@ class Planner(Builder):
             self.decisions[sizes[2] :] = [Decision(call.name, *how), *parts]
         return results
 
-    def _by_rule(self, rule: Rule, call: Call) -> Any:
+    def by_rule(self, rule: Rule, call: Call) -> Any:
         layer = call.operation
         if not rule.sees_pairs and any(len(x.times) > 1 for x in call.inputs):
             return Refusal("takes a tensor with several time axes")
@@ -175,13 +177,13 @@ class Planner(Builder):
         if any(x.has_holes for x in call.inputs):
             if len(call.inputs) > 1 or any("mask" in name for name in call.parameters):
                 return Refusal("takes a Keras mask that leaves out real steps")
-            results = self._regularized(rule, call)
+            results = self.regularized(rule, call)
             for slot in values_in(results):
                 slot.has_holes = slot.mask_rank == 2
             return results
-        return self._regularized(rule, call)
+        return self.regularized(rule, call)
 
-    def _regularized(self, rule: Rule, call: Call) -> Any:
+    def regularized(self, rule: Rule, call: Call, with_losses: bool = True) -> Any:
         layer = call.operation
         if _only_marks_padding(call.kwargs.get("mask")) and package_of(type(layer)) == "keras":
             call = dataclasses.replace(call, kwargs={**call.kwargs, "mask": None})
@@ -189,7 +191,7 @@ class Planner(Builder):
             return rule.function(self, call)
         without = twin(layer, activity_regularizer=fixed(None))
         results = rule.function(self, dataclasses.replace(call, operation=without))
-        for slot in values_in(results):
+        for slot in values_in(results) if with_losses else ():
             self._regularize(layer, slot)
         return results
 

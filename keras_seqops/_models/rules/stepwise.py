@@ -176,7 +176,7 @@ def _embedding(plan: Planner, call: Call) -> Any:
     if masks and x.rank == 2 and x.never != 0 and not x.is_input:
         return Refusal("may mask real steps")
     if masks and x.rank == 2:
-        _require_no_step_of(plan, x, 0, call.name)
+        require_no_step_of(plan, x, 0, call.name)
     result = stepwise(plan, call if x.is_input else call.mapped(plan.made_safe))
     return result if isinstance(result, Refusal) else plan.without_mask(result)
 
@@ -190,17 +190,17 @@ def _masking(plan: Planner, call: Call) -> Any:
         return plan.plain(call)
     if x.rank < 3 or x.axis != 1 or not x.is_input:
         return Refusal("may mask real steps")
-    _require_no_step_of(plan, x, value, call.name)
+    require_no_step_of(plan, x, value, call.name)
     if x.rank > 3:
         return stepwise(plan, call, -1)
     dtype = call.outputs.dtype
-    return plan.emit(lambda _, x: arrays.cast(x, dtype), x, like=call.outputs, times=x.times)
+    return plan.each_step(lambda _, x: arrays.cast(x, dtype), x, like=call.outputs, times=x.times)
 
 
-def _require_no_step_of(plan: Planner, x: Slot, value: Any, name: str) -> None:
+def require_no_step_of(plan: Planner, x: Slot, value: Any, name: str) -> None:
     if x.never is None or not np.array_equal(x.never, value, equal_nan=True):
         like = Value(x.shape[:2], "bool")
-        mask = plan.emit(lambda _, x: holds_other_than(x, value), x, like=like, times=x.times)
+        mask = plan.each_step(lambda _, x: holds_other_than(x, value), x, like=like, times=x.times)
         plan.require_unmasked(mask, name)
 
 
@@ -224,7 +224,7 @@ def _time_distributed(plan: Planner, call: Call) -> Any:
     if getattr(inner, "activity_regularizer", None) is not None:  # which the wrapper skips
         inner = twin(inner, activity_regularizer=fixed(None))
     like = Value(call.outputs.shape, call.outputs.dtype)
-    return plan.emit(each_row, plan.made_safe(x), like=like, times=x.times)
+    return plan.each_step(each_row, plan.made_safe(x), like=like, times=x.times)
 
 
 def adds_loss(layer: keras.Layer, is_outermost: bool) -> bool:
@@ -252,4 +252,4 @@ def _positions(plan: Planner, call: Call) -> Any:
             return layer(x, positions=arrays.cast(positions, layer.compute_dtype))
         return layer(x, positions=arrays.clip(positions, 0, count - 1))
 
-    return plan.emit(embed, x, like=call.outputs, times=x.times)
+    return plan.each_step(embed, x, like=call.outputs, times=x.times)

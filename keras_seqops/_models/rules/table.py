@@ -46,6 +46,16 @@ def rule(
     return register
 
 
+def mixes_steps(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Marks the part of a rule that a stream has a form of. It takes the planner first."""
+
+    @functools.wraps(function)
+    def part(plan: Any, *arguments: Any) -> Any:
+        return plan.forms.get(part, function)(plan, *arguments)
+
+    return part
+
+
 def package_of(kind: type) -> str:
     package = kind.__module__.partition(".")[0]
     return "op" if package == "keras" and not issubclass(kind, keras.Layer) else package

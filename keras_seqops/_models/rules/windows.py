@@ -15,9 +15,20 @@ from keras_seqops._models.program.frames import Frame, Run, as_one_row, from_row
 from keras_seqops._models.program.timelines import Resize
 from keras_seqops._models.rules.planner import Planner
 from keras_seqops._models.rules.stepwise import with_activation
-from keras_seqops._models.rules.table import Refusal, rule
+from keras_seqops._models.rules.table import Refusal, mixes_steps, rule
 from keras_seqops._primitives.by_column import moved
 from keras_seqops._primitives.rows import clamp
+
+
+class Window(NamedTuple):
+    span: int
+    stride: int
+    before: int  # steps of padding; with "same" and a stride, the most
+    after: int
+
+    @property
+    def resize(self) -> Resize:
+        return Resize(1, self.before + self.after + self.stride - self.span, self.stride)
 
 
 class _Row(NamedTuple):
@@ -30,7 +41,7 @@ class _Row(NamedTuple):
     reach: int = 0  # the window, where "same" padding makes its start depend on the length
 
 
-def _along_time(call: Call, setting: Any) -> Any:
+def along_time(call: Call, setting: Any) -> Any:
     return setting[_dimension(call)] if isinstance(setting, (list, tuple)) else setting
 
 
@@ -49,10 +60,10 @@ def _refusal(call: Call) -> Refusal | None:
     return None if fits else Refusal("takes time for its channels")
 
 
-def _span(call: Call) -> int:
+def span_of(call: Call) -> int:
     layer = call.operation
-    size = _along_time(call, layer.pool_size if hasattr(layer, "pool_size") else layer.kernel_size)
-    return (size - 1) * _along_time(call, getattr(layer, "dilation_rate", 1)) + 1
+    size = along_time(call, layer.pool_size if hasattr(layer, "pool_size") else layer.kernel_size)
+    return (size - 1) * along_time(call, getattr(layer, "dilation_rate", 1)) + 1
 
 
 @rule("keras", "Conv1D DepthwiseConv1D SeparableConv1D Conv2D DepthwiseConv2D SeparableConv2D")
@@ -78,16 +89,22 @@ def _slide(plan: Planner, call: Call, fill: float = 0, averages: bool = False) -
     if refusal := _refusal(call):
         return refusal
     layer = call.operation
-    span, stride = _span(call), _along_time(call, layer.strides)
+    span, stride = span_of(call), along_time(call, layer.strides)
     if span == stride == 1:
         return plan.run(call, times=call.x.times)
-    if layer.padding == "valid":
-        row, resize = _Row(stride, 1, 0, _cells(span, stride)), Resize(1, stride - span, stride)
+    before = {"valid": 0, "same": (span - 1) // 2, "causal": span - 1}[layer.padding]
+    after = span // 2 if layer.padding == "same" else 0
+    return slide(plan, call, Window(span, stride, before, after), fill, averages)
+
+
+@mixes_steps
+def slide(plan: Planner, call: Call, window: Window, fill: float, averages: bool) -> Any:
+    (span, stride, before, after), padding = window, call.operation.padding
+    if padding == "valid":
+        row = _Row(stride, 1, 0, _cells(span, stride))
     else:
-        is_same = layer.padding == "same"
-        gap = _cells(span // 2 if is_same else span - 1, stride)
-        row, resize = _Row(stride, 1, gap, 1, span * is_same), Resize(1, stride - 1, stride)
-    return _on_gapped_row(plan, call, row, resize, fill, averages)
+        row = _Row(stride, 1, _cells(max(before, after), stride), 1, span * (padding == "same"))
+    return _on_gapped_row(plan, call, row, window.resize, fill, averages)
 
 
 @rule("keras", "Conv1DTranspose Conv2DTranspose")
@@ -96,8 +113,8 @@ def _transposed_convolution(plan: Planner, call: Call) -> Any:
     if refusal := _refusal(call):
         return refusal
     layer = call.operation
-    reach = _span(call) + (_along_time(call, layer.output_padding) or 0)
-    return _stretch(plan, call, _cells(reach, _along_time(call, layer.strides)))
+    reach = span_of(call) + (along_time(call, layer.output_padding) or 0)
+    return _stretch(plan, call, _cells(reach, along_time(call, layer.strides)))
 
 
 @rule("keras", "UpSampling1D UpSampling2D ZeroPadding1D ZeroPadding2D Cropping1D Cropping2D")
@@ -114,9 +131,14 @@ def _stretch(plan: Planner, call: Call, gap: int) -> Any:
         call.operation.compute_output_shape((*shape[:axis], width, *shape[axis + 1 :]))[axis]
         for width in (n, n + 1)
     )
-    times, plus = long - short, short - (long - short) * n
+    return stretch(plan, call, Resize(long - short, short - (long - short) * n), gap)
+
+
+@mixes_steps
+def stretch(plan: Planner, call: Call, resize: Resize, gap: int) -> Any:
+    times, plus, _ = resize
     row = _Row(1, times, max(gap, _cells(plus, times)), _cells(-plus, times) + 1)
-    return _on_gapped_row(plan, call, row, Resize(times, plus))
+    return _on_gapped_row(plan, call, row, resize)
 
 
 def _on_gapped_row(

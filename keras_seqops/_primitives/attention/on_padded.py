@@ -30,11 +30,11 @@ def attend(
         seen = arrays.broadcast_to(seen, (batch, 1, ours, theirs))
         result = keras.ops.dot_product_attention(query, key, value, mask=seen, scale=options.scale)
     else:
-        result = _by_products(query, key, value, seen, options, query_noise, key_noise)
+        result = by_products(query, key, value, seen, options, query_noise, key_noise)
     return arrays.select(arrays.squeeze(has_keys, 1), arrays.cast(result, arrays.dtype(query)))
 
 
-def _by_products(
+def by_products(
     query: Tensor,
     key: Tensor,
     value: Tensor,

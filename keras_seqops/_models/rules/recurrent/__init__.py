@@ -15,7 +15,7 @@ from keras_seqops._models.program.steps import Slot
 from keras_seqops._models.rules.planner import Planner
 from keras_seqops._models.rules.recurrent import cells, on_padded, on_rows
 from keras_seqops._models.rules.stepwise import adds_loss
-from keras_seqops._models.rules.table import Refusal, rule
+from keras_seqops._models.rules.table import Refusal, mixes_steps, rule
 from keras_seqops._primitives.move import reverse
 
 
@@ -102,23 +102,28 @@ def _recurrent(plan: Planner, call: Call) -> Any:
         return refusal
     if reason := _why_padded(plan, call):
         plan.remark(reason)
+    results = through_steps(plan, call, bool(reason))
+    if call.operation.return_sequences:
+        keras.tree.flatten(results)[0].times = dict(call.x.times)
+    return results
+
+
+@mixes_steps
+def through_steps(plan: Planner, call: Call, is_padded: bool) -> Any:
     layer, timeline, training = call.operation, call.x.timeline, plan.training
 
     def recur(run: Run, x: Tensor, start: Any) -> list[Tensor]:
         frame, rows = run[timeline], to_rows(x)
         start = initial_states(layer, start, frame.batch)
         rows = reverse(rows, frame.layout) if layer.go_backwards else rows
-        rows, states = run_forward(layer, frame, rows, start, training, bool(reason))
+        rows, states = run_forward(layer, frame, rows, start, training, is_padded)
         y = from_rows(rows) if layer.return_sequences else last_output(layer, frame, rows, start)
         return [
             arrays.cast(x, layer.compute_dtype)
             for x in [y, *(states if layer.return_state else ())]
         ]
 
-    results = plan.emit(recur, call.x, call.named.get("initial_state"), like=call.outputs)
-    if layer.return_sequences:
-        keras.tree.flatten(results)[0].times = {1: timeline}
-    return results
+    return plan.emit(recur, call.x, call.named.get("initial_state"), like=call.outputs)
 
 
 @rule("keras", "Bidirectional")

@@ -1,0 +1,123 @@
+"""The entry point of streaming."""
+
+from typing import Any
+
+import keras
+
+from keras_seqops._dtypes import INTEGER_RANGE
+from keras_seqops._models import functional, inplace
+from keras_seqops._models.graph.calls import is_graph_model
+from keras_seqops._models.streamed import Streamed, StreamModel, free_shape
+from keras_seqops._models.unpadded import UnpaddedModel, core_of
+
+
+def stream(model: keras.Model, *, history: int | None = None) -> keras.Model:
+    """Makes a model that runs `model` chunk by chunk, with a stream in each row of the batch.
+
+    However a sequence is cut into chunks, its output steps, joined, are what `model` gives for it
+    alone. A model that needs the future is refused, with the name of the layer that does.
+
+    Args:
+        model: A built functional or `Sequential` model, converted by `unpad` or not.
+        history: The number of steps that causal attention keeps. A stream that outgrows it raises
+            an error where the backend can; elsewhere it gives NaN.
+
+    Returns:
+        A Keras model `step` on the same weights, to call as
+        `y, y_lengths, state = step([x, lengths, ends, state])`. `x` is the next chunk, padded at
+        the end, and `lengths` counts its steps. `ends` is true where a stream ends with it.
+        `y` holds the output steps that are now settled, and `y_lengths` counts them. An output
+        without steps is the result so far. `step.initial_state(batch_size)` gives the first state.
+
+    Example:
+
+    >>> import keras, keras_seqops, numpy as np
+    >>> layer = keras.layers.Conv1D(1, 2, padding="causal", kernel_initializer="ones")
+    >>> step = keras_seqops.stream(keras.Sequential([keras.Input((None, 1)), layer]))
+    >>> state = step.initial_state(1)
+    >>> for chunk in np.float32([[[[1], [2]]], [[[3], [4]]]]):
+    ...     y, y_lengths, state = step([chunk, [2], [False], state])
+    ...     print(keras.ops.convert_to_numpy(y).ravel())
+    [1. 3.]
+    [5. 7.]
+    """
+    call = inplace.call_of(model) if isinstance(model, keras.Model) else None
+    converted = getattr(call, "converted", model)
+    if not is_graph_model(converted):
+        raise TypeError(
+            "`stream` takes a built functional or `Sequential` model; received "
+            f"{type(model).__name__}. Start a `Sequential` with `keras.Input`, and wrap a "
+            "subclassed model as `keras.Model(inputs, model(inputs))`."
+        )
+    if history is not None and (
+        isinstance(history, bool) or int(history) != history or history < 1
+    ):
+        raise ValueError(f"`history` must be a number of steps, at least 1; received {history!r}.")
+    if isinstance(converted, UnpaddedModel):
+        graph, (axes, masks) = core_of(converted).model, _steps_by_padding(converted)
+    else:
+        graph = functional.plain_graph(model)
+        axes, masks = _steps_by_shape(graph.inputs), [False] * len(graph.inputs)
+    name = functional.unused_name("stream", graph)
+    core = Streamed(graph, axes, masks, history and int(history), name=name)
+    return _around(core, *functional.structures_of(converted), f"{model.name}_step")
+
+
+def _steps_by_padding(model: UnpaddedModel) -> tuple[list[int | None], list[bool]]:
+    conversion = core_of(model)._conversion
+    found = [(x, conversion.padding.get(x)) for x in conversion.graph.inputs]
+    if not any(padding for _, padding in found):  # a later layer marks it
+        return _steps_by_shape(model.inputs), [False] * len(found)
+    return (
+        [padding.axis_of(x) if padding else _free_axis(x.shape) for x, padding in found],
+        [bool(own and own.kind == "mask" and own.carrier is x) for x, own in found],
+    )
+
+
+def _free_axis(shape: Any) -> int | None:
+    return next((axis for axis, size in enumerate(shape) if axis and size is None), None)
+
+
+def _steps_by_shape(inputs: list[Any]) -> list[int | None]:
+    """Time is the first axis that varies. If no input has one, it is axis 1 of the sequences."""
+    axes = [_free_axis(x.shape) for x in inputs]
+    if any(axes):
+        return axes
+    fixed = [
+        x.shape[1]
+        if x.ndim > 2 or (x.ndim == 2 and (x.dtype in INTEGER_RANGE or len(inputs) == 1))
+        else None
+        for x in inputs
+    ]
+    widths = set(fixed) - {None, 1}
+    if len(widths) != 1:
+        raise ValueError(
+            "`stream` cannot tell from their shapes which inputs have steps: "
+            f"{ {x.name: x.shape for x in inputs} }. Build the model with None for the time axis."
+        )
+    return [1 if width in widths else None for width in fixed]
+
+
+def _around(core: Streamed, given: Any, results: Any, name: str) -> StreamModel:
+    taken = {core.name}
+
+    def new_input(name: str, shape: Any, dtype: str) -> Any:
+        free = next(
+            x for x in (name, *(f"{name}_{i + 2}" for i in range(len(taken)))) if x not in taken
+        )
+        taken.add(free)
+        return keras.Input(batch_shape=shape, dtype=dtype, name=free)
+
+    data = {
+        x.name: new_input(x.name, free_shape(x.shape, axis), x.dtype)
+        for x, axis in zip(core.model.inputs, core.axes, strict=True)
+    }
+    lengths, ends = new_input("lengths", (None,), "int32"), new_input("ends", (None,), "bool")
+    state = [new_input(spec.name, (None, *spec.shape), spec.dtype) for spec in core.state_specs]
+    outputs, count = core([*data.values(), lengths, ends, *state]), len(core.model.outputs)
+    y, y_lengths = (
+        keras.tree.pack_sequence_as(results, outputs[i : i + count]) for i in (0, count)
+    )
+    x = keras.tree.map_structure(lambda x: data[x.name], given)
+    x = list(x) if isinstance(x, tuple) else x
+    return StreamModel([x, lengths, ends, state], [y, y_lengths, outputs[2 * count :]], name=name)
