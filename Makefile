@@ -21,13 +21,16 @@ EVERYTHING = $(addprefix $(VENV)/.has-,tensorflow jax torch examples test)
 WITH_HUB = VENV=.venv-keras-3.15 CONSTRAINTS=tests/constraints-keras-3.15.txt
 HUB_BACKENDS ?= torch jax tensorflow
 
-.PHONY: demo embeddings fine-tune test test-long test-large test-install test-oldest test-keras-3.15 \
+.PHONY: demo stream embeddings fine-tune test test-long test-large test-install test-oldest test-keras-3.15 \
 	test-slow test-precision test-numpy test-hub test-cuda-build test-gpu benchmark lint kernels
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(ACTIVE_BACKEND) $(VENV)/.has-examples
 	-$(PY) -m keras_seqops build
 	$(PY) examples/japanese_vowels.py
+
+stream: $(VENV)/.has-tensorflow $(VENV)/.has-serving
+	KERAS_BACKEND=tensorflow $(PY) examples/live_speakers.py
 
 embeddings:
 	$(MAKE) $(WITH_HUB) $(addprefix .venv-keras-3.15/.has-,$(KERAS_BACKEND) hub)

@@ -21,6 +21,7 @@ from benchmarks import (
     report,
     scaling,
     sequences,
+    streaming,
     training,
 )
 from benchmarks.workloads import CPU_SHAPES, GPU_SHAPES, OURS, Workload
@@ -31,6 +32,7 @@ OTHER_PARTS = {
     "indexing": indexing,
     "loops": loops,
     "scaling": scaling,
+    "streaming": streaming,
     "training": training,
 }
 

@@ -48,23 +48,22 @@ def seconds(
     }
 
 
+def resident_bytes(field: str = "VmRSS") -> int:
+    return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+
 def peak_bytes(call: Callable[[], Any]) -> int:
     """How far one call raises memory use, outputs included. On a CPU: resident memory."""
     if framework.GPU:
         return framework.peak_gpu_bytes(call)
 
-    def status(field: str) -> int:
-        return 1024 * int(
-            re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]
-        )
-
     time.sleep(0.005)  # some frameworks free on another thread
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before = status("VmRSS")
+    before = resident_bytes()
     result = call()
     framework.wait(result)
-    return max(status("VmHWM") - before, 0)
+    return max(resident_bytes("VmHWM") - before, 0)
 
 
 def setting() -> str:

@@ -38,6 +38,18 @@ def test_the_plaid_model_is_audited_converted_and_trained(capsys):
     assert float(accuracies.pop().rstrip("%")) > 20  # of 11 kinds
 
 
+@only("tensorflow")
+@pytest.mark.slow
+def test_live_speakers_are_recognized_from_the_onnx_file(capsys, tmp_path):
+    from examples import live_speakers
+
+    live_speakers.main(tmp_path / "plot.png", epochs=10)
+    accuracy, error, _ = (line.split()[-1] for line in capsys.readouterr().out.splitlines()[-3:])
+    assert float(accuracy.rstrip("%")) > 90
+    assert float(error) < 1e-4
+    assert (tmp_path / "plot.png").exists()
+
+
 def test_labels_in_error_are_counted_by_edits():
     logits = np.eye(4)[[0, 1, 1, 0, 1, 3]]
     assert speaker_strings.error_rate([logits], [np.array([1, 2, 3, 3])]) == 2 / 4

@@ -7,6 +7,7 @@ import numpy as np
 
 from keras_seqops._backends import arrays, tracing
 from keras_seqops._layout import Tensor
+from keras_seqops._models import private
 from keras_seqops._models.graph.calls import record
 from keras_seqops._models.program.frames import sizes_differ
 from keras_seqops._models.rules.planner import without_fixed_training
@@ -98,6 +99,18 @@ class StreamModel(keras.Model):
         [(8,), (8, 2, 4)]
         """
         return [keras.ops.zeros((batch_size, *x.shape), x.dtype) for x in self._state_specs()]
+
+    def export(self, filepath: Any, *args: Any, **kwargs: Any) -> Any:
+        """As for any model, but with the outputs in one flat list, which the formats require."""
+        is_recurrent = any(isinstance(x, keras.layers.RNN) for x in private.layers_in(self))
+        if is_recurrent and keras.config.backend() == "torch":
+            raise ValueError(
+                "torch's exporter would fix the number of steps of a recurrent layer. Save this "
+                "model as `.keras`, and load and export that with the TensorFlow backend."
+            )
+        flat = keras.Model(self.input, self.outputs, name=self.name)
+        flat(self.input)  # ONNX takes only a model that has been called
+        return flat.export(filepath, *args, **kwargs)
 
     def _state_specs(self) -> list[StateSpec]:
         return next(x for x in self.layers if isinstance(x, Streamed)).state_specs

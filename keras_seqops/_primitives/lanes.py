@@ -50,11 +50,12 @@ class _Lanes:
         self._width, self._count = width, (layout.capacity + width - 1) // width
         width, count = arrays.as_index(width), arrays.as_index(self._count)
         start, length = rows.spread(rows.starts()), rows.spread(rows.lengths)
-        ahead = clamp(start % width + length - width)  # the steps that run in the next lane
+        ahead = clamp(self._split(start)[1] + length - width)  # the steps that run in the next lane
         step = rows.position - start
         step = length - 1 - step if backwards else step
         place = start + arrays.where(step < ahead, step + length, step) - ahead
-        self._place_of_row = arrays.select(rows.valid, place % width * count + place // width, -1)
+        lane, turn = self._split(arrays.select(rows.valid, place))
+        self._place_of_row = arrays.select(rows.valid, turn * count + lane, -1)
 
         turn = arrays.expand_dims(arrays.arange(self._width), 1)
         place = arrays.flatten_steps(turn + arrays.arange(self._count) * width)
@@ -71,8 +72,9 @@ class _Lanes:
     def schedule(self) -> list[Tensor]:
         """For each turn: the sequence in each lane; the lane of each sequence, and if it runs."""
         width, starts = arrays.as_index(self._width), self._rows.starts()
-        since = (arrays.expand_dims(arrays.arange(self._width), 1) + width - starts % width) % width
-        lane = clamp_index((starts + since) // width, self._count)
+        turn = arrays.expand_dims(arrays.arange(self._width), 1)
+        since = self._split(turn + width - self._split(starts)[1])[1]
+        lane = clamp_index(self._split(starts + since)[0], self._count)
         return [self._by_turn(self._sequence), lane, since < self._rows.lengths]
 
     def from_rows(self, x: Tensor) -> Tensor:
@@ -81,6 +83,12 @@ class _Lanes:
 
     def to_rows(self, x: Tensor) -> Tensor:
         return move(arrays.flatten_steps(x), *self._layouts()[::-1])
+
+    def _split(self, row: Tensor) -> tuple[Tensor, Tensor]:
+        """Its lane and its turn, if no sequence were cut."""
+        width = arrays.as_index(self._width)
+        lane = arrays.count_quotient(row, width)
+        return lane, row - lane * width
 
     def _by_turn(self, x: Tensor) -> Tensor:
         return arrays.reshape(x, (self._width, self._count, *arrays.shape(x)[1:]))

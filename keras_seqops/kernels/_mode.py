@@ -15,9 +15,9 @@ _blocks: dict[object, tuple[int, Mode]] = {}
 def use(mode: Mode) -> Iterator[None]:
     """Sets the kernel mode inside a `with` block, over `KERAS_SEQOPS_KERNELS`.
 
-    No mode puts a custom op in an export, or under XLA except for attention on JAX. A function
-    keeps the mode that it was traced in. A thread without a block of its own follows the newest of
-    any thread.
+    No mode puts a custom op in an export, or under XLA except for attention and recurrent layers
+    on JAX. A function keeps the mode that it was traced in. A thread without a block of its own
+    follows the newest of any thread.
 
     Args:
         mode: `"auto"` uses the kernels, if built, in eager calls and in `fit`, `evaluate` and

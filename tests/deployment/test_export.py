@@ -202,6 +202,7 @@ def test_litert_with_static_shapes_which_its_delegate_takes_over(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("error:`unpad`")
 @pytest.mark.parametrize("kind", sorted({kind for kind, _ in EXPORTS.get(BACKEND, [])}))
 def test_a_converted_model(kind, tmp_path):
     x, lengths = keras.Input((None, 3), name="x"), keras.Input((), dtype="int32", name="lengths")
@@ -220,11 +221,10 @@ def test_a_converted_model(kind, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", sorted({kind for kind, _ in EXPORTS.get(BACKEND, [])}))
 def test_a_streaming_model(kind, tmp_path):
-    model, artifact = serving_model(), tmp_path / SUFFIXES[kind]
+    model, artifact = serving_model(BACKEND != "torch"), tmp_path / SUFFIXES[kind]
     step = stream(model, history=13)
     names = [x.name for x in step.inputs]
     first = [np.ones((3, 4, 4), "float32"), np.int32([4, 0, 2]), np.zeros(3, bool)]
-    step([*first, step.initial_state(3)])
     step.export(str(artifact), format=kind, verbose=False)
 
     def call(given):

@@ -5,6 +5,8 @@ import functools
 import pytest
 
 from keras_seqops import kernels, ops
+from keras_seqops._backends import loops
+from keras_seqops._backends.base.loops import Shapes
 from keras_seqops.kernels._library import Library, load
 from tests import cases
 from tests.frameworks import BACKEND, KERNELS_ON, assert_same, compiled_vjp, first, tensor
@@ -142,3 +144,21 @@ def test_the_wide_indices_of_a_gpu_give_the_same_results(op, layout):
         )
     assert_same(result, case.expected(), case.tolerance)
     assert_same(gradient, case.expected_gradient(cotangent), 1e-5)
+
+
+def test_the_dropout_table_of_attention_stays_on_the_device_and_is_the_same(monkeypatch):
+    def attend(x):
+        return ops.sequence_attention(x, x, x, tf.constant([TIME, 7]), dropout=0.3, seed=0)
+
+    x = tf.random.stateless_normal((2, TIME, 2, 4), (0, 0))
+    monkeypatch.setattr(loops, "shapes", lambda x: Shapes.NO_LOOP)
+    with kernels.use("off"):
+        graph, wide = tf.function(attend).get_concrete_function(x).graph, attend(x)
+        monkeypatch.setattr(tracing, "sees_gpu", lambda: False)
+        assert_same(wide, attend(x))
+    tables = [
+        x for node in graph.get_operations() for x in node.outputs if x.shape[2:] == (TIME, TIME)
+    ]
+    assert tables
+    assert tf.int32 not in {x.dtype for x in tables}
+    assert [c for c in copies_to_host(graph) if (c[1] or 0) >= TIME * TIME] == []

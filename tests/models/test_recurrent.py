@@ -126,7 +126,7 @@ def test_where_a_mask_would_cost_cudnn_the_layer_gets_none(name, monkeypatch):
         masks.append((mask, ko.shape(sequences)[0]))
         return kind(self, sequences, initial_state, mask, training)
 
-    monkeypatch.setattr(type(tracing), "masks_cost_cudnn", lambda *_: True)
+    monkeypatch.setattr(tracing, "masks_cost_cudnn", lambda *_: True)
     monkeypatch.setattr(kl.RNN, "call", noted)
     check(name, "jit" if BACKEND == "jax" else "eager")
     assert all(mask is None for mask, _ in masks)

@@ -234,11 +234,12 @@ def test_bad_calls():
             step(given)
 
 
-def serving_model():
+def serving_model(is_recurrent=True):
     attention = random_models.attention(kl.GroupQueryAttention(2, 2, 1))
     windows = kl.Conv1D(4, 2, padding="causal", dilation_rate=2), kl.MaxPooling1D(3, 1, "same")
     x = keras.Input((None, 4), name="x")
-    y = kl.GRU(3, return_sequences=True)(attention(x + windows[1](windows[0](x))))
+    y = attention(x + windows[1](windows[0](x)))
+    y = kl.GRU(3, return_sequences=True)(y) if is_recurrent else y
     y = kl.Conv1DTranspose(2, 3, 2, "same")(kl.Conv1D(2, 2, 2)(y))
     return randomize(keras.Model(x, [y, kl.GlobalAveragePooling1D()(y)]))
 
@@ -252,6 +253,12 @@ def test_it_compiles_once_under_xla():
         model, QUEUES, step=step, call=lambda given: function([*tensor(given[:3]), given[3]])
     )
     assert len(traces) == 1
+
+
+@only("torch")
+def test_torch_refuses_to_export_a_loop(tmp_path):
+    with pytest.raises(ValueError, match="with the TensorFlow backend"):
+        stream(model_of(kl.GRU(1), shape=(5, 4))).export(tmp_path / "step.onnx", format="onnx")
 
 
 def test_it_saves_and_loads(tmp_path):

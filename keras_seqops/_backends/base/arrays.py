@@ -104,7 +104,11 @@ class Arrays:
         """Integer division, where `x` is not negative."""
         return x // divisor
 
-    def count_quotient(self, counts: Tensor, divisor: int) -> Tensor:
+    def low_32_bits(self, x: Tensor) -> Tensor:
+        """Of int64."""
+        return x & (2**32 - 1)
+
+    def count_quotient(self, counts: Tensor, divisor: Any) -> Tensor:
         """The same for indices that int32 can hold."""
         return self.quotient(counts, divisor)
 

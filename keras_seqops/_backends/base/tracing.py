@@ -37,6 +37,9 @@ class Tracing:
         """Whether ops on `x` are known to."""
         return False
 
+    def exports_to_litert(self) -> bool:
+        return False
+
     def masks_cost_cudnn(self, x: Tensor) -> bool:
         """Whether a stock recurrent layer could use cuDNN for `x`, but only without a mask."""
         return False

@@ -72,7 +72,7 @@ class Tracing(base.Tracing):
         return jax.default_backend() == "gpu"
 
     def fuses_attention(self, x: Tensor) -> bool:
-        return jax.default_backend() != "cpu"
+        return jax.default_backend() == "gpu"  # on a TPU, Keras takes the first row's mask for all
 
     outside_traces = staticmethod(jax.core.eval_context)
 

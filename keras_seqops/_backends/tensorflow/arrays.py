@@ -86,9 +86,12 @@ class Arrays(base.Arrays):
         number = tf.reshape(self.arange(count) + 1, leading)
         return tf.gather(tf.concat(rows, 0), number * tf.cast(valid, number.dtype))
 
-    def count_quotient(self, counts: Tensor, divisor: int) -> Tensor:
+    def low_32_bits(self, x: Tensor) -> Tensor:
+        return tf.bitwise.bitwise_and(x, 2**32 - 1)
+
+    def count_quotient(self, counts: Tensor, divisor: Any) -> Tensor:
         dtype = tf.int32 if tracing.may_be_exported() else counts.dtype  # LiteRT divides no int64
-        return tf.cast(tf.cast(counts, dtype) // divisor, counts.dtype)
+        return tf.cast(tf.cast(counts, dtype) // tf.cast(divisor, dtype), counts.dtype)
 
     def at_least_one(self, x: Tensor, axis: int) -> Tensor:
         if x.shape[axis] is not None:

@@ -13,7 +13,7 @@ from keras_seqops._layout import Size, Tensor
 
 class Loops(base.Loops):
     def shapes(self, x: Tensor) -> Shapes:
-        if tracing.on_gpu() or private.exporter_on_stack():
+        if tracing.on_accelerator() or private.exporter_on_stack():
             return Shapes.NO_LOOP
         return Shapes.ANY if private.under_xla() is False else Shapes.STATIC
 
@@ -59,8 +59,10 @@ class Loops(base.Loops):
         if tf.executing_eagerly():
             return super().scan(turn, state, list(map(tf.unstack, inputs)), dtypes)
         count = inputs[0].shape[0] or tf.shape(inputs[0])[0]
+        if private.exporter_on_stack(private.LITERT):
+            return self._scan_without_lists(turn, state, inputs, count)
         given = [tf.TensorArray(x.dtype, count).unstack(x) for x in inputs]
-        shapes = []
+        shapes: list[Any] = []
 
         def body(i: Tensor, state: Tensors, lists: list[Any]) -> tuple[Tensor, Tensors, list[Any]]:
             changed, outputs = turn(state, [parts.read(i) for parts in given])
@@ -73,6 +75,25 @@ class Loops(base.Loops):
             lambda i, *_: i < count, body, first, maximum_iterations=count
         )
         return state, [tf.ensure_shape(x.stack(), s) for x, s in zip(lists, shapes, strict=True)]
+
+    def _scan_without_lists(
+        self, turn: Scanned, state: Tensors, inputs: Tensors, count: Size
+    ) -> tuple[Tensors, Tensors]:
+        """LiteRT has no list of tensors of unknown size, so each turn copies the outputs."""
+        size = len(state)
+
+        def body(i: Tensor, both: Tensors) -> Tensors:
+            state, outputs = turn(both[:size], [tf.gather(x, i) for x in inputs])
+            pairs = zip(both[size:], outputs, strict=True)
+            return [
+                *state,
+                *(tf.concat([every[1:], tf.expand_dims(x, 0)], 0) for every, x in pairs),
+            ]
+
+        state, outputs = turn(state, [x[0] for x in inputs])
+        firsts = [tf.gather(tf.expand_dims(x, 0), tf.zeros([count], tf.int32)) for x in outputs]
+        both = self.fold(body, 1, count, [*state, *firsts])
+        return both[:size], both[size:]
 
     def stack(self, turn: Callable[[Any], Tensors], count: Size) -> Tensors:
         return tf.map_fn(turn, tf.range(count), fn_output_signature=[x.dtype for x in turn(0)])

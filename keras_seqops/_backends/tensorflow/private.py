@@ -16,6 +16,7 @@ from keras_seqops._layout import Tensor
 _EXPORTERS = re.compile(
     r"keras\.src\..*export|tf2onnx\.|tensorflow\.lite\.|tensorflow\.python\.saved_model\.save"
 )
+LITERT = re.compile(r"keras\.src\..*litert|tensorflow\.lite\.")
 _KERAS_STEPS = ("one_step_on_data", "multi_step_on_data")
 _DATASET_FUNCTIONS = "Dataset_"
 _FORWARD_MODE = "tensorflow.python.eager.forwardprop_util"
@@ -31,13 +32,13 @@ def under_xla() -> bool | None:
         return None
 
 
-def exporter_on_stack() -> bool:
+def exporter_on_stack(modules: re.Pattern[str] = _EXPORTERS) -> bool:
     """Most exporters trace before TensorFlow's own save context opens.
 
     A trace may be exported later too, so this may leave things out but must never change a result.
     """
     return not tf.executing_eagerly() and any(
-        _EXPORTERS.match(frame.f_globals.get("__name__", ""))
+        modules.match(frame.f_globals.get("__name__", ""))
         for frame, _ in traceback.walk_stack(inspect.currentframe())
     )
 

@@ -31,6 +31,11 @@ def on_gpu() -> bool:
     return not private.in_dataset() and "CPU" not in tf.no_op().device.upper()
 
 
+def on_accelerator() -> bool:
+    has_tpu_strategy = isinstance(tf.distribute.get_strategy(), tf.distribute.TPUStrategy)
+    return on_gpu() or has_tpu_strategy or bool(tf.config.get_visible_devices("TPU"))
+
+
 def may_be_exported() -> bool:
     """TensorFlow reuses traces, so an exporter or XLA may later get any graph but Keras's own."""
     return not tf.executing_eagerly() and not private.in_keras_step()
@@ -72,7 +77,10 @@ class Tracing(base.Tracing):
         return bool(private.under_xla())
 
     def runs_on_cpu(self, x: Tensor) -> bool:
-        return not on_gpu()
+        return not on_accelerator()
+
+    def exports_to_litert(self) -> bool:
+        return private.exporter_on_stack(private.LITERT)
 
     outside_traces = staticmethod(tf.init_scope)
 

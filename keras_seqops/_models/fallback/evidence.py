@@ -28,6 +28,7 @@ from keras_seqops._models.graph.twins import class_behind
 
 # The longest sequence of the first probe. Its size must not be that of any other axis.
 _TOPS = 17, 19, 11, 7, 5, 67, 64, 16, 263, 1031, 4096
+_WIDE = 160, 80, 40, 20  # for a trace that takes any width
 _SPARE_ROWS = 9
 _EXACT_ROWS = 512  # code that reads its width is tested on each number of rows up to this
 
@@ -88,6 +89,7 @@ class Evidence:
         self.rungs: list[int] = []
         self.lengths_may_differ = True  # between roots
         self.has_holes: set[int] = set()  # the results whose own masks leave out real steps
+        self._wide: int | None = None
         self._traits: dict[bool | None, Traits] = {}
         self._trials: dict[Hashable, _Trial] = {}
         self._batches: dict[bool | None, Batch] = {}
@@ -120,6 +122,20 @@ class Evidence:
     @property
     def has_one_width(self) -> bool:
         return self.sample is not None and not self.rungs
+
+    def wide(self, region: Region) -> int:
+        """A width for the probe of a trace that takes any. A table of positions may limit it."""
+
+        def takes(width: int) -> bool:
+            assert self.sample is not None
+            with probing(region):
+                found = Batch(region, self.sample, [(width,) * len(region.roots)]).alone(0)
+            return found is not None and not any(map(has_nan, found.results))
+
+        if self._wide is None:
+            can_ask = self.sample is not None and tracing.can_probe()
+            self._wide = next(filter(takes, _WIDE), 1) if can_ask else _WIDE[0]
+        return self._wide
 
     def contradict(self, result: int, axis: int) -> None:
         """A batch has shown that the lengths on this axis are others than we thought."""

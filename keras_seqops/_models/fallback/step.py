@@ -24,7 +24,6 @@ from keras_seqops._models.program.frames import Run
 
 _EAGER_WAYS = ways.ON_ROWS, ways.WITH_ZEROS, ways.WITH_STOCK_PADDING, ways.UNTOUCHED
 _TRACED_WAYS = *_EAGER_WAYS, ways.OPENED
-_UNKNOWN_WIDTH = 160  # for the probe of a trace that takes any
 
 
 class Outlook(NamedTuple):
@@ -120,13 +119,13 @@ class Fallback:
 
     def _demand(self, run: Run) -> Demand:
         frames = [run[root] for root in self.region.roots]
-        known: list[Any] = [tracing.eager_counts(frame.lengths) for frame in frames]
+        known: list[Any] = [frame.known for frame in frames]
         has_spare_rows, rows = not frames[0].is_exact, frames[0].rows
         if all(lengths is not None for lengths in known):
             widths = tuple(int(lengths.max(initial=0)) for lengths in known)
             return Demand(widths, _by_sequence(known), int(known[0].sum()), has_spare_rows)
         sizes = [frame.known_width for frame in frames]
-        widths = tuple(n if isinstance(n, int) else _UNKNOWN_WIDTH for n in sizes)
+        widths = tuple(n if isinstance(n, int) else self.evidence.wide(self.region) for n in sizes)
         return Demand(widths, None, rows if isinstance(rows, int) else widths[0], has_spare_rows)
 
     def _proven(self, demand: Demand, is_traced: bool, values_only: bool = False) -> Iterator[Way]:

@@ -8,6 +8,7 @@ gradient of 0.
 import copy
 
 import keras
+import numpy as np
 
 from keras_seqops import _overflow
 from keras_seqops._backends import arrays, tracing
@@ -61,11 +62,23 @@ class Frame:
     """The sequences of one timeline, end to end from row 0."""
 
     def __init__(
-        self, lengths: Tensor, batch: Size, width: Size | None, bound: Size, may_be_exact: bool
+        self,
+        lengths: Tensor,
+        batch: Size,
+        width: Size | None,
+        bound: Size,
+        may_be_exact: bool,
+        known: np.ndarray | None = None,
     ) -> None:
-        """No length exceeds `width`, and their total does not exceed `bound`."""
-        offsets = arrays.offsets_from(lengths)
-        exact = tracing.exact_size(offsets[-1]) if may_be_exact else None
+        """No length exceeds `width`, and their total does not exceed `bound`.
+
+        In an eager call the lengths are `known` on the host. All sizes follow from those, so that
+        a batch waits for its device once.
+        """
+        offsets, exact = arrays.offsets_from(lengths), None
+        self.known = tracing.eager_counts(lengths) if known is None else known
+        if may_be_exact:
+            exact = tracing.exact_size(offsets[-1]) if self.known is None else int(self.known.sum())
         self.lengths, self.batch, self.known_width = lengths, batch, width
         self.is_exact = exact is not None  # then only a batch without steps has a spare row
         self.is_full = isinstance(exact, int) and exact > 0
@@ -93,6 +106,8 @@ class Frame:
 
     def longest(self) -> Size:
         """The least width that can be had here, and at least 1."""
+        if self.is_exact and self.known is not None:
+            return int(self.known.max(initial=1))
         if self.is_exact or not tracing.under_xla():
             exact = tracing.exact_size(
                 arrays.extreme(arrays.at_least_one(self.lengths, 0), 0, "max")
@@ -112,7 +127,8 @@ class Frame:
         width = None if self.known_width is None else arrays.at_least(resize(self.known_width), 1)
         if width is not None:
             bound = arrays.smallest(bound, self.batch * width)
-        return Frame(lengths, self.batch, width, bound, self.is_exact)
+        known = None if self.known is None else resize.of_table(self.known)
+        return Frame(lengths, self.batch, width, bound, self.is_exact, known)
 
     def valid(self) -> Tensor:
         return PackedRows(self.layout).valid

@@ -5,7 +5,7 @@ from typing import Any
 
 import keras
 
-from keras_seqops._backends import arrays
+from keras_seqops._backends import arrays, tracing
 from keras_seqops._layout import INT32_MAX, Kind, Layout, Tensor, packed, padded
 from keras_seqops._models import private
 from keras_seqops._models.graph.calls import Call, Value, map_values
@@ -147,13 +147,20 @@ def attended(
                 k, kept = arrays.select(sees, k), kept | (~sees & frame.valid())
             (k, v), keys = _selected(frame, kept, [k, v])
         k, v = (with_heads(x, keys, int(q.shape[-2])) for x in (k, v))
-        widths = [run[t].known_width for t in (ours, theirs) if t and not run[t].is_exact]
+        widths = [_bound(run[t]) for t in (ours, theirs) if t]
         is_bounded = widths and all(isinstance(width, int) for width in widths)
         longest = max(widths) if is_bounded and ours and theirs else None  # type: ignore[type-var]
         result = attend(q, k, v, queries, keys, options, longest, seed)
         return from_rows(result) if ours else result
 
     return plan.emit(attend_rows, q, k, v, mask, like=like, times=q.times)
+
+
+def _bound(frame: Frame) -> Any:
+    """On the lengths, where that costs no wait for the device."""
+    if not frame.is_exact:
+        return frame.known_width
+    return None if frame.known is None or tracing.compiles_each_op() else frame.longest()
 
 
 def _selected(frame: Frame, kept: Tensor, tensors: list[Tensor]) -> tuple[list[Tensor], Layout]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import keras
 
-from keras_seqops._backends import arrays, tracing
+from keras_seqops._backends import arrays
 from keras_seqops._layout import Tensor, padded, single
 from keras_seqops._models import private
 from keras_seqops._models.graph.calls import Call
@@ -149,7 +149,7 @@ def picked(plan: Planner, x: Slot, step: int, name: str) -> Slot:
 
     def pick(run: Run, x: Tensor) -> Tensor:
         frame = run[timeline]
-        if skipped and _may_be_missing(frame.lengths, skipped):
+        if skipped and _may_be_missing(frame.known, skipped):
             warnings.warn(
                 f"`unpad`: {name} takes step {step}, which a sequence of under {skipped + 1} "
                 "steps does not have. It gets 0 there. Leave such sequences out, or pool instead.",
@@ -163,8 +163,7 @@ def picked(plan: Planner, x: Slot, step: int, name: str) -> Slot:
     return plan.emit(pick, x, like=x.with_one_step())
 
 
-def _may_be_missing(lengths: Tensor, skipped: int) -> bool:
-    known = tracing.eager_counts(lengths)
+def _may_be_missing(known: Any, skipped: int) -> bool:
     is_short = known is None or ((known > 0) & (known <= skipped)).any()
     return bool(is_short) and not private.is_building()
 

@@ -177,13 +177,13 @@ class Planner(Builder):
         if any(x.has_holes for x in call.inputs):
             if len(call.inputs) > 1 or any("mask" in name for name in call.parameters):
                 return Refusal("takes a Keras mask that leaves out real steps")
-            results = self.regularized(rule, call)
+            results = self._regularized(rule, call)
             for slot in values_in(results):
                 slot.has_holes = slot.mask_rank == 2
             return results
-        return self.regularized(rule, call)
+        return self._regularized(rule, call)
 
-    def regularized(self, rule: Rule, call: Call, with_losses: bool = True) -> Any:
+    def _regularized(self, rule: Rule, call: Call) -> Any:
         layer = call.operation
         if _only_marks_padding(call.kwargs.get("mask")) and package_of(type(layer)) == "keras":
             call = dataclasses.replace(call, kwargs={**call.kwargs, "mask": None})
@@ -191,11 +191,11 @@ class Planner(Builder):
             return rule.function(self, call)
         without = twin(layer, activity_regularizer=fixed(None))
         results = rule.function(self, dataclasses.replace(call, operation=without))
-        for slot in values_in(results) if with_losses else ():
-            self._regularize(layer, slot)
+        for slot in values_in(results):
+            self.regularize(layer, slot)
         return results
 
-    def _regularize(self, layer: Any, slot: Slot) -> None:
+    def regularize(self, layer: Any, slot: Slot) -> None:
         """Keras adds the loss itself. A sum is right with zeros in the padding."""
         if type(layer.activity_regularizer) in _SUMS:
             self.run(Call(_only_regularizing(layer), (self.padded(slot),), {}))

@@ -171,7 +171,11 @@ def _gapped_layout(frame: Frame, row: _Row) -> tuple[Layout, Tensor]:
     stride, skip = row.taken, None
     own = arrays.count_quotient(frame.lengths + (stride - 1), stride)
     offsets = arrays.offsets_from(own + row.gap)
-    cells = tracing.exact_size(offsets[-1]) if frame.is_exact else None
+    cells = None
+    if frame.is_exact and frame.known is not None:
+        cells = int(((frame.known + (stride - 1)) // stride + row.gap).sum())
+    elif frame.is_exact:
+        cells = tracing.exact_size(offsets[-1])
     if cells is None:
         cells = (frame.rows + frame.batch * (stride - 1)) // stride + frame.batch * row.gap
     if row.reach and stride > 1:

@@ -51,9 +51,10 @@ def attended(
             others = tuple(
                 _recalled(chunk, *pair, kept) for pair in zip(others, states, strict=True)
             )
-            ours, theirs = chunk.places()[:, None, :, None], chunk.places(kept)[:, None, None, :]
+            ours = arrays.reshape(chunk.places(), (chunk.batch, 1, chunk.width, 1))
+            theirs = arrays.reshape(chunk.places(kept), (chunk.batch, 1, 1, chunk.width + kept))
             seen = options.sees(ours, theirs) & (theirs >= 0)
-        side = padded(*arrays.shape(others[0])[:2], 1)
+        side = padded(chunk.batch, arrays.shape(others[0])[1], 1)
         key, value = (with_heads(x, side, int(query.shape[2])) for x in others)
         y = on_padded.by_products(query, key, value, seen, options._replace(dropout=0), None, None)
         return chunk.packed(arrays.cast(y, like.dtype), 1)

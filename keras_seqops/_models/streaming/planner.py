@@ -95,9 +95,8 @@ class StreamPlanner(Planner):
     def adopts(self, slot: Slot, timeline: Timeline) -> bool:
         return False
 
-    def regularized(self, rule: Rule, call: Call) -> Any:
+    def regularize(self, layer: Any, slot: Slot) -> None:
         """A stream has no losses."""
-        return super().regularized(rule, call, with_losses=False)
 
     def _in_step(self, slots: list[Slot]) -> dict[Slot, Slot]:
         """On one clock: the branches that are ahead wait for the others."""

@@ -22,7 +22,7 @@ def pooled(plan: StreamPlanner, x: Slot, mode: Any) -> Slot:
     clock, axis, dtype = x.timeline, x.axis, x.dtype
     shape = tuple(size for i, size in enumerate(x.shape) if i not in (0, axis))
     wide = "int32" if dtype == "bool" else "float32" if dtype.endswith("float16") else dtype
-    parts = {"var": ["mean", "var"], "std": ["mean", "var"], "sqrt": ["sum"]}.get(mode, [mode])
+    parts: Any = {"var": ["mean", "var"], "std": ["mean", "var"], "sqrt": ["sum"]}.get(mode, [mode])
     count, *states = plan.state("count", (), "int32"), *(plan.state(p, shape, wide) for p in parts)
 
     def pool(run: Any, x: Tensor) -> Tensor:

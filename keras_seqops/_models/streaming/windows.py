@@ -1,6 +1,5 @@
 """Windows keep the last steps of their input, and the user's layer runs on those and the chunk."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -29,12 +28,12 @@ def _slide(plan: StreamPlanner, call: Call, window: Window, fill: float, average
     layer, axis = call.operation, call.x.axis
     if layer.padding == "same" and window.stride > 1:
         plan.refuse('has "same" padding and a stride, so its first window depends on the length')
-    if call.x.rank == 3:
-        valid = functools.partial(_on_time_second, twin(layer, padding=fixed("valid")), axis)
-    else:  # its other dimension keeps its padding
+    # In two dimensions the other keeps its padding, so that of time is cut off afterwards.
+    cut = window if call.x.rank > 3 else window._replace(before=0, after=0)
+    layer = layer if call.x.rank > 3 else twin(layer, padding=fixed("valid"))
 
-        def valid(x: Tensor) -> Tensor:
-            return _on_time_second(layer, axis, x)[:, window.before : -window.after or None]
+    def valid(x: Tensor) -> Tensor:
+        return _on_time_second(layer, axis, x)[:, cut.before : -cut.after or None]
 
     return sliding(plan, call.x, call.outputs, window, valid, fill, averages)
 

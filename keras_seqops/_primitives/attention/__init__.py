@@ -7,7 +7,7 @@ import keras
 from keras_seqops._backends import arrays, loops, tracing
 from keras_seqops._backends.base.loops import Shapes
 from keras_seqops._layout import Kind, Layout, Size, Tensor, packed, padded
-from keras_seqops._primitives.attention import on_padded, on_rows
+from keras_seqops._primitives.attention import on_padded, on_rows, variable
 from keras_seqops._primitives.attention.plan import Options, Plan
 from keras_seqops._primitives.move import move
 from keras_seqops._primitives.rows import lengths_of, offsets_of, rows_of, widen
@@ -36,9 +36,15 @@ def attend(
     if shapes is Shapes.NO_LOOP:
         ours, theirs = _as_padded(queries, longest), _as_padded(keys, longest)
         if ours is not None and theirs is not None:
-            q, k, v, *noises = arranged(ours, theirs)
-            result = on_padded.attend(q, k, v, lengths_of(keys), options, *noises)
-            result = move(result, ours, queries)
+            if variable.may_attend([query, key, value], queries, keys, options):
+                widths = ours.capacity, theirs.capacity
+                ours, theirs = _as_packed(queries), _as_packed(keys)
+                result = variable.attend(arranged(ours, theirs)[:3], ours, theirs, options, widths)
+                result = _moved(result, ours, queries)
+            else:
+                q, k, v, *noises = arranged(ours, theirs)
+                result = on_padded.attend(q, k, v, lengths_of(keys), options, *noises)
+                result = move(result, ours, queries)
             return result if longest is None else _spoil_longer(result, queries, keys, longest)
     ours, theirs = _as_packed(queries), _as_packed(keys)
     *parts, query_noise, key_noise = arranged(ours, theirs)

@@ -28,7 +28,10 @@ class Options(NamedTuple):
 
         The product of two random odd numbers wraps around to a uniform one.
         """
-        return query_noise * key_noise >= self.threshold
+        if arrays.index_dtype == "int32":
+            return query_noise * key_noise >= self.threshold
+        product = arrays.as_index(query_noise) * arrays.as_index(key_noise) + 2**31
+        return arrays.low_32_bits(product) >= self.threshold + 2**31
 
     @property
     def threshold(self) -> int:

@@ -76,7 +76,9 @@ def run_forward(
         last = arrays.cast(on_rows.last_rows(frame, rows), arrays.dtype(states[0]))
         return rows, [arrays.select(frame.lengths > 0, last, states[0]), memory][: len(states)]
     is_symbolic = tracing.under_xla() and None in arrays.static_shape(rows)
-    if is_padded or is_symbolic or loops.shapes(rows) is Shapes.NO_LOOP:
+    # LiteRT has the stock layer's loop only for a fixed batch.
+    needs_our_loop = tracing.exports_to_litert() and not isinstance(frame.batch, int)
+    if is_padded or is_symbolic or (loops.shapes(rows) is Shapes.NO_LOOP and not needs_our_loop):
         return on_padded.with_mask(layer, frame, rows, start, training)
     last_states: list[Tensor] = []
     for cell in cells.cells_of(layer.cell):

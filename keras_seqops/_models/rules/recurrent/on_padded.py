@@ -5,7 +5,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_seqops._backends import arrays
+from keras_seqops._backends import arrays, tracing
 from keras_seqops._backends.base.loops import Tensors
 from keras_seqops._layout import INT32_MAX, Tensor, padded
 from keras_seqops._models.graph.flag import as_option
@@ -22,7 +22,8 @@ def with_mask(
     layer: Any, frame: Frame, rows: Tensor, start: Any, training: bool | None
 ) -> tuple[Tensor, Tensors]:
     """No row is empty, as TensorFlow's cuDNN requires."""
-    width = arrays.at_least(frame.width, 1) if layer.unroll else frame.longest()
+    is_unrolled = layer.unroll or not tracing.can_probe()  # as torch's tracers do
+    width = arrays.at_least(frame.width, 1) if is_unrolled else frame.longest()
     mask = frame.mask(padded(frame.batch, width, 1, arrays.clip(frame.lengths, 1, INT32_MAX)))
     x = frame.unpack(from_rows(rows), target=frame.at_the_end(width))
     if not all(map(is_stock, cells_of(layer.cell))):  # it may not be finite at 0
