@@ -104,10 +104,10 @@ class Tracing(base.Tracing):
         return True
 
     def has_other_processes(self) -> bool:
-        return jax.process_count() > 1
+        return jax.distributed.is_initialized()  # counting them would start JAX too early
 
     def local_batches(self, model: Any, x: Any) -> list[Any] | None:
-        return None if self.has_other_processes() else [x]
+        return None if jax.process_count() > 1 else [x]
 
     def on_copies(self, function: Callable[..., Any], state: Any, *arguments: Any) -> Any:
         if jax.default_backend() != "cpu":  # where nothing raises, and memory is dear

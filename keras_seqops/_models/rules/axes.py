@@ -9,7 +9,7 @@ from typing import Any
 import keras
 
 from keras_seqops._backends import arrays
-from keras_seqops._layout import Tensor, padded, single
+from keras_seqops._layout import Tensor, padded
 from keras_seqops._models import private
 from keras_seqops._models.graph.calls import Call
 from keras_seqops._models.program.frames import Frame, Run, from_rows, moved_axis, to_rows
@@ -157,8 +157,7 @@ def picked(plan: Planner, x: Slot, step: int, name: str) -> Slot:
             )
         skip = arrays.indices((frame.batch,), skipped) if skipped else None
         source = frame.layout._replace(backwards=step < 0, skip=skip)
-        rows = move(to_rows(x, axis), source, single(frame.batch))
-        return arrays.expand_dims(rows, axis)
+        return moved_axis(move(to_rows(x, axis), source, padded(frame.batch, 1, 1)), 1, axis)
 
     return plan.emit(pick, x, like=x.with_one_step())
 
