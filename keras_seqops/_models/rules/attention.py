@@ -149,7 +149,7 @@ def attended(
         k, v = (with_heads(x, keys, int(q.shape[-2])) for x in (k, v))
         widths = [_bound(run[t]) for t in (ours, theirs) if t]
         is_bounded = widths and all(isinstance(width, int) for width in widths)
-        longest = max(widths) if is_bounded and ours and theirs else None  # type: ignore[type-var]
+        longest = max(widths) if is_bounded and ours and theirs else None
         result = attend(q, k, v, queries, keys, options, longest, seed)
         return from_rows(result) if ours else result
 
