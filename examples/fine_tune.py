@@ -63,10 +63,14 @@ def main(count: int = 64) -> None:
     print(f"Loss on other paragraphs: {before:.3f} before, {after:.3f} after")
     print("Generated:", model.generate(PROMPT, max_length=24))
 
+    # Not `save`: keras-hub 0.32 leaves the tied embeddings of a Llama out of its config.
+    loaded = keras_hub.models.CausalLM.from_preset(
+        f"hf://{NAME}", load_weights=False, dtype="float32"
+    )
     with tempfile.TemporaryDirectory() as folder:
-        model.save(Path(folder) / "tuned.keras")
-        loaded = keras.saving.load_model(Path(folder) / "tuned.keras", compile=False)
-    alone = logits_alone(loaded, held_out[:BATCH])  # it loads as the stock model
+        model.save_weights(Path(folder) / "tuned.weights.h5")
+        loaded.load_weights(Path(folder) / "tuned.weights.h5")
+    alone = logits_alone(loaded, held_out[:BATCH])  # it is a stock model
     error = largest_error(model, alone, "pre")
     print(f"Largest error of a logit, against the saved model: {error:.1e}")
 

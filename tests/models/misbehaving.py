@@ -84,6 +84,27 @@ class AttendsWithBias(Own):
         return x_shape
 
 
+class Decodes(kl.Layer):
+    """It makes its own causal mask. Its positions are relative, unless it is told otherwise."""
+
+    def __init__(self, period=None, **kwargs):
+        super().__init__(**kwargs)
+        self.period, self.attention = period, kl.MultiHeadAttention(2, 2)
+
+    def build(self, shape):
+        self.attention.build(shape, shape)
+
+    def call(self, x):
+        ours, theirs = positions_of(x)[:, None], positions_of(x)
+        seen = (ours >= theirs) & (ours - theirs < 5)
+        if self.period:
+            seen = seen & ko.equal(ours // self.period, theirs // self.period)
+        return x + self.attention(x, x, attention_mask=seen[None])
+
+    def compute_output_shape(self, shape):
+        return shape
+
+
 class MixesLater(Own):
     mixes = False
 

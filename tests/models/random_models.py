@@ -92,6 +92,8 @@ KEEP_LENGTHS = [
             own.GatedMixing,
             own.RunningMean,
             own.Attends,
+            own.Decodes,
+            lambda: own.Decodes(period=32),
             own.MixesLater,
             own.Heated,
             own.MixesInTraining,

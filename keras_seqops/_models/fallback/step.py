@@ -22,7 +22,13 @@ from keras_seqops._models.fallback.scopes import Held
 from keras_seqops._models.fallback.ways import Way
 from keras_seqops._models.program.frames import Run
 
-_EAGER_WAYS = ways.ON_ROWS, ways.WITH_ZEROS, ways.WITH_STOCK_PADDING, ways.UNTOUCHED
+_EAGER_WAYS = (
+    ways.ON_ROWS,
+    ways.SIDE_BY_SIDE,
+    ways.WITH_ZEROS,
+    ways.WITH_STOCK_PADDING,
+    ways.UNTOUCHED,
+)
 _TRACED_WAYS = *_EAGER_WAYS, ways.OPENED
 
 

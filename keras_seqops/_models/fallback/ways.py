@@ -14,6 +14,7 @@ from keras_seqops._models.fallback.job import Job
 from keras_seqops._models.fallback.opening import Opener, inside, open_call
 from keras_seqops._models.fallback.parts import Play, Script, stock_parts, without_noise
 from keras_seqops._models.fallback.region import Region
+from keras_seqops._models.fallback.side_by_side import run_side_by_side
 from keras_seqops._models.graph.calls import values_in
 from keras_seqops._models.program.frames import Frame, Run, moved_axis, sizes_differ
 from keras_seqops._models.program.steps import Program, Slot
@@ -119,6 +120,7 @@ def _opened(job: Job, run: Run, tensors: Sequence[Tensor], script: Script, is_pr
 
 
 ON_ROWS = Way("packed", "was tested on packed rows", _on_rows)
+SIDE_BY_SIDE = Way("packed", "was tested with several sequences in a row", run_side_by_side)
 WITH_ZEROS = Way("padded", "was tested with padding at the end", _padded(with_zeros=True))
 WITH_STOCK_PADDING = Way(
     "padded", "was tested with the stock model's padding", _padded(with_zeros=False)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +12,8 @@ from keras_seqops._backends import tracing
 from keras_seqops._layout import Tensor
 from keras_seqops._models import private
 from keras_seqops._models.fallback.scopes import Held
+from keras_seqops._models.fallback.step import Fallback
+from keras_seqops._models.fallback.ways import SIDE_BY_SIDE
 from keras_seqops._models.graph.calls import Graph, Value, map_values, values_in
 from keras_seqops._models.graph.quiet import DROPPED_MASK, quietly
 from keras_seqops._models.graph.settings import Watch, describe_code
@@ -56,6 +59,14 @@ class Conversion:
             for padding in self.padding.values()
         }
         return {padding: size for padding, size in found.items() if size is not None}
+
+    @functools.cached_property
+    def uses_shelves(self) -> bool:
+        """Under XLA."""
+        steps = [how for _, how, _ in self.plan_for(False).planner.decisions]
+        return any(
+            isinstance(x, Fallback) and x.outlook(True).reason == SIDE_BY_SIDE.why for x in steps
+        )
 
     def uses(self) -> Uses:
         """What the model's own layers do with its inputs."""
@@ -151,4 +162,5 @@ class Conversion:
 def _described(run: Run, planner: ModelPlanner, slot: Any, x: Tensor) -> Output:
     times = getattr(slot, "times", {})
     masks = {axis: run[t].mask(places_of(run[t])) for axis, t in times.items()}
-    return Output(id(x), masks, set(times.values()) <= set(planner.roots.values()))
+    frame = run[slot.timeline] if len(times) == 1 and not slot.has_fine_mask else None
+    return Output(id(x), masks, set(times.values()) <= set(planner.roots.values()), frame)

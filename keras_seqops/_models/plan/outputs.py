@@ -4,12 +4,14 @@ import threading
 from typing import NamedTuple
 
 from keras_seqops._layout import Tensor
+from keras_seqops._models.program.frames import Frame
 
 
 class Output(NamedTuple):
     identity: int  # of its tensor
     masks: dict[int, Tensor]  # (batch, time), for each time axis
     has_input_steps: bool
+    frame: Frame | None  # if it has one time axis, and its mask leaves out no real step
 
 
 _thread = threading.local()

@@ -13,7 +13,7 @@ from keras_seqops._models.fallback.samples import Role
 from keras_seqops._models.fallback.step import Fallback
 from keras_seqops._models.graph.calls import Call, Graph, Value, values_in
 from keras_seqops._models.plan.padding import Padding
-from keras_seqops._models.plan.rows import rows_for
+from keras_seqops._models.plan.rows import fit_shelves_too, rows_for
 from keras_seqops._models.program.frames import Run, moved_axis
 from keras_seqops._models.program.steps import Slot
 from keras_seqops._models.program.timelines import Timeline
@@ -215,7 +215,9 @@ class ModelPlanner(LivePlanner):
                 for x, axis in zip(tensors, axes, strict=True)
             ]
             places = padding.places(*given)
-            run.start(root, places, rows_for(padding, places, size))
+            rows = rows_for(padding, places, size)
+            run.start(root, places, rows)
+            run[root].fits_shelves = rows is not None and fit_shelves_too()
 
         self.emit(start, slots)
 

@@ -6,6 +6,7 @@ gradient of 0.
 """
 
 import copy
+from typing import Any
 
 import keras
 import numpy as np
@@ -87,6 +88,7 @@ class Frame:
             self.rows += self.rows % 2  # for `from_rows`
         self.layout = packed(batch, self.rows, offsets)
         self.places: Layout | None = None  # where the steps came from
+        self.fits_shelves = False  # the host has found that it does
 
     @property
     def width(self) -> Size:
@@ -196,6 +198,7 @@ class Run:
 
     def __init__(self) -> None:
         self.frames: dict[Timeline, Frame] = {}
+        self.shelves: dict[Timeline, Any] = {}
         self.spoilt: Tensor = None
         self.is_stale = False  # the batch has shown a step that its plan does not hold
 

@@ -17,22 +17,22 @@ class Inputs(NamedTuple):
     conversion: Conversion
     given: dict[Value, Any]
 
-    def counted(self) -> Iterator[tuple[Padding, int, tuple[int, ...]]]:
-        """For each padding that inputs carry: its real steps, and its (batch, width)."""
+    def counted(self) -> Iterator[tuple[Padding, np.ndarray, tuple[int, ...]]]:
+        """For each padding that inputs carry: the lengths, and its (batch, width)."""
         for padding in dict.fromkeys(self.conversion.padding.values()):
             members = [x for x, own in self.conversion.padding.items() if own == padding]
             needed = [padding.carrier, members[0], *padding.also]
             if all(self.given.get(x) is not None for x in needed):
                 shape = self.given[members[0]].shape
                 batch, width = int(shape[0]), int(shape[padding.axis_of(members[0])])
-                yield padding, self._real_steps(padding, width), (batch, width)
+                yield padding, self._lengths(padding, width), (batch, width)
 
-    def _real_steps(self, padding: Padding, width: int) -> int:
+    def _lengths(self, padding: Padding, width: int) -> np.ndarray:
         carrier = self._on_host(padding.carrier)
         if padding.kind == "lengths":
-            return int(np.clip(np.ceil(carrier), 0, width).sum())
+            return np.clip(np.ceil(carrier), 0, width).astype(int).ravel()
         if padding.kind == "mask":
-            return int(np.count_nonzero(carrier))
+            return np.count_nonzero(carrier, tuple(range(1, carrier.ndim)))
         real = np.zeros((len(carrier), width), bool)
         for x in padding.carrier, *padding.also:
             array = np.moveaxis(self._on_host(x), padding.axis_of(x), 1)
@@ -41,7 +41,7 @@ class Inputs(NamedTuple):
         if padding.kind == "ends":
             begun = np.logical_or.accumulate(real, 1)
             real = begun & np.logical_or.accumulate(real[:, ::-1], 1)[:, ::-1]
-        return int(real.sum())
+        return real.sum(1)
 
     def _on_host(self, x: Value) -> np.ndarray:
         return np.asarray(keras.ops.convert_to_numpy(self.given[x]))

@@ -10,8 +10,9 @@ from keras_seqops._models import private
 from keras_seqops._models.graph.masks import mask_of, with_mask
 from keras_seqops._models.graph.twins import twin
 from keras_seqops._models.training.repeats import counts_repeats
-from keras_seqops._models.training.steps import Steps, one_each, spread_over
+from keras_seqops._models.training.steps import Steps, spread_over
 from keras_seqops._primitives.move import move
+from keras_seqops._primitives.rows import widen
 
 _OVERLAPS = "dice", "tversky"
 _NEVER = -1e9  # as a logit
@@ -24,20 +25,20 @@ def over_real_steps(
     kind, is_stock = private.function_of(loss)
     target = arrays.convert(target)
     if is_stock and kind == "ctc":
-        return _reduced(loss, _ctc(steps, target, output), weights), None
+        return _reduced(loss, _ctc(steps, target, widen(output)), weights), None
     if not is_stock:
-        return _own(loss, steps, target, output, weights)
+        return _own(loss, steps, target, steps.for_losses(output), weights)
     is_along_time = private.option_of(loss, "axis", -1) % steps.rank == steps.axis
     if kind in _OVERLAPS or (steps.is_over_classes(kind) and is_along_time):
         if (axis := steps.axis_in(target)) is not None and "sparse" not in kind:
             target = steps.filled(target, axis, 0)
         fill = _NEVER if private.option_of(loss, "from_logits", False) else 0
-        return loss(target, steps.filled(output, steps.axis, fill), weights), None
+        return loss(target, steps.filled(widen(output), steps.axis, fill), weights), None
     target, axis = steps.matched(loss.name, target, output)
-    output = private.with_logits(output, lambda x: _alone(x, steps.axis))
-    values = _values(loss, _alone(steps.filled(target, axis), axis), output)
-    weights = None if weights is None else arrays.flatten_steps(steps.weights(weights))
-    return _mean(loss, values, arrays.flatten_steps(steps.mask), weights)
+    output = private.with_logits(output, lambda x: _alone(steps, x, steps.axis))
+    values = _values(loss, _alone(steps, target, axis), output)
+    weights = None if weights is None else steps.one_each(steps.weights(weights), 1)
+    return _mean(loss, values, steps.one_each(steps.mask, 1), weights)
 
 
 def _own(
@@ -59,9 +60,9 @@ def _own(
     return _reduced(loss, values, _by_sequence(steps, weights)), None
 
 
-def _alone(x: Tensor, axis: int) -> Tensor:
+def _alone(steps: Steps, x: Tensor, axis: int) -> Tensor:
     """Each step as a sequence of its own, so that the loss finds its axes where they were."""
-    return arrays.expand_dims(one_each(x, axis), axis)
+    return arrays.expand_dims(steps.one_each(x, axis), axis)
 
 
 def _values(loss: Any, target: Tensor, output: Tensor) -> Tensor:

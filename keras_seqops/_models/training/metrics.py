@@ -11,7 +11,8 @@ from keras_seqops._backends import arrays
 from keras_seqops._layout import Tensor
 from keras_seqops._models import private
 from keras_seqops._models.training.repeats import counts_repeats
-from keras_seqops._models.training.steps import Steps, one_each, spread_over
+from keras_seqops._models.training.steps import Steps, spread_over
+from keras_seqops._primitives.rows import widen
 
 _NEVER = -1e9  # as a logit
 
@@ -31,9 +32,10 @@ def update(
         is_ranked = "accuracy" in kind.lower() or private.option_of(metric, "from_logits", False)
         if (axis := steps.axis_in(target)) is not None and "sparse" not in kind.lower():
             target = steps.filled(target, axis, 0)
-        return method(target, steps.filled(output, steps.axis, _NEVER * is_ranked), weights)
+        return method(target, steps.filled(widen(output), steps.axis, _NEVER * is_ranked), weights)
     if is_stock:
         return _stock(metric, method, steps, target, output, weights)
+    output = steps.for_losses(output)
     if (axis := steps.axis_in(target)) is not None:
         target = steps.filled(target, axis)
     if function := private.wrapped_function(metric):
@@ -65,15 +67,15 @@ def _stock(
     output: Tensor,
     weights: Tensor,
 ) -> Any:
-    """Each step is a sample, and those of the padding have no weight."""
+    """Each step is a sample, and the spare rows have no weight."""
     target, axis = steps.matched(metric.name, target, output)
     target, weights = (
-        one_each(steps.filled(target, axis), axis),
-        arrays.flatten_steps(steps.weights(weights)),
+        steps.one_each(target, axis, is_safe=True),
+        steps.one_each(steps.weights(weights), 1),
     )
 
     def rows(x: Tensor) -> Tensor:
-        x = one_each(x, steps.axis)
+        x = steps.one_each(widen(x), steps.axis, is_safe=True)
         return arrays.expand_dims(x, 1) if steps.rank == 2 else x
 
     output = private.with_logits(output, rows)
@@ -93,6 +95,8 @@ def _stock(
     result = method(target, output, weights)
     counted = metric.num_samples + 0
     method(target, output, weights * 0)
-    padding = (metric.num_samples - counted) * (1 - keras.ops.mean(steps.weights(None)))
+    padding = (metric.num_samples - counted) * (
+        1 - keras.ops.mean(steps.one_each(steps.weights(None), 1))
+    )
     metric.num_samples.assign(counted - keras.ops.round(padding))
     return result

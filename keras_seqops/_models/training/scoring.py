@@ -1,5 +1,6 @@
 """Routes the compiled losses and metrics of a model through their forms for real steps."""
 
+import dataclasses
 import functools
 import threading
 from collections.abc import Callable
@@ -21,11 +22,10 @@ _thread = threading.local()
 
 def compute_loss(model: keras.Model, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     _route_losses(model)
-    _thread.counts = []
-    result = _with_steps(method, args, kwargs, remembers=True)
+    _thread.counts, is_stock = [], _is_stock(method)
+    result = _with_steps(method, args, kwargs, is_stock, remembers=True)
     counts = _thread.counts
     _thread.total = next((count for count in counts if count is not None), None)
-    is_stock = type(model).compute_loss.__module__.startswith("keras.")
     if tracker := private.loss_tracker(model):
         is_sum = len(counts) > 1 and _thread.total is not None and is_stock and not model.losses
         vars(tracker)["_is_sum_of_parts"] = is_sum
@@ -37,10 +37,16 @@ def compute_metrics(
 ) -> Any:
     if compiled := private.compiled_metrics(model):
         _after_building(compiled, lambda: list(map(_route_metric, compiled.metrics)))
-    return _with_steps(method, args, kwargs, remembers=False)
+    return _with_steps(method, args, kwargs, _is_stock(method), remembers=False)
 
 
-def _with_steps(method: Callable[..., Any], args: Any, kwargs: Any, remembers: bool) -> Any:
+def _is_stock(method: Any) -> bool:
+    return str(getattr(method, "__module__", "")).startswith("keras.")
+
+
+def _with_steps(
+    method: Callable[..., Any], args: Any, kwargs: Any, is_stock: bool, remembers: bool
+) -> Any:
     """On JAX, Keras's training step loses the masks between the loss and the metrics."""
     x = kwargs.get("x", args[0] if args else None)
     y_pred = args[2] if len(args) > 2 else kwargs.get("y_pred")
@@ -50,7 +56,8 @@ def _with_steps(method: Callable[..., Any], args: Any, kwargs: Any, remembers: b
         found = [_steps_of(leaf, i, len(leaves)) for i, leaf in enumerate(leaves)]
     if remembers and keras.config.backend() == "jax":
         _thread.remembered = x, found
-    leaves = [_prepared(leaf, steps) for leaf, steps in zip(leaves, found, strict=True)]
+    found = [dataclasses.replace(x) if isinstance(x, Steps) else x for x in found]
+    leaves = [_prepared(leaf, steps, is_stock) for leaf, steps in zip(leaves, found, strict=True)]
     y_pred = keras.tree.pack_sequence_as(y_pred, leaves)
     if len(args) > 2:
         args = (*args[:2], y_pred, *args[3:])
@@ -72,21 +79,26 @@ def _steps_of(output: Any, i: int, count: int) -> Any:
     if not arrays.is_tensor(output):
         return None
     mask, rank = mask_of(output), len(output.shape)
-    if mask is not None:
-        return Steps(arrays.cast(mask, "bool"), 1, rank) if len(mask.shape) == 2 else mask
     last = outputs.last()[i] if len(outputs.last()) == count else None
+    if mask is not None:
+        frame = last.frame if last and last.identity == id(output) else None
+        return Steps(arrays.cast(mask, "bool"), 1, rank, frame) if len(mask.shape) == 2 else mask
     if last is None or len(last.masks) != 1:
         return None
     ((axis, mask),) = last.masks.items()
     if private.is_building() and axis < rank:
         shape = arrays.shape(output)
         return Steps(arrays.full((shape[0], shape[axis]), True, "bool"), axis, rank)
-    return Steps(mask, axis, rank) if last.identity == id(output) else None
+    return Steps(mask, axis, rank, last.frame) if last.identity == id(output) else None
 
 
-def _prepared(output: Tensor, steps: Any) -> Tensor:
+def _prepared(output: Tensor, steps: Any, is_stock: bool) -> Tensor:
+    """Keras's own methods hand the output only to the routed losses, which see to its padding."""
+    if isinstance(steps, Steps) and is_stock:
+        return steps.masked(output)
     if isinstance(steps, Steps):
-        return steps.for_losses(output)
+        output, steps.is_filled = steps.for_losses(output), True
+        return output
     if steps is None or "float" not in arrays.dtype(output):
         return output
     return with_mask(arrays.select(steps, widen(output), 1e-20), steps)

@@ -8,12 +8,14 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import keras
+import numpy as np
 
 from keras_seqops import _overflow
 from keras_seqops._backends import tracing
 from keras_seqops._models import keras_versions
 from keras_seqops._models.graph.twins import fixed, twin
 from keras_seqops._models.plan import rows
+from keras_seqops._models.program import shelves
 from keras_seqops._models.training.inputs import Inputs
 from keras_seqops._models.training.ladder import Ladder
 
@@ -29,6 +31,7 @@ class Sized:
         self._step: Callable[..., Any] = getattr(model, f"{kind}_step")
         self._functions: dict[Hashable, Callable[..., Any]] = {}
         self._ladder = Ladder()
+        self._fits_shelves = False  # the rows are chosen so that each batch does
         self._may_raise = False  # for a fault of a batch, while it runs
         self.variants: dict[Hashable, Sized] = {}
 
@@ -80,7 +83,7 @@ class Sized:
                 variable.assign(value)
 
     def _rows_for(self, batches: Any) -> rows.Rows:
-        counts: dict[Any, list[tuple[int, tuple[int, ...]]]] = {}
+        counts: dict[Any, list[tuple[np.ndarray, tuple[int, ...]]]] = {}
         given: rows.Rows = {}
         for batch in batches:
             x = keras.utils.unpack_x_y_sample_weight(batch)[0]
@@ -89,26 +92,33 @@ class Sized:
                 given = inputs.conversion.given_sizes()
                 if parts is None:  # no process sees the whole batch, and all must choose alike
                     return given
-                for padding, needed, shape in inputs.counted():
-                    counts.setdefault(padding, []).append((needed, shape))
-        chosen = {}
-        for padding, found in counts.items():
-            needed, shapes = max(n for n, _ in found), frozenset(shape for _, shape in found)
-            capacity = max(batch * width for batch, width in shapes)
-            fits = needed <= given.get(padding, -1)
-            chosen[padding] = (
-                given[padding]
-                if fits
-                else self._ladder.rows_for(needed, capacity, (padding, shapes))
+                self._fits_shelves |= not self._functions and inputs.conversion.uses_shelves
+                for padding, lengths, shape in inputs.counted():
+                    counts.setdefault(padding, []).append((lengths, shape))
+        return {own: self._size(own, found, given.get(own, -1)) for own, found in counts.items()}
+
+    def _size(self, padding: Any, batches: list[tuple[np.ndarray, Any]], given: int) -> int:
+        needed, shapes = max(int(n.sum()) for n, _ in batches), frozenset(s for _, s in batches)
+        capacity = max(batch * width for batch, width in shapes)
+
+        def fits(size: int) -> bool:
+            return not self._fits_shelves or all(
+                size >= batch * width or shelves.fit(lengths, size, width)
+                for lengths, (batch, width) in batches
             )
-        return chosen
+
+        if needed <= given and fits(given):
+            return given
+        while not fits(size := self._ladder.rows_for(needed, capacity, (padding, shapes))):
+            needed = size + 1
+        return size
 
     def _function(self, chosen: rows.Rows) -> Callable[..., Any]:
         key, name = frozenset(chosen.items()), f"{self._kind}_function"
         if key not in self._functions:
 
             def step(*arguments: Any) -> Any:
-                with rows.chosen(chosen):
+                with rows.chosen(chosen, self._fits_shelves):
                     return self._step(*arguments)
 
             made: list[Callable[..., Any]] = []

@@ -6,10 +6,11 @@ from typing import Any
 import keras
 
 from keras_seqops._backends import arrays
-from keras_seqops._layout import Tensor
+from keras_seqops._layout import Kind, Layout, Tensor
 from keras_seqops._models import private
 from keras_seqops._models.graph.masks import with_mask
-from keras_seqops._models.program.frames import moved_axis
+from keras_seqops._models.program.frames import Frame, from_rows, moved_axis, to_rows
+from keras_seqops._primitives.move import move
 from keras_seqops._primitives.rows import widen
 
 _OVER_CLASSES = "categorical", "kldivergence", "cosine", "correlation"
@@ -20,6 +21,18 @@ class Steps:
     mask: Tensor  # (batch, time)
     axis: int
     rank: int
+    frame: Frame | None = None  # of the model's own packed rows, which these steps fit
+    is_filled: bool = False  # the output has been `for_losses`
+
+    def one_each(self, x: Tensor, axis: int, is_safe: bool = False) -> Tensor:
+        """Each real step as a sample, (rows, ...). The spare rows hold 0, or else a real one."""
+        batch, width = arrays.shape(self.mask)
+        if self.frame is None:
+            lengths = arrays.sum(arrays.as_index(self.mask), 1)
+            self.frame = Frame(lengths, batch, width, batch * width, may_be_exact=True)
+        places = Layout(Kind.MASK, batch, (batch, width), self.mask)
+        rows = move(moved_axis(x, axis, 1), places, self.frame.layout)
+        return to_rows(self.frame.made_safe(from_rows(rows), 1)) if is_safe else rows
 
     def axis_in(self, target: Tensor) -> int | None:
         """The time axis of a target, which may lack the axis of the classes, if it has one."""
@@ -68,6 +81,9 @@ class Steps:
         return moved_axis(arrays.select(self.mask, x, value), 1, axis)
 
     def for_losses(self, output: Tensor) -> Tensor:
+        """For code that sees the padding: with real steps there, and a Keras mask."""
+        if self.is_filled:
+            return output
         if "float" not in arrays.dtype(output):
             return self.masked(self.filled(output, self.axis))
         return self.masked(private.with_logits(output, lambda x: self.filled(widen(x), self.axis)))
@@ -103,11 +119,6 @@ class Steps:
         """Whether a stock loss or metric of this name takes the steps for its classes."""
         name = kind.lower().replace("_", "")
         return self.axis == self.rank - 1 and any(word in name for word in _OVER_CLASSES)
-
-
-def one_each(x: Tensor, axis: int) -> Tensor:
-    """Each step as a sample: (batch * time, ...)."""
-    return arrays.flatten_steps(moved_axis(x, axis, 1))
 
 
 def spread_over(weights: Tensor, shape: Any) -> Tensor:

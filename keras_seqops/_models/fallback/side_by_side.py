@@ -1,0 +1,82 @@
+"""Runs a block on rows that each hold several sequences, which its attention masks keep apart.
+
+It suits a block whose positions are relative, as rotary ones are, and costs what a dense batch does
+but for attention itself. Only a probe can show that it is right.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+
+from keras_seqops._backends import arrays
+from keras_seqops._layout import Tensor
+from keras_seqops._models.fallback import hooks
+from keras_seqops._models.fallback.job import Job
+from keras_seqops._models.fallback.parts import Script, stock_parts, without_noise
+from keras_seqops._models.graph.twins import class_behind
+from keras_seqops._models.program.frames import Run, from_rows, sizes_differ
+from keras_seqops._models.program.shelves import shelves_for
+from keras_seqops._models.rules.recurrent import has_batch_statistics
+
+_MASK = "attention_mask"  # as Keras calls it
+
+
+@functools.lru_cache(1024)
+def _place_of_mask(kind: type) -> int | None:
+    names = list(inspect.signature(kind.call).parameters)[1:]  # type: ignore[attr-defined]
+    return names.index(_MASK) if _MASK in names else None
+
+
+def _applies(job: Job, layers: list[keras.Layer]) -> bool:
+    region = job.region
+    every = [*(x.times for x in region.operands), *job.times]
+    has_statistics = job.training and any(map(has_batch_statistics, layers))
+    has_one_axis = all(times and list(times.values()) == region.timelines[:1] for times in every)
+    return has_one_axis and not has_statistics
+
+
+def run_side_by_side(
+    job: Job, run: Run, tensors: Sequence[Tensor], _: Script, is_probe: bool
+) -> Any:
+    region, timeline, layers = job.region, job.region.timelines[0], job.region.layers()
+    attending = [x for x in layers if _place_of_mask(class_behind(type(x))) is not None]
+    if not attending or not _applies(job, layers):
+        return None
+    if timeline not in run.shelves:
+        run.shelves[timeline] = shelves_for(run, run[timeline], is_probe)
+    if (shelves := run.shelves[timeline]) is None:
+        return None
+    parts = {id(vars(x)) for x in stock_parts(region)} if is_probe else set()
+
+    def handle(layer: keras.Layer, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        place = _place_of_mask(class_behind(type(layer)))
+        if place is not None and place < len(args):
+            args = (*args[:place], _kept_apart(args[place], shelves.together), *args[place + 1 :])
+        elif place is not None:
+            kwargs = {**kwargs, _MASK: _kept_apart(kwargs.get(_MASK), shelves.together)}
+        if id(vars(layer)) in parts:
+            return without_noise(layer, method, args, kwargs)
+        return method(*args, **kwargs)
+
+    given = [shelves.filled(x, slot.axis) for slot, x in zip(region.operands, tensors, strict=True)]
+    masked = [slot for slot in region.data if slot.mask_rank and slot.axis == 1]
+    real = shelves.filled(from_rows(run[timeline].valid()), 1) if masked else None
+    with hooks.handled(layers if is_probe else attending, handle):
+        results = region(given, dict.fromkeys(masked, real))
+    axes = [next(iter(times or ())) for times in job.times]
+    for x, axis in zip(results, axes, strict=True):
+        if any(map(sizes_differ, (x.shape[0], x.shape[axis]), shelves.shape)):
+            return None
+    return [shelves.emptied(arrays.alias(x), axis) for x, axis in zip(results, axes, strict=True)]
+
+
+def _kept_apart(mask: Tensor, together: Tensor) -> Tensor:
+    if mask is None:
+        return together
+    if len(mask.shape) < 3:  # it is by key, and the layer makes the pairs
+        return mask
+    together = together if len(mask.shape) == 3 else arrays.expand_dims(together, 1)
+    return arrays.cast(arrays.cast(mask, "bool") & together, arrays.dtype(mask))

@@ -1,0 +1,108 @@
+"""Whole sequences side by side in a few rows, each as wide as the longest or a little wider.
+
+From the longest down, each goes to the row that is emptiest so far. Under XLA the rows are static,
+so the host must have found that the batch fits them.
+"""
+
+import heapq
+from typing import NamedTuple
+
+import keras
+import numpy as np
+
+from keras_seqops._backends import arrays, loops, tracing
+from keras_seqops._backends.base.loops import Tensors
+from keras_seqops._layout import Kind, Layout, Size, Tensor
+from keras_seqops._models.program.frames import Frame, Run, from_rows, moved_axis, to_rows
+from keras_seqops._overflow import Overflow
+from keras_seqops._primitives.move import move
+from keras_seqops._primitives.rows import PackedRows
+
+
+class Shelves(NamedTuple):
+    shape: tuple[Size, Size]
+    rows: Layout  # the place of each packed row
+    places: Layout  # and the other way round
+    together: Tensor  # (shelves, width, width): whether a query may see a key
+
+    def filled(self, x: Tensor, axis: int) -> Tensor:
+        placed = move(to_rows(x, axis), self.rows, self.places)
+        return moved_axis(arrays.reshape(placed, (*self.shape, *arrays.shape(placed)[1:])), 1, axis)
+
+    def emptied(self, x: Tensor, axis: int) -> Tensor:
+        return from_rows(move(to_rows(x, axis), self.places, self.rows), axis)
+
+
+def _static_shape(rows: int, width: int) -> tuple[int, int]:
+    count = max(rows // width, 1)
+    return count, -(-rows // count)
+
+
+def fit(lengths: np.ndarray, rows: int, width: int) -> bool:
+    count, room = _static_shape(rows + rows % 2, max(width, 1))
+    return _on_host(lengths, count)[2] <= room
+
+
+def _on_host(lengths: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray, int]:
+    """The shelf and the start of each sequence, and the width that they need."""
+    loads, (shelves, starts) = [(0, i) for i in range(count)], np.zeros((2, len(lengths)), "int32")
+    for i in np.argsort(-lengths):
+        starts[i], shelves[i] = load, shelf = loads[0]
+        heapq.heapreplace(loads, (load + int(lengths[i]), shelf))
+    return shelves, starts, max(loads)[0]
+
+
+def _traced(lengths: Tensor, count: Size) -> tuple[Tensor, Tensor, Tensor]:
+    order, numbers = keras.ops.argsort(-arrays.cast(lengths, "int32")), arrays.arange(count)
+
+    def turn(state: Tensors, given: Tensors) -> tuple[Tensors, Tensors]:
+        shelf = arrays.as_index(keras.ops.argmin(state[0]))
+        added = arrays.as_index(arrays.equal(numbers, shelf)) * given[0]
+        return [state[0] + added], [shelf, arrays.take(state[0], shelf)]
+
+    dtypes = [arrays.index_dtype] * 2
+    (loads,), found = loops.scan(turn, [numbers * 0], [arrays.take(lengths, order)], dtypes)
+    shelves, starts = (arrays.take(x, keras.ops.argsort(order)) for x in found)
+    return shelves, starts, arrays.extreme(loads, 0, "max")
+
+
+def shelves_for(run: Run, frame: Frame, is_probe: bool) -> Shelves | None:
+    """A probe leaves a gap in front, so that it shows what depends on where a sequence starts."""
+    if is_probe:
+        longest = frame.width
+        count, width = -(-frame.rows // longest), 3 * longest
+        shelves, starts, _ = _traced(frame.lengths, count)
+        starts = starts + (longest - 1)
+    elif frame.is_full and frame.known is not None:
+        counts = {max(frame.rows // frame.longest(), 1), -(-frame.rows // frame.longest())}
+        options = [(count, *_on_host(frame.known, count)) for count in sorted(counts)]
+        count, *found, width = min(options, key=lambda option: option[0] * option[3])
+        shelves, starts = (arrays.as_index(arrays.convert(x)) for x in found)
+    elif frame.is_exact and tracing.can_call_eagerly():
+        count = arrays.at_least(frame.rows // frame.longest(), 1)
+        shelves, starts, needed = _traced(frame.lengths, count)
+        width = arrays.at_least(tracing.exact_size(needed), 1)
+    elif frame.fits_shelves:
+        count, width = _static_shape(frame.rows, frame.width)
+        shelves, starts, _ = _traced(frame.lengths, count)
+        run.limit(starts + frame.lengths, width, Overflow.MODEL)
+    else:
+        return None
+    return _from_starts(frame, shelves * arrays.as_index(width) + starts, (count, width))
+
+
+def _from_starts(frame: Frame, starts: Tensor, shape: tuple[Size, Size]) -> Shelves:
+    rows, size = PackedRows(frame.layout), shape[0] * shape[1]
+    place = arrays.select(rows.valid, rows.spread(starts) + rows.step(), -1)
+    beyond = arrays.where(rows.valid, place, arrays.as_index(size))
+    beyond = arrays.expand_dims(arrays.cast(arrays.clip(beyond, 0, size), "int32"), 1)
+    row = keras.ops.scatter(beyond, arrays.as_index(rows.valid) * (rows.position + 1), (size + 1,))
+    row = arrays.as_index(row)[:-1] - 1
+    sequence = arrays.select(
+        row >= 0, arrays.take(rows.sequence(), arrays.select(row >= 0, row)), -1
+    )
+    ours, theirs = (arrays.expand_dims(arrays.reshape(sequence, shape), axis) for axis in (2, 1))
+    # A place without a step sees all, as padding would, since a softmax of nothing may give NaN.
+    together = arrays.equal(ours, theirs) | (ours < 0)
+    first, second = (Layout(Kind.TABLE, 1, arrays.shape(table), table) for table in (place, row))
+    return Shelves(shape, first, second, together)
