@@ -45,7 +45,7 @@ EVERY ?= $(if $(filter torch-always-% numpy-%,$*),1,$(if $(filter jax-%,$*),12,5
 test: kernels
 	$(MAKE) $(TWO_AT_A_TIME) $(RUNS:%=pytest-%)
 
-# All that `test` leaves out, at the other precision, and the checks that need one run only.
+# What `test` leaves out, at the other precision, and the checks that need one run only.
 test-long: kernels
 	$(MAKE) $(TWO_AT_A_TIME) $(OTHER_PRECISION:%=rest-%) $(ALSO) full-numpy-off-x64 test-large
 
@@ -113,8 +113,10 @@ pytest-%:
 	KERAS_BACKEND=$(word 1,$(subst -, ,$*)) KERAS_SEQOPS_KERNELS=$(word 2,$(subst -, ,$*)) \
 		$(if $(findstring -x64,$*),KERAS_X64_MODE=explicit_x64) $(PYTEST) --every $(EVERY) $(ARGS)
 
+# Each test runs in each of them. The two that compile most take every third of its cases.
+THIN ?= $(if $(filter jax-% tensorflow-always-%,$*),3,1)
 rest-%:
-	$(MAKE) pytest-$* ARGS="--rest -m 'not large and not install'"
+	$(MAKE) pytest-$* ARGS="--rest --thin $(THIN) -m 'not large and not install'"
 
 full-%:
 	$(MAKE) pytest-$* EVERY=1

@@ -27,6 +27,7 @@ MODELS_PER_CASE = {"jax": 2, "tensorflow": 2}.get(BACKEND, 1)
 def pytest_addoption(parser):
     parser.addoption("--every", type=int, default=1, help="run only every nth quick case")
     parser.addoption("--rest", action="store_true", help="run all that `--every` would leave out")
+    parser.addoption("--thin", type=int, default=1, help="of each test's rest, only every nth case")
 
 
 def pytest_configure():
@@ -60,10 +61,14 @@ def pytest_collection_modifyitems(config, items):
     def is_quick(item):
         if item.get_closest_marker("slow"):
             return False
-        is_model = item.path.parent.name == "models"
+        is_model = item.path.parent.name in ("models", "streaming")
         seen[key := item.path if is_model else item.function] += 1
         every = config.option.every
         return (seen[key] - 1) % (every * (MODELS_PER_CASE if is_model and every > 1 else 1)) == 0
+
+    def is_kept(item):
+        seen[key := ("rest", item.function)] += 1
+        return item.get_closest_marker("slow") or (seen[key] - 1) % config.option.thin == 0
 
     for item in items:
         # Each torch.compile takes a second or more.
@@ -72,5 +77,6 @@ def pytest_collection_modifyitems(config, items):
     if config.option.rest:
         # It runs at the other precision, so the cases that depend on that run again.
         items[:] = [x for x in items if not is_quick(x) or "64" in x.nodeid + getsource(x.function)]
+        items[:] = filter(is_kept, items)
     else:  # the markers decide on the slow ones
         items[:] = [item for item in items if is_quick(item) or item.get_closest_marker("slow")]
