@@ -1,7 +1,6 @@
 """`stream` on a stack of dilated causal convolutions under a GRU, with 32 streams."""
 
 import statistics
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -47,8 +46,8 @@ def _feeder(step: keras.Model, width: int) -> Callable[[], Any]:
     call, state = _compiled(step), step.initial_state(STREAMS)
     given = [
         _steps(width),
-        keras.ops.full(STREAMS, width, "int32"),
-        keras.ops.zeros(STREAMS, "bool"),
+        keras.ops.full((STREAMS,), width, "int32"),
+        keras.ops.zeros((STREAMS,), "bool"),
     ]
 
     def feed() -> Any:
@@ -58,18 +57,17 @@ def _feeder(step: keras.Model, width: int) -> Callable[[], Any]:
     return feed
 
 
-def _early_and_late(feed: Callable[[], Any]) -> list[list[str]]:
-    times, peaks = [], []
-    for _ in range(LATE + 50):
-        start = time.perf_counter()
-        measure.framework.wait(feed())
-        times.append(time.perf_counter() - start)
-        peaks.append(measure.resident_bytes())
-    slower = statistics.median(times[-100:]) / statistics.median(times[10:110])
-    grown = (statistics.median(peaks[-100:]) - statistics.median(peaks[10:110])) / 2**20
+def _early_and_late(step: keras.Model) -> list[list[str]]:
+    """Old streams and young ones take turns, so that the machine's drift touches both."""
+    old, young, sizes = _feeder(step, 16), _feeder(step, 16), []
+    for feed, count in (young, 10), (old, 10), (old, LATE - 10):
+        for _ in range(count):
+            measure.framework.wait(feed())
+        sizes.append(measure.resident_bytes())
+    runs = [measure.seconds({0: young, 1: old}, patience=0, turns=30) for _ in range(models.RUNS)]
     return [
-        ["time of the 100 chunks around the 10,000th / of those from the 10th", f"{slower:.2f}"],
-        ["MiB by which memory has grown between them", f"{grown:.0f}"],
+        ["a chunk after the 10,000th / after the 10th", models.spread([x[1] / x[0] for x in runs])],
+        ["MiB by which memory grows between them", f"{(sizes[2] - sizes[1]) / 2**20:.0f}"],
     ]
 
 
@@ -90,6 +88,6 @@ def table() -> str:
         ["ms for a chunk of 16", f"{statistics.median(run[16] for run in runs) * 1e3:.1f}"],
         ["the stock model on its receptive field / a chunk of 16", models.spread(faster)],
         ["a step in chunks of 128 / in whole sequences of 1,024", models.spread(per_step)],
-        *_early_and_late(_feeder(step, 16)),
+        *_early_and_late(step),
     ]
     return measure.table(["what", "figure"], lines)

@@ -40,6 +40,17 @@ def test_a_released_converted_model_and_its_weight_file_give_their_results():
         assert_same(model.predict_on_batch(x), tuple(expected), 1e-4)
 
 
+def test_a_released_streaming_model_gives_its_results():
+    stem = processes.ROOT / "tests" / "data" / "stream_v3"
+    *chunks, expected = np.load(stem.with_suffix(".npz")).values()
+    step = keras.saving.load_model(stem.with_suffix(".keras"))
+    state, parts = step.initial_state(1), []
+    for chunk in chunks:
+        y, count, state = step([chunk, [5], [chunk is chunks[-1]], state])
+        parts.append(y[:, : int(count[0])])
+    assert_same(keras.ops.concatenate(parts, 1), expected, 1e-4)
+
+
 def test_the_released_files_hold_every_layer_and_op():
     held = {
         getattr(operation, "function", type(operation).__name__)

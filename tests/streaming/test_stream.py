@@ -98,6 +98,11 @@ MODELS = {
     ),
     "states": lambda: model_of(kl.Masking(), kl.LSTM(2, return_state=True), list),
     "steps by number": lambda: model_of(lambda x: {"third": x[:, 2], "late": x[:, -3, :2]}),
+    "dilated beyond a chunk": lambda: model_of(
+        kl.Conv1D(4, 3, padding="causal", dilation_rate=5, groups=2),
+        kl.SeparableConv1D(4, 2, padding="same", dilation_rate=7),
+        kl.DepthwiseConv1D(2, dilation_rate=6),
+    ),
     "dilated transposed": lambda: model_of(
         kl.Conv1DTranspose(2, 3, dilation_rate=2, padding="same")
     ),

@@ -1,5 +1,6 @@
 """Windows keep the last steps of their input, and the user's layer runs on those and the chunk."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -28,14 +29,35 @@ def _slide(plan: StreamPlanner, call: Call, window: Window, fill: float, average
     layer, axis = call.operation, call.x.axis
     if layer.padding == "same" and window.stride > 1:
         plan.refuse('has "same" padding and a stride, so its first window depends on the length')
-    # In two dimensions the other keeps its padding, so that of time is cut off afterwards.
-    cut = window if call.x.rank > 3 else window._replace(before=0, after=0)
-    layer = layer if call.x.rank > 3 else twin(layer, padding=fixed("valid"))
+    is_2d = call.x.rank > 3
+    valid = (
+        functools.partial(_cut_afterwards, layer, axis, window) if is_2d else _valid(layer, axis)
+    )
+    return sliding(plan, call.x, call.outputs, window, valid, fill, averages)
+
+
+def _cut_afterwards(layer: Any, axis: int, window: Window, x: Tensor) -> Tensor:
+    """In two dimensions the other keeps its padding, so that of time is cut off afterwards."""
+    return _on_time_second(layer, axis, x)[:, window.before : -window.after or None]
+
+
+def _valid(layer: Any, axis: int) -> Callable[[Tensor], Tensor]:
+    layer, (rate,) = twin(layer, padding=fixed("valid")), getattr(layer, "dilation_rate", (1,))
+    if rate == 1:
+        return functools.partial(_on_time_second, layer, axis)
+    (taps,) = layer.kernel_size
+    undilated = twin(layer, dilation_rate=fixed((1,)), strides=fixed((taps,)))
 
     def valid(x: Tensor) -> Tensor:
-        return _on_time_second(layer, axis, x)[:, cut.before : -cut.after or None]
+        batch, width, features = arrays.shape(x)
+        if not isinstance(width, int) or (count := width - (taps - 1) * rate) >= rate:
+            return _on_time_second(layer, axis, x)
+        # A narrow chunk reads few of the kept steps, and TensorFlow would compute for all.
+        read = arrays.concatenate([x[:, i * rate : i * rate + count] for i in range(taps)], 2)
+        read = arrays.reshape(read, (batch, count * taps, features))
+        return _on_time_second(undilated, axis, read)
 
-    return sliding(plan, call.x, call.outputs, window, valid, fill, averages)
+    return valid
 
 
 def sliding(
