@@ -108,16 +108,16 @@ def _around(core: Streamed, given: Any, results: Any, name: str) -> StreamModel:
         taken.add(free)
         return keras.Input(batch_shape=shape, dtype=dtype, name=free)
 
-    data = {
-        x.name: new_input(x.name, free_shape(x.shape, axis), x.dtype)
+    data = [
+        new_input(x.name, free_shape(x.shape, axis), x.dtype)
         for x, axis in zip(core.model.inputs, core.axes, strict=True)
-    }
+    ]
     lengths, ends = new_input("lengths", (None,), "int32"), new_input("ends", (None,), "bool")
     state = [new_input(spec.name, (None, *spec.shape), spec.dtype) for spec in core.state_specs]
-    outputs, count = core([*data.values(), lengths, ends, *state]), len(core.model.outputs)
+    outputs, count = core([*data, lengths, ends, *state]), len(core.model.outputs)
     y, y_lengths = (
         keras.tree.pack_sequence_as(results, outputs[i : i + count]) for i in (0, count)
     )
-    x = keras.tree.map_structure(lambda x: data[x.name], given)
+    x = keras.tree.pack_sequence_as(given, data)
     x = list(x) if isinstance(x, tuple) else x
     return StreamModel([x, lengths, ends, state], [y, y_lengths, outputs[2 * count :]], name=name)

@@ -34,6 +34,19 @@ def test_each_sequence_gets_its_result_alone(period, jit_compile):
 
 
 @pytest.mark.parametrize("jit_compile", COMPILED)
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_nan_in_a_real_step_stays_in_its_sequence(bad, jit_compile):
+    stock, lengths = randomize(model_of(own.Decodes(), own.Decodes())), BATCHES[0][:-1]
+    x, mask, ours = floats(lengths, 4), real_steps(lengths, 24), converted(stock, value=0)
+    x[1][3, 0] = bad
+    ours.compile(jit_compile=jit_compile)
+    found = ours.predict_on_batch(pad(x, mask))
+    assert np.isnan(found[1, 3:12]).all()
+    for i in 0, 2, 3, 4:
+        assert_row(found[i], *run_alone(whole(stock), x[i]), mask[i])
+
+
+@pytest.mark.parametrize("jit_compile", COMPILED)
 def test_training_gives_the_weights_of_each_sequence_alone(jit_compile, monkeypatch):
     stock, other = (randomize(model_of(own.Decodes())) for _ in range(2))
     lengths, seen = [9, 4, 3, 2], []

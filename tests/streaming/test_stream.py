@@ -154,6 +154,12 @@ def test_a_converted_model_with_several_inputs(inplace):
     np.testing.assert_allclose(numpy(y), expected, atol=1e-5)
 
 
+def test_a_converted_model_from_a_file(tmp_path):
+    model = randomize(keras.Sequential([keras.Input((None, 4)), kl.Conv1D(2, 2)]))
+    unpad(model, value=0).save(tmp_path / "model.keras")
+    assert_streams(model, QUEUES, step=stream(keras.saving.load_model(tmp_path / "model.keras")))
+
+
 def counts_of(step, *chunks):
     """For one stream of ones, that ends with the last chunk."""
     state, counts = step.initial_state(1), []

@@ -6,6 +6,7 @@ but for attention itself. Only a probe can show that it is right.
 
 import functools
 import inspect
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,12 +14,13 @@ import keras
 
 from keras_seqops._backends import arrays
 from keras_seqops._layout import Tensor
+from keras_seqops._models import private
 from keras_seqops._models.fallback import hooks
 from keras_seqops._models.fallback.job import Job
 from keras_seqops._models.fallback.parts import Script, stock_parts, without_noise
 from keras_seqops._models.graph.twins import class_behind
 from keras_seqops._models.program.frames import Run, from_rows, sizes_differ
-from keras_seqops._models.program.shelves import shelves_for
+from keras_seqops._models.program.shelves import Shelves, shelves_for
 from keras_seqops._models.rules.recurrent import has_batch_statistics
 
 _MASK = "attention_mask"  # as Keras calls it
@@ -28,6 +30,10 @@ _MASK = "attention_mask"  # as Keras calls it
 def _place_of_mask(kind: type) -> int | None:
     names = list(inspect.signature(kind.call).parameters)[1:]  # type: ignore[attr-defined]
     return names.index(_MASK) if _MASK in names else None
+
+
+def _attending(layers: Sequence[keras.Layer]) -> list[keras.Layer]:
+    return [x for x in layers if _place_of_mask(class_behind(type(x))) is not None]
 
 
 def _applies(job: Job, layers: list[keras.Layer]) -> bool:
@@ -42,8 +48,7 @@ def run_side_by_side(
     job: Job, run: Run, tensors: Sequence[Tensor], _: Script, is_probe: bool
 ) -> Any:
     region, timeline, layers = job.region, job.region.timelines[0], job.region.layers()
-    attending = [x for x in layers if _place_of_mask(class_behind(type(x))) is not None]
-    if not attending or not _applies(job, layers):
+    if not (attending := _attending(layers)) or not _applies(job, layers):
         return None
     if timeline not in run.shelves:
         run.shelves[timeline] = shelves_for(run, run[timeline], is_probe)
@@ -51,8 +56,12 @@ def run_side_by_side(
         return None
     parts = {id(vars(x)) for x in stock_parts(region)} if is_probe else set()
 
+    innermost = {id(vars(x)) for x in attending if len(_attending(private.layers_in(x))) == 1}
+
     def handle(layer: keras.Layer, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         place = _place_of_mask(class_behind(type(layer)))
+        if id(vars(layer)) in innermost:
+            method = functools.partial(_with_nan_confined, method, shelves)
         if place is not None and place < len(args):
             args = (*args[:place], _kept_apart(args[place], shelves.together), *args[place + 1 :])
         elif place is not None:
@@ -80,3 +89,28 @@ def _kept_apart(mask: Tensor, together: Tensor) -> Tensor:
         return mask
     together = together if len(mask.shape) == 3 else arrays.expand_dims(together, 1)
     return arrays.cast(arrays.cast(mask, "bool") & together, arrays.dtype(mask))
+
+
+def _with_nan_confined(method: Callable[..., Any], shelves: Shelves, *args: Any, **kw: Any) -> Any:
+    """A weight of 0 lets NaN through. So attention gets zeros for a sequence that has any, and its
+    result is NaN, as it would be alone.
+    """
+
+    def has_steps(x: Any) -> bool:
+        is_float = arrays.is_tensor(x) and len(x.shape) == 3 and "float" in arrays.dtype(x)
+        return is_float and not any(map(sizes_differ, x.shape[:2], shelves.shape))
+
+    given = {id(x): x for x in (*args, *kw.values()) if has_steps(x)}
+    if not given:
+        return method(*args, **kw)
+    finite = [keras.ops.all(keras.ops.isfinite(x), 2) for x in given.values()]
+    is_bad = arrays.expand_dims(~functools.reduce(operator.and_, finite), 1)
+    is_clean = ~keras.ops.any(shelves.together & is_bad, 2)
+    clean = {key: arrays.select(is_clean, x) for key, x in given.items()}
+    results = method(
+        *(clean.get(id(x), x) for x in args),
+        **{name: clean.get(id(x), x) for name, x in kw.items()},
+    )
+    return keras.tree.map_structure(
+        lambda x: arrays.select(is_clean, x, float("nan")) if has_steps(x) else x, results
+    )
