@@ -39,7 +39,7 @@ class Batches(keras.utils.PyDataset):
         arrange: `"given"` keeps the order, or shuffles plainly; it is the default without
             `shuffle`. `"balanced"` mixes lengths so that all batches have nearly as many real
             steps; it is the default with `shuffle`, and suits packed models. Both give one width.
-            `"similar"` groups by length, in at most 12 widths, and suits padded models and RNNs.
+            `"similar"` groups by length, in at most 12 widths, and suits layers that run padded.
         value: What the padding holds. Masks (boolean, or under a key that ends in "mask") get 0,
             and so do targets if `value` is NaN.
         seed: Repeats the shuffling. By default it follows `keras.utils.set_random_seed`; in a job

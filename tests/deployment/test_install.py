@@ -1,5 +1,6 @@
 """Installs into fresh environments with one backend each, builds the kernels there, and trains."""
 
+import re
 import subprocess
 import sys
 import zipfile
@@ -76,8 +77,11 @@ def test_install_build_and_train(backend, extras, source, clone, wheel, tmp_path
 
     arch = ["--arch", "80,90"] * ("cuda" in extras)
     output = processes.run("-m", "keras_seqops", "build", *arch, **options)
-    expected = {"tensorflow": "sm_80, sm_90", "torch": "CPU only", "jax": "attention alone"}
+    expected = {"tensorflow": "sm_80, sm_90", "torch": "CPU only", "jax": "recurrent layers"}
     assert expected[backend] in output
     output = processes.run("-c", TRAIN, **{**options, "KERAS_BACKEND": backend})
     assert "learned 2.0" in output
     assert ("Using the CPU kernel" in output) == (backend != "jax")
+    snippets = re.findall(r"```python\n(.*?)```", (clone / "README.md").read_text(), re.DOTALL)
+    output = processes.run("-c", "".join(snippets), **{**options, "KERAS_BACKEND": backend})
+    assert "Padding changes the results" in output
