@@ -1,6 +1,7 @@
 """keras-hub's text backbones with random weights: how they run, whether rightly, and the saving."""
 
 import collections
+import functools
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -74,10 +75,7 @@ def _line(family: str) -> list[str]:
     x = inputs_of(model, data.pad(rows).values, data.pad(rows[::-1]).values)
     with warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always")
-        ours = unpad(
-            model,
-            **padding_of(model),
-        )
+        ours = unpad(model, **padding_of(model))
         calls = {
             "unpad": lambda: ours.predict_on_batch(x),
             "padded": lambda: model.predict_on_batch(x),
@@ -96,9 +94,27 @@ def _line(family: str) -> list[str]:
     ]
 
 
+def _generating() -> float:
+    """The time of `generate` after converting in place, over the stock task's."""
+    import keras_hub
+
+    shared, calls = backbone("Llama", 256), {}
+    ids = data.pad([row[:16] % (VOCABULARY - 1) + 1 for row in sentences(8, 128)]).values
+    prompts = inputs_of(shared, *[np.pad(ids, [(0, 0), (0, 32)])] * 2)
+    for form in "unpad", "stock":
+        task = keras_hub.models.LlamaCausalLM(backbone=shared)
+        task.compile(sampler="greedy")
+        if form == "unpad":
+            unpad(task, mask="padding_mask", inplace=True)
+        calls[form] = functools.partial(task.generate, prompts, stop_token_ids=None)
+    seconds = measure.seconds(calls, patience=1)
+    return seconds["unpad"] / seconds["stock"]
+
+
 def table() -> str:
     lines = []
     for family in FAMILIES:
         lines.append(_line(family))
         print(*lines[-1], sep=" | ", flush=True)
-    return measure.table(["family", "calls without a rule", "result", "unpad / padded"], lines)
+    found = measure.table(["family", "calls without a rule", "result", "unpad / padded"], lines)
+    return f"{found}\n\nLlama's `generate` takes {_generating():.2f} times its stock time."

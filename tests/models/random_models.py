@@ -58,6 +58,11 @@ def structures(x, *_):
     return found["y"] + found["more"][0]
 
 
+def conv_lstm(x, rng, _):
+    layer = kl.ConvLSTM1D(2, 3, return_sequences=True, go_backwards=bool(rng.integers(2)))
+    return kl.Reshape((-1, 4))(layer(kl.Reshape((-1, 4, 1))(x)))
+
+
 def applying(make):
     return lambda x, *_: make()(x)
 
@@ -67,6 +72,7 @@ KEEP_LENGTHS = [
     shared,
     additive_mask,
     structures,
+    conv_lstm,
     lambda x, rng, _: own.Wraps(same_length(rng))(x),
     lambda x, rng, _: own.Wraps(same_length(rng), reads_width=True)(x),
     lambda x, *_: x + own.Table()(x),
@@ -107,6 +113,7 @@ CHANGE_LENGTHS = [
     applying(lambda: kl.Conv1D(4, 3, 2, "same")),
     applying(lambda: kl.ZeroPadding1D((1, 0))),
     applying(own.Halves),
+    lambda x, *_: ko.pad(x, [(0, 0), (2, 1), (0, 0)])[:, 1:-1],
     lambda x, *_: kl.ZeroPadding1D()(x)[:, 1::2],
     applying(own.KeepsTheFirstSteps),
     lambda x, *_: ko.concatenate([x[:, :1], x], 1),

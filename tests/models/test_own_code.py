@@ -85,7 +85,8 @@ NO_RULE = {
     "over the batch": lambda x: x - ko.mean(x),
     "joined with the batch": lambda x: x + ko.max(kl.Dense(4)(ko.reshape(x, (-1, 4))), 0),
     "stft": lambda x: kl.STFTSpectrogram("magnitude", 4, 2, 4)(x),
-    "conv lstm": lambda x: kl.ConvLSTM1D(2, 2, go_backwards=True)(ko.expand_dims(x, -1)),
+    "reflected": lambda x: ko.pad(x, [(0, 0), (1, 2), (0, 0)], "reflect"),
+    "padded with ones": lambda x: ko.pad(x, [(0, 0), (0, 2), (0, 0)], constant_values=1),
     "repeated state": lambda x: kl.GRU(2, return_sequences=True)(
         kl.Lambda(lambda a: a[0][:, None] + 0 * a[1][..., :1], (None, 3))([kl.GRU(3)(x), x])
     ),

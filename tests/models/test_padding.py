@@ -280,3 +280,12 @@ def test_in_the_users_own_function_an_overflow_raises_where_it_can():
 def test_elsewhere_an_overflow_gives_nan_for_the_cut_sequences():
     ours = compiled(converted(mean_model(), value=0, size=3), STATIC_COMPILER[0], unknown=0)
     np.testing.assert_array_equal(ours(steps([1, 3], [2, 2], [0, 0])), [[2], [np.nan], [0]])
+
+
+def test_slices_of_tokens_and_masks_count_from_the_ends_of_each_sequence():
+    ids = keras.Input((None, 1), dtype="int32")
+    outputs = [keras.ops.pad(ids[:, 1:-1], [(0, 0), (1, 0), (0, 0)]), (ids > 2)[:, 2:]]
+    model = unpad(keras.Model(ids, outputs), value=0)
+    inner, flags = model.predict_on_batch(np.int32([[0, 1, 2, 3], [4, 5, 6, 1]])[..., None])
+    assert inner[..., 0].tolist() == [[0, 2, 0], [0, 5, 6]]
+    assert flags[..., 0].tolist() == [[True, False], [True, False]]

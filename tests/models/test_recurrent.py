@@ -133,7 +133,11 @@ def test_where_a_mask_would_cost_cudnn_the_layer_gets_none(name, monkeypatch):
     assert any(batch == len(LENGTHS) for _, batch in masks if isinstance(batch, int))
 
 
-@pytest.mark.parametrize("kind", [kl.LSTM, kl.GRU, kl.SimpleRNN])
+def convolving(units, **options):
+    return keras.Sequential([kl.Reshape((-1, 3, 1)), kl.ConvLSTM1D(units, 2, **options)])
+
+
+@pytest.mark.parametrize("kind", [kl.LSTM, kl.GRU, kl.SimpleRNN, convolving])
 @pytest.mark.parametrize("rates", [(0.4, 0), (0.3, 0.4)])
 def test_a_sequence_keeps_its_dropout_masks(kind, rates):
     """With the same seed, the stock layer draws the same ones for a batch padded at the end."""

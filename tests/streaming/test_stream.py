@@ -98,6 +98,15 @@ MODELS = {
     ),
     "states": lambda: model_of(kl.Masking(), kl.LSTM(2, return_state=True), list),
     "steps by number": lambda: model_of(lambda x: {"third": x[:, 2], "late": x[:, -3, :2]}),
+    "pads and slices": lambda: model_of(
+        lambda x: ko.pad(x, [(0, 0), (2, 1), (0, 0)]),
+        lambda x: x[:, 1:] - x[:, :-1],
+        lambda x: ko.pad(x, [(0, 0), (0, 0), (1, 0)], constant_values=2)[..., None],
+        lambda x: ko.pad(x, [(0, 0), (1, 0), (0, 1), (0, 0)]),
+    ),
+    "conv lstm": lambda: model_of(
+        kl.Reshape((-1, 4, 1)), kl.ConvLSTM1D(2, 2, return_sequences=True, return_state=True), list
+    ),
     "dilated beyond a chunk": lambda: model_of(
         kl.Conv1D(4, 3, padding="causal", dilation_rate=5, groups=2),
         kl.SeparableConv1D(4, 2, padding="same", dilation_rate=7),

@@ -126,7 +126,20 @@ def _index(plan: Planner, call: Call) -> Any:
         return _rearranged(plan, call, order)
     if not x.is_packed:
         return Refusal("indexes one of several time axes")
+    if x.rank == 3 and key[::2] == [slice(None)] * 2 and len(key) == 3 and (cut := _cut(key[1])):
+        layer = keras.layers.Cropping1D(cut, name=call.name, autocast=False, dtype=x.dtype)
+        if x.shape[1] is None or x.shape[1] > sum(cut):
+            return plan.apply(layer, x)
     return _one_step(plan, call, key, entries[x.axis])
+
+
+def _cut(steps: Any) -> tuple[int, int] | None:
+    """The steps that a slice such as `2:-1` takes from either end."""
+    if not isinstance(steps, slice) or steps.step not in (None, 1):
+        return None
+    start, stop = steps.start or 0, steps.stop
+    has_end = stop is None or (type(stop) is int and stop < 0)
+    return (start, -(stop or 0)) if type(start) is int and start >= 0 and has_end else None
 
 
 def _one_step(plan: Planner, call: Call, key: list[Any], entry: int) -> Any:

@@ -7,6 +7,8 @@ they would alone. The user's layer runs once on that row.
 import math
 from typing import Any, NamedTuple
 
+import keras
+
 from keras_seqops._backends import arrays, tracing
 from keras_seqops._layout import Layout, Tensor, packed
 from keras_seqops._models.graph.calls import Call
@@ -14,7 +16,7 @@ from keras_seqops._models.keras_versions import average_skips_padding
 from keras_seqops._models.program.frames import Frame, Run, as_one_row, from_rows, to_rows
 from keras_seqops._models.program.timelines import Resize
 from keras_seqops._models.rules.planner import Planner
-from keras_seqops._models.rules.stepwise import with_activation
+from keras_seqops._models.rules.stepwise import stepwise, with_activation
 from keras_seqops._models.rules.table import Refusal, mixes_steps, rule
 from keras_seqops._primitives.by_column import moved
 from keras_seqops._primitives.rows import clamp
@@ -122,6 +124,24 @@ def _resampling(plan: Planner, call: Call) -> Any:
     if getattr(call.operation, "interpolation", "nearest") != "nearest":
         return Refusal("interpolates between steps")
     return _refusal(call) or _stretch(plan, call, 0)
+
+
+@rule("op", "Pad")
+def _pad(plan: Planner, call: Call) -> Any:
+    x, widths = call.x, [tuple(pair) for pair in call.operation.pad_width]
+    value = (*call.args[1:], call.kwargs.get("constant_values"))[0]
+    is_static = all(len(pair) == 2 and {type(n) for n in pair} == {int} for pair in widths)
+    if len(call.inputs) > 1 or not is_static or len(widths) != x.rank or any(widths[0]):
+        return Refusal("pads the batch, or by a tensor")
+    if not any(widths[x.axis]):
+        return stepwise(plan, call)
+    has_zeros = call.operation.mode == "constant" and (value is None or value == 0)
+    if not has_zeros or x.axis != 1 or x.rank not in (3, 4) or any(widths[-1]):
+        return Refusal("pads time in a way that no stock layer does")
+    options = {"name": call.name, "autocast": False, "dtype": x.dtype}
+    if x.rank == 3:
+        return plan.apply(keras.layers.ZeroPadding1D(widths[1], **options), x)
+    return plan.apply(keras.layers.ZeroPadding2D(widths[1:3], "channels_last", **options), x)
 
 
 def _stretch(plan: Planner, call: Call, gap: int) -> Any:

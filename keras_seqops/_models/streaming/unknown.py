@@ -59,11 +59,9 @@ class CodePlanner(StreamPlanner):
             assert graph is not None
             return inside(self, call, graph._replace(outputs=[*graph.outputs[:2], []]))
         elif way is None:
-            self.refuse(
-                f"{refusal.reason}, and a probe does not show that it works step by step. If it "
-                "only adds positions, pass `history`",
-                region.calls[0].name,
-            )
+            reason = f"{refusal.reason}, and a probe does not show that it works step by step"
+            cure = "" if self.history else ". If it only adds positions, pass `history`"
+            self.refuse(reason + cure, region.calls[0].name)
         else:
             slots = self._step_by_step(job, None if way is ways.ON_ROWS else way)
         found = iter(slots)

@@ -83,7 +83,9 @@ def run_forward(
     last_states: list[Tensor] = []
     for cell in cells.cells_of(layer.cell):
         way = on_rows.fused if cells.is_fusable(cell, training) else on_rows.step_by_step
-        own = states[len(last_states) :][: len(keras.tree.flatten(cell.state_size))]
+        # A ConvLSTM's cell gives one size for its two states.
+        count = None if cell is layer.cell else len(keras.tree.flatten(cell.state_size))
+        own = states[len(last_states) :][:count]
         rows, own = way(cell, frame, rows, own, training)
         last_states += own
     return rows, last_states
@@ -98,7 +100,7 @@ def last_output(layer: Any, frame: Frame, rows: Tensor, start: Any) -> Tensor:
     return arrays.select(frame.lengths > 0, output, arrays.cast(first, arrays.dtype(output)))
 
 
-@rule("keras", "RNN SimpleRNN GRU LSTM")
+@rule("keras", "RNN SimpleRNN GRU LSTM ConvLSTM")
 def _recurrent(plan: Planner, call: Call) -> Any:
     if refusal := refusal_of(plan, call):
         return refusal
