@@ -58,9 +58,12 @@ class Sized:
     def _run(self, chosen: rows.Rows, *arguments: Any) -> Any:
         """JAX hands the weights to the step, and they are lost if that fails."""
         is_new = frozenset(chosen.items()) not in self._functions
-        function, (*state, source) = self._function(chosen), arguments
+        *state, source = arguments
         if not state:
-            return function(source)
+            return self._function(chosen)(source)
+        # The variables are empty during a loop, and Keras reads their shardings for a new function.
+        with keras.StatelessScope(self._paired(state[0]) if is_new else None):
+            function = self._function(chosen)
         checks = _overflow.checks_traced()
         try:
             if not (is_new or self._may_raise):
@@ -69,18 +72,18 @@ class Sized:
         except StopIteration:
             raise
         except Exception:
-            self._restore(state[0])
+            for variable, value in self._paired(state[0]):
+                variable.assign(value)
             raise
         self._may_raise |= _overflow.checks_traced() != checks
         return results
 
-    def _restore(self, state: Any) -> None:
+    def _paired(self, state: Any) -> list[tuple[keras.Variable, Any]]:
         model = self._model
         lists = [model.trainable_variables, model.non_trainable_variables]
         lists += [model.optimizer.variables] if self._kind == "train" else []
-        for variables, values in zip([*lists, model.metrics_variables], state, strict=False):
-            for variable, value in zip(variables, values, strict=True):
-                variable.assign(value)
+        groups = zip([*lists, model.metrics_variables], state, strict=False)
+        return [pair for group in groups for pair in zip(*group, strict=True)]
 
     def _rows_for(self, batches: Any) -> rows.Rows:
         counts: dict[Any, list[tuple[np.ndarray, tuple[int, ...]]]] = {}
