@@ -8,6 +8,7 @@ import keras
 import numpy as np
 
 from keras_seqops._core import arguments
+from keras_seqops._models import keras_versions
 from keras_seqops._models.graph.calls import has_graph
 from keras_seqops._models.graph.twins import fixed, twin
 from keras_seqops._models.inplace import call_of
@@ -72,7 +73,7 @@ def predict(
             found = found or [_room(y, cuts, len(batches.order)) for y, cuts in results]
             for room, (y, cuts) in zip(found, results, strict=True):
                 _store(room, samples, y, cuts)
-            bar.update(done := done + len(samples), finalize=False)
+            bar.update(done := done + len(set(samples)), finalize=False)
         parts.append(found)
     if not parts:
         raise ValueError("`x` must hold at least one sequence.")
@@ -98,12 +99,15 @@ def _sorted(
     for group, x in zip(groups or (), model.inputs if groups else (), strict=True):
         if group is not None and len(x.shape) > 1:
             fixed_widths[group] = x.shape[1]
-    for samples in np.split(order, range(size, len(order), size)):
+    distribution = keras.distribution.distribution()
+    devices = math.prod(distribution.device_mesh.shape) if distribution else 1
+    for own in np.split(order, range(size, len(order), size)):
+        samples = np.pad(own, (0, -len(own) % devices), "edge")  # each device needs as many
         widths = lengths[samples].max(0)
         if rounds:
             widths = np.minimum([_rounded(width) for width in widths], longest)
         widths = np.array(
-            [own or max(width, 1) for own, width in zip(fixed_widths, widths, strict=True)]
+            [given or max(width, 1) for given, width in zip(fixed_widths, widths, strict=True)]
         )
         if (lengths[samples] > widths).any():
             raise ValueError(
@@ -162,12 +166,18 @@ def _end_of(mask: Any) -> Any:
     return keras.ops.max(places * keras.ops.cast(mask, "int32"), 1)
 
 
+def _on_batch(kind: type[keras.Model], model: keras.Model, batch: Any) -> Any:
+    if keras_versions.runs_one_batch(model):
+        return kind.predict_on_batch(model, batch)
+    return kind.predict(model, batch, batch_size=len(keras.tree.flatten(batch)[0]), verbose=0)
+
+
 def _converted(model: keras.Model) -> Callable[[Any, Any], Any]:
     sized = model.make_predict_function().with_step(_with_lengths)
     runner = twin(model, predict_function=fixed(sized), make_predict_function=fixed(lambda: None))
 
     def run(batch: Any, sizes: Any) -> Any:
-        structure, ends = keras.Model.predict_on_batch(runner, batch)
+        structure, ends = _on_batch(keras.Model, runner, batch)
         leaves, (lengths, _) = keras.tree.flatten(structure), sizes
         if len(leaves) != len(ends):
             raise _unknown_lengths(leaves[0])
@@ -193,8 +203,8 @@ class _Stock:
         self._axes: list[dict[int, int]] | None = None
 
     def __call__(self, batch: Any, sizes: Any) -> Any:
-        structure, (lengths, widths) = self._model.predict_on_batch(batch), sizes
-        leaves = keras.tree.flatten(structure)
+        structure = _on_batch(type(self._model), self._model, batch)
+        leaves, (lengths, widths) = keras.tree.flatten(structure), sizes
         if self._axes is None:
             self._axes = self._time_axes(batch, leaves, widths)
         results = []
@@ -216,7 +226,7 @@ class _Stock:
                 ),
                 batch,
             )
-            others = keras.tree.flatten(model.predict_on_batch(cut))
+            others = keras.tree.flatten(_on_batch(type(model), model, cut))
             is_fixed = False
             declared = [
                 [a if a == b else None for a, b in zip(y.shape, other.shape, strict=True)]

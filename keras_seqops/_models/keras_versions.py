@@ -60,3 +60,12 @@ def masked_query_averages() -> bool:
 def stacks_steps() -> bool:
     """Whether the batches of one execution reach JAX's step functions as one."""
     return tuple(map(int, keras.__version__.split(".")[:2])) >= (3, 16)
+
+
+def runs_one_batch(model: keras.Model) -> bool:
+    """Whether `predict_on_batch` works. Keras gives each of TensorFlow's replicas the whole batch,
+    and on JAX it takes a batch for the stack of one execution.
+    """
+    if keras.config.backend() == "tensorflow":
+        return model.distribute_strategy.num_replicas_in_sync == 1
+    return keras.config.backend() != "jax" or model.steps_per_execution == 1 or not stacks_steps()

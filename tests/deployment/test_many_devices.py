@@ -22,6 +22,27 @@ if keras.config.backend() != "jax":
     print("kernel calls:", load(keras.config.backend()).calls("cpu"))
 """
 
+# Three sequences make batches that two devices cannot share evenly.
+PREDICT = """
+import contextlib
+import keras, keras_seqops
+scope = contextlib.nullcontext()
+if keras.config.backend() == "jax":
+    import jax
+    jax.config.update("jax_num_cpu_devices", 2)
+    keras.distribution.set_distribution(keras.distribution.DataParallel())
+else:
+    import tensorflow as tf
+    parts = [tf.config.LogicalDeviceConfiguration()] * 2
+    tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], parts)
+    scope = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope()
+with scope:
+    model = keras.Sequential([keras.Input((None, 1)), keras.layers.GlobalAveragePooling1D()])
+    model = keras_seqops.unpad(model, value=0)
+x = [[[1.0]], [[2.0], [4.0], [6.0]], [[2.0], [3.0]]]
+print(keras_seqops.predict(model, x, batch_size=2, verbose=0).tolist())
+"""
+
 PADDED_OPS_STAY_LOCAL = """
 import re
 import jax, keras
@@ -94,6 +115,12 @@ def test_two_replicas_match_one(tmp_path):
     assert np.abs(model.get_weights()[0] - before[0]).max() > 1e-2
     for one, two in zip(model.get_weights(), theirs, strict=True):
         np.testing.assert_allclose(two, one, atol=1e-5)
+
+
+@pytest.mark.slow
+@only("tensorflow", "jax")
+def test_predict_takes_any_number_of_sequences():
+    assert "[[1.0], [4.0], [2.5]]" in processes.run("-c", PREDICT, CUDA_VISIBLE_DEVICES="")
 
 
 @pytest.mark.slow

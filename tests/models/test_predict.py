@@ -8,7 +8,7 @@ from keras import ops as ko
 
 import keras_seqops
 from keras_seqops import data
-from tests.frameworks import once_per_backend
+from tests.frameworks import once_per_backend, only
 from tests.models.alone import floats, randomize, run_alone
 from tests.models.test_architectures import converted
 from tests.models.test_own_code import model_of
@@ -86,6 +86,16 @@ def test_keras_predict_says_when_its_rows_are_in_another_order():
     with pytest.warns(UserWarning, match="another order.*keras_seqops.predict"):
         found = model.predict(batches, verbose=0)
     np.testing.assert_array_equal(found, [X[i][0] for i in batches.order])
+
+
+@only("tensorflow", "jax")
+@pytest.mark.parametrize("is_converted", [True, False])
+def test_a_model_with_several_steps_in_an_execution(is_converted):
+    model = model_of(kl.Rescaling(2))
+    model = converted(model, value=0) if is_converted else model
+    model.compile(steps_per_execution=2)
+    for y, x in zip(predict(model, X), X, strict=True):
+        np.testing.assert_allclose(y, 2 * x)
 
 
 def test_it_shows_its_progress(capsys):
