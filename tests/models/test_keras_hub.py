@@ -3,6 +3,7 @@
 `make test-hub` runs these, in an environment that keras-hub imports in.
 """
 
+import importlib
 import re
 import warnings
 
@@ -10,13 +11,13 @@ import keras
 import numpy as np
 import pytest
 
-from benchmarks import families
 from keras_seqops import audit, layers, unpad
 from tests.frameworks import BACKEND, tensor
 from tests.models.alone import assert_row, flat, pad, randomize, real_steps, run_alone, tokens
 from tests.models.test_architectures import converted, whole
 
 keras_hub = pytest.importorskip("keras_hub")
+families = importlib.import_module("benchmarks.families")  # not on the NumPy backend
 
 SIZES = {"num_layers": 2, "num_heads": 2, "hidden_dim": 4, "intermediate_dim": 6}
 
@@ -176,7 +177,8 @@ def test_fine_tuning_smollm2(capsys):
     assert max(errors) < 1e-3
     before, after = map(float, re.findall(r"([.\d]+) (?:before|after)", text))
     assert after < before
-    assert re.search(f"Generated: .*{fine_tune.PROMPT} \\w", text)
+    generated = re.search(f"Generated: .*{fine_tune.PROMPT}(.*)Largest", text, re.DOTALL)[1]
+    assert len(generated.split()) > 3
 
 
 @pytest.mark.slow

@@ -82,6 +82,10 @@ class Tracing:
         """Where a compiler can leave a function to Python, it does so with this one."""
         return function
 
+    def plans_ahead(self, step: Any) -> bool:
+        """Where a compiler must trace all Python, this runs `step.plan_ahead()` for it."""
+        return False
+
     def can_call_eagerly(self) -> bool:
         """Whether the program being traced may hold `call_eagerly`."""
         return False

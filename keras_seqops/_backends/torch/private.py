@@ -23,3 +23,11 @@ def lazy_copy(x: Tensor) -> Tensor:
         return torch._lazy_clone(x)
     except (AttributeError, RuntimeError):  # not every allocator's memory can be shared
         return x.clone()
+
+
+def needs_one_graph() -> bool:
+    """Whether the `torch.compile` at work has `fullgraph=True`."""
+    try:
+        return bool(torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().one_graph)
+    except AttributeError:
+        return False

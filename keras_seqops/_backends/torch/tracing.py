@@ -23,6 +23,11 @@ address = getattr(torch.Tensor, "const_data_ptr", torch.Tensor.data_ptr)
 _in_torch_export = getattr(torch.compiler, "is_exporting", lambda: False)  # since 2.7
 
 
+@torch.compiler.assume_constant_result
+def _planned_ahead(step: Any) -> bool:
+    return private.needs_one_graph() and step.plan_ahead()
+
+
 def _has_memory(x: Tensor) -> bool:
     """Not so for what is traced, or for the zero and batched tensors that autograd makes."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
@@ -122,6 +127,9 @@ class Tracing(base.Tracing):
     def uncompiled(self, function: Function) -> Function:
         is_optional = torch.compiler.is_dynamo_compiling() and not is_exporting()
         return torch.compiler.disable(function) if is_optional else function
+
+    def plans_ahead(self, step: Any) -> bool:
+        return torch.compiler.is_dynamo_compiling() and _planned_ahead(step)
 
     def eager_counts(self, counts: Tensor) -> np.ndarray | None:
         """A mode that only watches, such as a counter of operations, must see the usual way."""

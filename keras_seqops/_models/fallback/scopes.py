@@ -117,3 +117,13 @@ def _in_floats(layer: Any, _: Any, args: Any, kwargs: Any) -> Tensor:
     kernel = arrays.cast(arrays.convert(layer.kernel), layer.compute_dtype)
     in_floats = twin(layer, kernel=fixed(kernel * _spread(kernel.shape)))
     return class_behind(type(layer)).call(in_floats, args[0] if args else kwargs["inputs"])
+
+
+class Reads(Held):
+    """Notes whether the value of a weight is read, which a graph would then hold as a constant."""
+
+    has_read = False
+
+    def get_current_value(self, variable: keras.Variable) -> Tensor:
+        self.has_read = True
+        return super().get_current_value(variable)

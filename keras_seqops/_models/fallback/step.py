@@ -18,9 +18,10 @@ from keras_seqops._models.fallback.identity import Identity, Knowledge
 from keras_seqops._models.fallback.job import Job
 from keras_seqops._models.fallback.region import Region
 from keras_seqops._models.fallback.samples import Roles
-from keras_seqops._models.fallback.scopes import Held
+from keras_seqops._models.fallback.scopes import Held, Reads
 from keras_seqops._models.fallback.ways import Way
 from keras_seqops._models.program.frames import Run
+from keras_seqops._models.program.steps import Program
 
 _EAGER_WAYS = (
     ways.ON_ROWS,
@@ -50,10 +51,25 @@ class Fallback:
         self.holes = set(self.evidence.has_holes)
         self.doubt = doubts.ONE_WIDTH if self.evidence.has_one_width else None  # in every batch
         self._version, self._told = self._identity.version, set[Doubt]()
+        self._ahead: Program | None = None
 
     def __call__(self, run: Run, tensors: Sequence[Tensor], inputs: Sequence[Tensor]) -> Any:
         """`inputs` has, for each operand that is an input of the model, that input as given."""
+        if tracing.plans_ahead(self):
+            assert self._ahead is not None
+            return ways.run_opened(self.job, self._ahead, run, tensors)
         return tracing.uncompiled(self._with_fresh_evidence)(run, tensors, inputs)
+
+    def plan_ahead(self) -> bool:
+        """For a compiler that can neither trace a probe nor leave this step to Python."""
+        self._refresh()
+        widths = (self.evidence.wide(self.region),) * len(self.region.roots)
+        verdict = self.evidence.verdict(self.job, ways.OPENED, Demand(widths, None, 0, True, True))
+        if self._exact or self._is_stale() or not (verdict.values and verdict.side_effects):
+            return False
+        with Reads() as scope:
+            self._ahead = ways.plan_opened(self.job, is_probe=False)
+        return self._ahead is not None and not scope.has_read
 
     def outlook(self, under_xla: bool, with_gradients: bool = False) -> Outlook:
         """How it will run and why, as far as the first probes can tell."""
@@ -78,16 +94,19 @@ class Fallback:
     def _is_stale(self) -> bool:
         return self.evidence.forms != self.job.forms or self.evidence.has_holes != self.holes
 
+    def _refresh(self) -> None:
+        self.evidence = self._look_up()
+        self.job.sample = self.evidence.sample
+        if self._version != self._identity.version:
+            self._version = self._identity.version
+            self.job.programs.clear()
+
     def _with_fresh_evidence(
         self, run: Run, tensors: Sequence[Tensor], inputs: Sequence[Tensor]
     ) -> Any:
         is_building = private.is_building() or tracing.infers_shapes_only(tensors[0])
         if tracing.can_probe() and not is_building:
-            self.evidence = self._look_up()
-            self.job.sample = self.evidence.sample
-            if self._version != self._identity.version:
-                self._version = self._identity.version
-                self.job.programs.clear()
+            self._refresh()
         if self._is_stale():
             results = None
         elif self.doubt is doubts.ONE_WIDTH:

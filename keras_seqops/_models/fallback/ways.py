@@ -94,6 +94,11 @@ def _padded(with_zeros: bool, with_rules: bool = True) -> Function:
 
 
 def _opened(job: Job, run: Run, tensors: Sequence[Tensor], script: Script, is_probe: bool) -> Any:
+    program = plan_opened(job, is_probe)
+    return None if program is None else run_opened(job, program, run, tensors)
+
+
+def plan_opened(job: Job, is_probe: bool) -> Program | None:
     region, call = job.region, job.region.call
     is_simple = region.calls == [call] and region.operands == call.inputs and None not in job.times
     graph = open_call(call) if is_simple else None
@@ -104,10 +109,12 @@ def _opened(job: Job, run: Run, tensors: Sequence[Tensor], script: Script, is_pr
     outputs += [
         planner.keras_mask(dataclasses.replace(outputs[i], has_holes=False)) for i in region.masked
     ]
+    return Program(call.inputs, planner.steps, outputs)
+
+
+def run_opened(job: Job, program: Program, run: Run, tensors: Sequence[Tensor]) -> Any:
     results = []
-    for slot, x, times in zip(
-        outputs, Program(call.inputs, planner.steps, outputs)(run, tensors), job.times, strict=True
-    ):
+    for slot, x, times in zip(program.outputs, program(run, tensors), job.times, strict=True):
         if list(slot.times) != list(times or ()):
             return None
         for axis, timeline in (times or {}).items():

@@ -13,7 +13,7 @@ from keras_seqops._models.fallback.job import Job
 from keras_seqops._models.fallback.opening import inside, open_call
 from keras_seqops._models.fallback.region import Region
 from keras_seqops._models.fallback.samples import Role, has_nan
-from keras_seqops._models.fallback.scopes import Held
+from keras_seqops._models.fallback.scopes import Reads
 from keras_seqops._models.graph.calls import Call, is_tensor
 from keras_seqops._models.graph.settings import settings_of
 from keras_seqops._models.program.builder import Direct
@@ -53,7 +53,7 @@ class CodePlanner(StreamPlanner):
                 for i, x in enumerate(job.specs)
             ]
         elif way is ways.OPENED:
-            with _Reads() as scope:
+            with Reads() as scope:
                 graph = open_call(call)
             self.holds_values |= scope.has_read
             assert graph is not None
@@ -109,14 +109,6 @@ class CodePlanner(StreamPlanner):
         for slot, axis in zip(slots, axes, strict=True):
             slot.times = {axis: clock}
         return slots
-
-
-class _Reads(Held):
-    has_read = False
-
-    def get_current_value(self, variable: keras.Variable) -> Tensor:
-        self.has_read = True
-        return super().get_current_value(variable)
 
 
 def _last_position(job: Job, history: int | None) -> int | None:

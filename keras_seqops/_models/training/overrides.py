@@ -31,7 +31,8 @@ def overrides(read: Reader) -> dict[str, Override]:
         found[name] = functools.partial(_with_checked_batches, read)
     found["fit"] = functools.partial(_with_class_weights, read, found["fit"])
     found["train_on_batch"] = functools.partial(_with_class_weights, read, _as_it_is)
-    return found
+    # The NumPy backend cannot train.
+    return {name: function for name, function in found.items() if hasattr(keras.Model, name)}
 
 
 def _make_function(
