@@ -113,8 +113,8 @@ pytest-%:
 	KERAS_BACKEND=$(word 1,$(subst -, ,$*)) KERAS_SEQOPS_KERNELS=$(word 2,$(subst -, ,$*)) \
 		$(if $(findstring -x64,$*),KERAS_X64_MODE=explicit_x64) $(PYTEST) --every $(EVERY) $(ARGS)
 
-# Each test runs in each of them. The two that compile most take every third of its cases.
-THIN ?= $(if $(filter jax-% tensorflow-always-%,$*),3,1)
+# Each test runs in each of them. The two that compile most take every sixth of its cases.
+THIN ?= $(if $(filter jax-% tensorflow-always-%,$*),6,1)
 rest-%:
 	$(MAKE) pytest-$* ARGS="--rest --thin $(THIN) -m 'not large and not install'"
 

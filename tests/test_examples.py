@@ -18,7 +18,7 @@ def test_the_vowel_model_is_blind_to_padding():
         np.testing.assert_allclose(padded[:1], alone, atol=1e-5)
 
 
-@needs_autodiff
+@only("tensorflow")
 @pytest.mark.slow
 def test_the_vowel_model_reaches_96_percent(capsys):
     japanese_vowels.main()

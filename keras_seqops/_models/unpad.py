@@ -117,7 +117,7 @@ def _warn_of_lost_parts(model: keras.Model) -> None:
         f"`{name}`"
         for name in _TRAINING.split()
         if not issubclass(kind, UnpaddedModel)
-        and getattr(kind, name) is not getattr(keras.Model, name)
+        and getattr(kind, name, None) is not getattr(keras.Model, name, None)
     ]
     if getattr(model, "preprocessor", None) is not None:
         lost.append("preprocessor")

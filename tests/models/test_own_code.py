@@ -10,7 +10,17 @@ from keras import layers as kl
 from keras import ops as ko
 
 from keras_seqops import audit, unpad
-from tests.frameworks import BACKEND, IS_OLDEST_KERAS, needs_autodiff, numpy, only, show, tensor
+from tests.frameworks import (
+    BACKEND,
+    COMPILERS,
+    IS_OLDEST_KERAS,
+    compiled,
+    needs_autodiff,
+    numpy,
+    only,
+    show,
+    tensor,
+)
 from tests.models import misbehaving as own
 from tests.models import random_models
 from tests.models.alone import (
@@ -398,6 +408,7 @@ def test_the_products_of_a_padded_block_run_on_packed_rows():
     assert counter.get_total_flops() == 2 * 11 * (2 * 4 * 4)
 
 
+@only("tensorflow", "jax", "torch")  # NumPy infers shapes from uninitialized ids
 def test_token_blocks_mark_their_own_padding():
     class Embeds(kl.Layer):
         def __init__(self):
@@ -423,3 +434,23 @@ def test_threads_may_run_the_stock_and_the_converted_model_at_once():
         for each, y in threads.map(lambda each: (each, numpy(each(x))), [ours, model] * 40):
             np.testing.assert_array_equal(y, first[each])
     assert type(model.layers[1].inner) is kl.Conv1D
+
+
+@pytest.mark.slow
+@pytest.mark.skipif("compile" not in COMPILERS, reason="for torch.compile")
+def test_own_code_stays_in_one_graph_and_reads_the_weights_of_the_moment():
+    class Centred(kl.Layer):
+        def build(self, shape):
+            self.gain = self.add_weight(shape=(4,))
+
+        def call(self, x):
+            return (x - ko.mean(x, 1, keepdims=True)) * self.gain
+
+    model, sequences, mask = model_of(Centred()), floats([5, 2], 4), real_steps([5, 2], 6)
+    ours = converted(model, value=0)
+    function = compiled(lambda x: ours(x), "compile")
+    for gain in 1, 3:
+        model.set_weights([np.full(4, gain)])
+        y = numpy(function(tensor(pad(sequences, mask))))
+        expected = np.concatenate([gain * (x - x.mean(0)) for x in sequences])
+        np.testing.assert_allclose(y[mask], expected, atol=1e-5)

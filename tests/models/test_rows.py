@@ -118,3 +118,16 @@ def test_an_epoch_compiles_few_sizes_and_wastes_few_rows(seed):
     assert (first >= needed).all()
     assert len(set(first)) <= 3  # a short last batch is the fourth
     assert np.mean([ladder.rows_for(n, 32 * 128, "shape") for n in needed]) <= 1.13 * needed.max()
+
+
+@pytest.mark.slow
+@only("torch")
+def test_a_loss_under_torch_compile_is_over_the_real_steps():
+    model = randomize(model_of(kl.Dense(4)))
+    kernel, bias = model.get_weights()
+    expected = np.mean((np.concatenate(floats(LENGTHS, 4)) @ kernel + bias - 1) ** 2)
+    ours = converted(model, value=0)
+    ours.compile(keras.optimizers.SGD(0.0), "mse", jit_compile=True)
+    with pytest.importorskip("torch").compiler.set_stance(force_backend="eager"):  # for speed
+        history = ours.fit(X, np.ones_like(X), shuffle=False, verbose=0).history
+    assert history["loss"] == [pytest.approx(expected, rel=1e-4)]

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import weakref
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -163,4 +164,5 @@ def _described(run: Run, planner: ModelPlanner, slot: Any, x: Tensor) -> Output:
     times = getattr(slot, "times", {})
     masks = {axis: run[t].mask(places_of(run[t])) for axis, t in times.items()}
     frame = run[slot.timeline] if len(times) == 1 and not slot.has_fine_mask else None
-    return Output(id(x), masks, set(times.values()) <= set(planner.roots.values()), frame)
+    tensor = weakref.ref(x) if times else lambda: None
+    return Output(tensor, masks, set(times.values()) <= set(planner.roots.values()), frame)

@@ -1,6 +1,7 @@
 """Where the real steps lie in the outputs of the last call, for losses, metrics and `predict`."""
 
 import threading
+from collections.abc import Callable
 from typing import NamedTuple
 
 from keras_seqops._layout import Tensor
@@ -8,7 +9,7 @@ from keras_seqops._models.program.frames import Frame
 
 
 class Output(NamedTuple):
-    identity: int  # of its tensor
+    tensor: Callable[[], Tensor]  # a weak reference; it gives None for an output without steps
     masks: dict[int, Tensor]  # (batch, time), for each time axis
     has_input_steps: bool
     frame: Frame | None  # if it has one time axis, and its mask leaves out no real step

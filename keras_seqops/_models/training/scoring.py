@@ -81,7 +81,7 @@ def _steps_of(output: Any, i: int, count: int) -> Any:
     mask, rank = mask_of(output), len(output.shape)
     last = outputs.last()[i] if len(outputs.last()) == count else None
     if mask is not None:
-        frame = last.frame if last and last.identity == id(output) else None
+        frame = last.frame if last and last.tensor() is output else None
         return Steps(arrays.cast(mask, "bool"), 1, rank, frame) if len(mask.shape) == 2 else mask
     if last is None or len(last.masks) != 1:
         return None
@@ -89,7 +89,7 @@ def _steps_of(output: Any, i: int, count: int) -> Any:
     if private.is_building() and axis < rank:
         shape = arrays.shape(output)
         return Steps(arrays.full((shape[0], shape[axis]), True, "bool"), axis, rank)
-    return Steps(mask, axis, rank, last.frame) if last.identity == id(output) else None
+    return Steps(mask, axis, rank, last.frame) if last.tensor() is output else None
 
 
 def _prepared(output: Tensor, steps: Any, is_stock: bool) -> Tensor:
