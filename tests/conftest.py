@@ -54,6 +54,16 @@ def kernel_calls():
     return count
 
 
+def builds_models(item):
+    return item.path.parent.name in ("models", "streaming")
+
+
+def runs_on_torch(item):
+    """Which takes every case, so that other runs may leave it out."""
+    marks = item.iter_markers("skipif")
+    return all("torch" in mark.kwargs.get("backends", ["torch"]) for mark in marks)
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     seen = collections.Counter()
@@ -61,14 +71,20 @@ def pytest_collection_modifyitems(config, items):
     def is_quick(item):
         if item.get_closest_marker("slow"):
             return False
-        is_model = item.path.parent.name in ("models", "streaming")
+        is_model = builds_models(item)
         seen[key := item.path if is_model else item.function] += 1
         every = config.option.every
         return (seen[key] - 1) % (every * (MODELS_PER_CASE if is_model and every > 1 else 1)) == 0
 
     def is_kept(item):
         seen[key := ("rest", item.function)] += 1
-        return item.get_closest_marker("slow") or (seen[key] - 1) % config.option.thin == 0
+        thin, is_slow = config.option.thin, item.get_closest_marker("slow")
+        if not is_slow and (seen[key] - 1) % thin:
+            return False
+        if thin == 1 or not (builds_models(item) and runs_on_torch(item)):
+            return True
+        seen[key := ("rest", item.path)] += 1
+        return seen[key] % MODELS_PER_CASE == 0
 
     for item in items:
         # Each torch.compile takes a second or more.

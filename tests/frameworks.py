@@ -29,7 +29,8 @@ COMPILERS = [c for c in ALL_COMPILERS if c == "graph" or not KERNELS_ON]
 
 
 def only(*backends):
-    return pytest.mark.skipif(BACKEND not in backends, reason=f"for {' and '.join(backends)}")
+    reason = f"for {' and '.join(backends)}"
+    return pytest.mark.skipif(BACKEND not in backends, reason=reason, backends=backends)
 
 
 needs_autodiff = only("tensorflow", "jax", "torch")

@@ -19,6 +19,7 @@ jobs:
           - lint
           - test-cuda-build test
           - test-long
+          - test-slow
           - test-install
           - test-oldest
           - test-keras-3.15 test-hub

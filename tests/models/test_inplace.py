@@ -7,7 +7,7 @@ from keras import layers as kl
 from keras import ops as ko
 
 from keras_seqops import audit, unpad
-from tests.frameworks import needs_autodiff, numpy, once_per_backend, show, tensor
+from tests.frameworks import needs_autodiff, numpy, once_per_backend, only, show, tensor
 from tests.models.alone import assert_row, flat, floats, pad, randomize, real_steps, tokens
 from tests.models.test_architectures import converted
 from tests.models.test_own_code import assert_alone, model_of
@@ -125,7 +125,7 @@ def test_it_stays_converted_inside_another_model_and_with_more_layers():
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(keras.config.backend() not in ("tensorflow", "jax"), reason="for SavedModel")
+@only("tensorflow", "jax")  # for SavedModel
 def test_export_writes_the_converted_model(tmp_path):
     import tensorflow as tf
 

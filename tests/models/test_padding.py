@@ -12,7 +12,6 @@ from keras_seqops import layers, unpad
 from keras_seqops._models.keras_versions import graphs_hold_masks
 from tests.frameworks import (
     ALL_COMPILERS,
-    BACKEND,
     STATIC_COMPILER,
     compiled,
     once_per_backend,
@@ -276,7 +275,7 @@ def test_in_the_users_own_function_an_overflow_raises_where_it_can():
         show(ours(steps([1, 3], [2, 2], [0, 0])))
 
 
-@pytest.mark.skipif(BACKEND != "tensorflow", reason="the others raise on a CPU")
+@only("tensorflow")  # the others raise on a CPU
 def test_elsewhere_an_overflow_gives_nan_for_the_cut_sequences():
     ours = compiled(converted(mean_model(), value=0, size=3), STATIC_COMPILER[0], unknown=0)
     np.testing.assert_array_equal(ours(steps([1, 3], [2, 2], [0, 0])), [[2], [np.nan], [0]])
