@@ -1,5 +1,8 @@
 """However a sequence is cut, a stream gives what the stock model gives the whole of it."""
 
+import gc
+import weakref
+
 import keras
 import numpy as np
 import pytest
@@ -299,3 +302,17 @@ def test_mixed_precision():
     y, _, _ = step([x[None, 3:], [3], [True], state])
     found, expected = (numpy(ko.cast(a, "float32")) for a in (y[:, :3], model(x[None])[:, 2:]))
     np.testing.assert_allclose(found, expected, atol=5e-2)
+
+
+@only("torch")
+def test_an_old_state_is_freed_without_the_garbage_collector():
+    step = stream(model_of(kl.Conv1D(2, 3, padding="causal")))
+    given = tensor([floats([4], 4)[0][None], np.int32([4]), np.array([False])])
+    state = step([*given, step.initial_state(1)])[2]
+    old = list(map(weakref.ref, state))
+    gc.disable()
+    try:
+        state = step([*given, state])[2]
+        assert [x() for x in old] == [None] * len(state)
+    finally:
+        gc.enable()

@@ -74,6 +74,7 @@ class StreamProgram:
             arrays.select(~run.ends, arrays.cast(x, spec.dtype))
             for x, spec in zip(run.changed, planner.states, strict=True)
         ]
+        run.frames.clear()  # they point back at the run, and that cycle would keep the old state
         return [[y for y, _ in pairs], [count for _, count in pairs], following]
 
     def _read(
