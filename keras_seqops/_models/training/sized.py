@@ -59,11 +59,13 @@ class Sized:
         """JAX hands the weights to the step, and they are lost if that fails."""
         is_new = frozenset(chosen.items()) not in self._functions
         *state, source = arguments
+        if state and is_new:
+            # The variables are empty during a loop, and Keras reads their shardings here.
+            with keras.StatelessScope(self._paired(state[0])):
+                self._function(chosen)
+        function = self._function(chosen)
         if not state:
-            return self._function(chosen)(source)
-        # The variables are empty during a loop, and Keras reads their shardings for a new function.
-        with keras.StatelessScope(self._paired(state[0]) if is_new else None):
-            function = self._function(chosen)
+            return function(source)
         checks = _overflow.checks_traced()
         try:
             if not (is_new or self._may_raise):
