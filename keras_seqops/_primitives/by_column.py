@@ -10,8 +10,9 @@ import itertools
 import numpy as np
 
 from keras_seqops._backends import arrays, tracing
-from keras_seqops._layout import INT32_MAX, Layout, Tensor, packed
+from keras_seqops._layout import INT32_MAX, Kind, Layout, Tensor, packed
 from keras_seqops._primitives import dispatch, move, reduce
+from keras_seqops._primitives.rows import PackedRows
 
 # Below this many values in a sequence, transposing it costs less.
 _SMALL = 4096
@@ -31,6 +32,16 @@ def moved(x: Tensor, source: Layout, target: Layout, fill: float) -> Tensor:
     fills = [filler[:, :gap] for gap in gaps.tolist()]
     pairs = zip(_slices(x, starts, lengths), fills[1:], strict=True)
     return arrays.concatenate([fills[0], *itertools.chain(*pairs)], 1).T
+
+
+def cleared(x: Tensor, layout: Layout, lengths: Tensor) -> Tensor:
+    """With zeros in all rows but the first `lengths` of each sequence."""
+    rows = PackedRows(layout)
+    is_kept = rows.valid & (rows.step() < rows.spread(lengths))
+    if _applies(x, layout):
+        return x.T.index_fill(1, (~is_kept).nonzero()[:, 0], 0).T
+    one_row = Layout(Kind.MASK, 1, (1, layout.capacity), arrays.expand_dims(is_kept, 0))
+    return arrays.flatten_steps(move.fill_padding(arrays.expand_dims(x, 0), one_row))
 
 
 def mean(x: Tensor, layout: Layout) -> Tensor:

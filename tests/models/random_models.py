@@ -41,6 +41,14 @@ def stock(x, rng, _):
     return layer(x, x) if isinstance(layer, kl.MultiHeadAttention) else layer(x)
 
 
+def convolutions(x, rng, _):
+    for _ in range(2):
+        x = kl.ELU()(
+            kl.Conv1D(4, int(rng.integers(2, 4)), 1, ("same", "causal")[rng.integers(2)])(x)
+        )
+    return x
+
+
 def shared(x, rng, _):
     dense = kl.Dense(4)
     tied = kl.Lambda(lambda x: x @ ko.transpose(dense.kernel), output_shape=lambda shape: shape)
@@ -69,6 +77,7 @@ def applying(make):
 
 KEEP_LENGTHS = [
     *[stock] * 4,
+    convolutions,
     shared,
     additive_mask,
     structures,

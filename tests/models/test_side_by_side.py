@@ -34,6 +34,16 @@ def test_each_sequence_gets_its_result_alone(period, jit_compile):
 
 
 @pytest.mark.parametrize("jit_compile", COMPILED)
+def test_no_sequence_lies_further_on_than_a_probe_did(jit_compile):
+    """These would fill one row best, whose last sequence would cross the period."""
+    stock, lengths = randomize(model_of(own.Decodes(64))), [30, 25, 20]
+    x, mask, ours = floats(lengths, 4), real_steps(lengths, 30), converted(stock, value=0)
+    ours.compile(jit_compile=jit_compile)
+    for found, sequence, real in zip(ours.predict_on_batch(pad(x, mask)), x, mask, strict=True):
+        assert_row(found, *run_alone(whole(stock), sequence), real)
+
+
+@pytest.mark.parametrize("jit_compile", COMPILED)
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 def test_nan_in_a_real_step_stays_in_its_sequence(bad, jit_compile):
     stock, lengths = randomize(model_of(own.Decodes(), own.Decodes())), BATCHES[0][:-1]

@@ -186,9 +186,12 @@ class Arrays:
         position = self.broadcast_to(self.expand_dims(self.arange(shape[axis]), 1 - axis), shape)
         outer, inner = (sequence, order) if axis == 1 else (order, sequence)
         rows = first * second
-        row = self.cast(self.reshape(outer * self.as_index(second) + inner, (rows, 1)), "int32")
-        inverse = ops.scatter(row, self.reshape(position, (rows,)), (rows,))
-        return self.reshape(inverse, shape)
+        row = self.reshape(outer * self.as_index(second) + inner, (rows,))
+        return self.reshape(self.scatter(self.reshape(position, (rows,)), row, rows), shape)
+
+    def scatter(self, x: Tensor, index: Tensor, size: Size) -> Tensor:
+        """A vector of zeros, to which each entry of `x` is added at its `index`."""
+        return ops.scatter(self.expand_dims(self.cast(index, "int32"), 1), x, (size,))
 
     # Reductions
 

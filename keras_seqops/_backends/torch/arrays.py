@@ -122,6 +122,10 @@ class Arrays(base.Arrays):
         position = self.arange(order.shape[axis]).unsqueeze(1 - axis).expand_as(order)
         return torch.zeros_like(order).scatter(axis, order.long(), position)
 
+    def scatter(self, x: Tensor, index: Tensor, size: Size) -> Tensor:
+        # Older Keras loops over the entries in Python.
+        return x.new_zeros(size).scatter_add(0, index.long(), x)
+
     def offsets_from(self, lengths: Tensor) -> Tensor:
         # One op less than joining a zero, and the sum stays int32.
         return torch.constant_pad_nd(lengths, (1, 0)).cumsum(0, dtype=lengths.dtype)

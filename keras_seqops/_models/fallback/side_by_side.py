@@ -11,15 +11,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 
-from keras_seqops._backends import arrays
+from keras_seqops._backends import arrays, tracing
 from keras_seqops._layout import Tensor
 from keras_seqops._models import private
 from keras_seqops._models.fallback import hooks
 from keras_seqops._models.fallback.job import Job
 from keras_seqops._models.fallback.parts import Script, stock_parts, without_noise
 from keras_seqops._models.graph.twins import class_behind
-from keras_seqops._models.program.frames import Run, from_rows, sizes_differ
+from keras_seqops._models.program.frames import Run, sizes_differ
 from keras_seqops._models.program.shelves import Shelves, shelves_for
 from keras_seqops._models.rules.recurrent import has_batch_statistics
 
@@ -72,9 +73,8 @@ def run_side_by_side(
 
     given = [shelves.filled(x, slot.axis) for slot, x in zip(region.operands, tensors, strict=True)]
     masked = [slot for slot in region.data if slot.mask_rank and slot.axis == 1]
-    real = shelves.filled(from_rows(run[timeline].valid()), 1) if masked else None
     with hooks.handled(layers if is_probe else attending, handle):
-        results = region(given, dict.fromkeys(masked, real))
+        results = region(given, dict.fromkeys(masked, shelves.real))
     axes = [next(iter(times or ())) for times in job.times]
     for x, axis in zip(results, axes, strict=True):
         if any(map(sizes_differ, (x.shape[0], x.shape[axis]), shelves.shape)):
@@ -91,6 +91,11 @@ def _kept_apart(mask: Tensor, together: Tensor) -> Tensor:
     return arrays.cast(arrays.cast(mask, "bool") & together, arrays.dtype(mask))
 
 
+def _is_known_finite(x: Tensor) -> bool:
+    total = tracing.host_values(keras.ops.sum(arrays.stop_gradient(x)), wait=False)
+    return total is not None and bool(np.isfinite(total))
+
+
 def _with_nan_confined(method: Callable[..., Any], shelves: Shelves, *args: Any, **kw: Any) -> Any:
     """A weight of 0 lets NaN through. So attention gets zeros for a sequence that has any, and its
     result is NaN, as it would be alone.
@@ -101,7 +106,7 @@ def _with_nan_confined(method: Callable[..., Any], shelves: Shelves, *args: Any,
         return is_float and not any(map(sizes_differ, x.shape[:2], shelves.shape))
 
     given = {id(x): x for x in (*args, *kw.values()) if has_steps(x)}
-    if not given:
+    if all(map(_is_known_finite, given.values())):
         return method(*args, **kw)
     finite = [keras.ops.all(keras.ops.isfinite(x), 2) for x in given.values()]
     is_bad = arrays.expand_dims(~functools.reduce(operator.and_, finite), 1)

@@ -8,9 +8,10 @@ import keras
 
 from keras_seqops._backends import arrays
 from keras_seqops._layout import Tensor, padded
-from keras_seqops._models.graph.calls import Call, Value
+from keras_seqops._models.graph.calls import Call, Value, values_in
 from keras_seqops._models.graph.masks import mask_of, mask_or_ones, with_mask
 from keras_seqops._models.program.frames import Run, from_rows, to_rows
+from keras_seqops._models.program.gapped import Gapped
 from keras_seqops._models.program.steps import Slot, Step, Times
 from keras_seqops._models.program.timelines import Timeline
 from keras_seqops._overflow import Overflow
@@ -24,6 +25,8 @@ class Direct:
     operation: Any
 
     def __call__(self, _: Run, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if args and isinstance(x := args[0], Gapped):
+            return x.holding(self.operation(x.tensor, *args[1:], **kwargs))
         return self.operation(*args, **kwargs)
 
 
@@ -53,9 +56,18 @@ class Builder:
 
     def run(self, call: Call, **facts: Any) -> Any:
         """The call as it stands, on whatever form its slots have."""
-        return self.each_step(
+        y = self.each_step(
             Direct(call.operation), call.args, call.kwargs, like=call.outputs, **facts
         )
+        x = call.args[0] if call.args else None
+        is_unary = isinstance(x, Slot) and not values_in((call.args[1:], call.kwargs))
+        if is_unary and isinstance(y, Slot) and y.times == x.times and not y.has_fine_mask:
+            self.allow_gaps()
+        return y
+
+    def allow_gaps(self) -> None:
+        """The last step takes its argument as it lies."""
+        self.steps[-1] = self.steps[-1]._replace(takes_gaps=True)
 
     def changed(self, slot: Slot, function: Callable[[Run, Tensor], Tensor], **facts: Any) -> Slot:
         """The same data in another form. A fine Keras mask takes the same way."""

@@ -1,11 +1,13 @@
-"""Whole sequences side by side in a few rows, each as wide as the longest or a little wider.
+"""Whole sequences side by side in a few rows, which are less than twice as wide as the longest.
 
-From the longest down, each goes to the row that is emptiest so far. Under XLA the rows are static,
-so the host must have found that the batch fits them.
+From the longest down, each goes to the fullest row that has room for it, or else to the emptiest.
+A probe reaches no further than that width. Under XLA the rows are static, so the host must have
+found that the batch fits them.
 """
 
-import heapq
-from typing import NamedTuple
+import bisect
+import dataclasses
+import math
 
 import keras
 import numpy as np
@@ -18,14 +20,30 @@ from keras_seqops._overflow import Overflow
 from keras_seqops._primitives.move import move
 from keras_seqops._primitives.rows import PackedRows
 
+# At about this width, attention takes as long as the rest of a small block.
+_ATTENTION_TIES = 2500
 
-class Shelves(NamedTuple):
+
+@dataclasses.dataclass
+class Shelves:
     shape: tuple[Size, Size]
     rows: Layout  # the place of each packed row
     places: Layout  # and the other way round
     together: Tensor  # (shelves, width, width): whether a query may see a key
+    _masks: dict[int, tuple[Tensor, Tensor]] = dataclasses.field(default_factory=dict)
+
+    @property
+    def real(self) -> Tensor:
+        return arrays.reshape(self.places.tensor >= 0, self.shape)
 
     def filled(self, x: Tensor, axis: int) -> Tensor:
+        if len(x.shape) > 2:
+            return self._moved(x, axis)
+        if id(x) not in self._masks:  # each block of a model takes the same
+            self._masks[id(x)] = x, self._moved(x, axis)
+        return self._masks[id(x)][1]
+
+    def _moved(self, x: Tensor, axis: int) -> Tensor:
         placed = move(to_rows(x, axis), self.rows, self.places)
         return moved_axis(arrays.reshape(placed, (*self.shape, *arrays.shape(placed)[1:])), 1, axis)
 
@@ -40,25 +58,43 @@ def _static_shape(rows: int, width: int) -> tuple[int, int]:
 
 def fit(lengths: np.ndarray, rows: int, width: int) -> bool:
     count, room = _static_shape(rows + rows % 2, max(width, 1))
-    return _on_host(lengths, count)[2] <= room
+    return _on_host(lengths, count, room)[2] <= room
 
 
-def _on_host(lengths: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray, int]:
+def _on_host(lengths: np.ndarray, count: int, room: int) -> tuple[np.ndarray, np.ndarray, int]:
     """The shelf and the start of each sequence, and the width that they need."""
     loads, (shelves, starts) = [(0, i) for i in range(count)], np.zeros((2, len(lengths)), "int32")
     for i in np.argsort(-lengths):
-        starts[i], shelves[i] = load, shelf = loads[0]
-        heapq.heapreplace(loads, (load + int(lengths[i]), shelf))
-    return shelves, starts, max(loads)[0]
+        length = int(lengths[i])
+        starts[i], shelves[i] = load, shelf = loads.pop(
+            max(bisect.bisect(loads, (room - length, count)) - 1, 0)
+        )
+        bisect.insort(loads, (load + length, shelf))
+    return shelves, starts, loads[-1][0]
 
 
-def _traced(lengths: Tensor, count: Size) -> tuple[Tensor, Tensor, Tensor]:
+def _cheapest(lengths: np.ndarray) -> tuple[int, np.ndarray, np.ndarray, int]:
+    """Fewer shelves are wider, and leave less empty."""
+    rows, longest = int(lengths.sum()), int(lengths.max())
+    counts = range(max(rows // longest - 1, 1), -(-rows // longest) + 1)
+    options = [
+        (count, *_on_host(lengths, count, max(math.ceil(rows / count * slack), longest)))
+        for count in counts
+        for slack in (1, 1.01, 1.03)
+    ]
+    narrow = [own for own in options if own[3] < 2 * longest]
+    return min(narrow, key=lambda own: own[0] * own[3] * (_ATTENTION_TIES + own[3]))
+
+
+def _traced(lengths: Tensor, count: Size, room: Size) -> tuple[Tensor, Tensor, Tensor]:
     order, numbers = keras.ops.argsort(-arrays.cast(lengths, "int32")), arrays.arange(count)
 
     def turn(state: Tensors, given: Tensors) -> tuple[Tensors, Tensors]:
-        shelf = arrays.as_index(keras.ops.argmin(state[0]))
-        added = arrays.as_index(arrays.equal(numbers, shelf)) * given[0]
-        return [state[0] + added], [shelf, arrays.take(state[0], shelf)]
+        (loads,), (length,) = state, given
+        rank = arrays.where(loads + length <= arrays.as_index(room), -1 - loads, loads)
+        shelf = arrays.as_index(keras.ops.argmin(rank))
+        added = arrays.as_index(arrays.equal(numbers, shelf)) * length
+        return [loads + added], [shelf, arrays.take(loads, shelf)]
 
     dtypes = [arrays.index_dtype] * 2
     (loads,), found = loops.scan(turn, [numbers * 0], [arrays.take(lengths, order)], dtypes)
@@ -71,20 +107,20 @@ def shelves_for(run: Run, frame: Frame, is_probe: bool) -> Shelves | None:
     if is_probe:
         longest = frame.width
         count, width = -(-frame.rows // longest), 3 * longest
-        shelves, starts, _ = _traced(frame.lengths, count)
+        shelves, starts, _ = _traced(frame.lengths, count, 0)
         starts = starts + (longest - 1)
     elif frame.is_full and frame.known is not None:
-        counts = {max(frame.rows // frame.longest(), 1), -(-frame.rows // frame.longest())}
-        options = [(count, *_on_host(frame.known, count)) for count in sorted(counts)]
-        count, *found, width = min(options, key=lambda option: option[0] * option[3])
+        count, *found, width = _cheapest(frame.known)
         shelves, starts = (arrays.as_index(arrays.convert(x)) for x in found)
     elif frame.is_exact and tracing.can_call_eagerly():
-        count = arrays.at_least(frame.rows // frame.longest(), 1)
-        shelves, starts, needed = _traced(frame.lengths, count)
+        longest = frame.longest()
+        count = arrays.at_least(frame.rows // longest, 1)
+        room = arrays.smallest((frame.rows + frame.rows // 50) // count + 1, 2 * longest - 1)
+        shelves, starts, needed = _traced(frame.lengths, count, room)
         width = arrays.at_least(tracing.exact_size(needed), 1)
     elif frame.fits_shelves:
         count, width = _static_shape(frame.rows, frame.width)
-        shelves, starts, _ = _traced(frame.lengths, count)
+        shelves, starts, _ = _traced(frame.lengths, count, width)
         run.limit(starts + frame.lengths, width, Overflow.MODEL)
     else:
         return None
@@ -95,9 +131,8 @@ def _from_starts(frame: Frame, starts: Tensor, shape: tuple[Size, Size]) -> Shel
     rows, size = PackedRows(frame.layout), shape[0] * shape[1]
     place = arrays.select(rows.valid, rows.spread(starts) + rows.step(), -1)
     beyond = arrays.where(rows.valid, place, arrays.as_index(size))
-    beyond = arrays.expand_dims(arrays.cast(arrays.clip(beyond, 0, size), "int32"), 1)
-    row = keras.ops.scatter(beyond, arrays.as_index(rows.valid) * (rows.position + 1), (size + 1,))
-    row = arrays.as_index(row)[:-1] - 1
+    numbers = arrays.as_index(rows.valid) * (rows.position + 1)
+    row = arrays.scatter(numbers, arrays.clip(beyond, 0, size), size + 1)[:-1] - 1
     sequence = arrays.select(
         row >= 0, arrays.take(rows.sequence(), arrays.select(row >= 0, row)), -1
     )

@@ -10,6 +10,7 @@ from keras_seqops._backends import tracing
 from keras_seqops._layout import Tensor
 from keras_seqops._models.graph.calls import Call, Value, map_values, values_in
 from keras_seqops._models.program.frames import Run
+from keras_seqops._models.program.gapped import without_gaps
 from keras_seqops._models.program.timelines import Timeline
 
 Times = dict[int, Timeline]
@@ -72,6 +73,7 @@ class Step(NamedTuple):
     function: Callable[..., Any]  # (run, *arguments)
     arguments: tuple[Any, ...]
     results: list[Any]
+    takes_gaps: bool = False  # its argument may be `Gapped`
 
 
 class Program:
@@ -88,12 +90,18 @@ class Program:
     def __call__(self, run: Run, inputs: Sequence[Tensor]) -> Any:
         """The tensors of the `outputs`, flattened; or None, if the plan turns out to be stale."""
         tensors = dict(zip(self.inputs, inputs, strict=True))
+
+        def packed(slot: Slot) -> Tensor:
+            tensors[slot] = without_gaps(tensors[slot])
+            return tensors[slot]
+
         for step, done in zip(self.steps, self.last_uses, strict=True):
-            results = step.function(run, *map_values(tensors.__getitem__, step.arguments))
+            read = tensors.__getitem__ if step.takes_gaps else packed
+            results = step.function(run, *map_values(read, step.arguments))
             if run.is_stale:
                 return None
             if step.results:
                 tensors.update(zip(step.results, keras.tree.flatten(results), strict=True))
             for slot in done:
                 del tensors[slot]
-        return map_values(tensors.__getitem__, keras.tree.flatten(self.outputs))
+        return map_values(packed, keras.tree.flatten(self.outputs))

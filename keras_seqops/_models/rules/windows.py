@@ -14,11 +14,12 @@ from keras_seqops._layout import Layout, Tensor, packed
 from keras_seqops._models.graph.calls import Call
 from keras_seqops._models.keras_versions import average_skips_padding
 from keras_seqops._models.program.frames import Frame, Run, as_one_row, from_rows, to_rows
+from keras_seqops._models.program.gapped import Gapped, without_gaps
 from keras_seqops._models.program.timelines import Resize
 from keras_seqops._models.rules.planner import Planner
 from keras_seqops._models.rules.stepwise import stepwise, with_activation
 from keras_seqops._models.rules.table import Refusal, mixes_steps, rule
-from keras_seqops._primitives.by_column import moved
+from keras_seqops._primitives.by_column import cleared, moved
 from keras_seqops._primitives.rows import clamp
 
 
@@ -106,6 +107,8 @@ def slide(plan: Planner, call: Call, window: Window, fill: float, averages: bool
         row = _Row(stride, 1, 0, _cells(span, stride))
     else:
         row = _Row(stride, 1, _cells(max(before, after), stride), 1, span * (padding == "same"))
+        if stride == 1 and not (fill or averages):
+            return _keeping_gaps(plan, call, row)
     return _on_gapped_row(plan, call, row, window.resize, fill, averages)
 
 
@@ -186,6 +189,27 @@ def _on_gapped_row(
     return plan.emit(apply, call.x, like=call.outputs, times={axis: after})
 
 
+def _keeping_gaps(plan: Planner, call: Call, row: _Row) -> Any:
+    """For a convolution that leaves each step in its row."""
+    layer, axis, timeline, dtype = call.operation, call.x.axis, call.x.timeline, call.outputs.dtype
+
+    def convolve(run: Run, x: Any) -> Gapped:
+        frame = run[timeline]
+        if isinstance(x, Gapped) and x.gap >= row.gap:
+            layout, gap = x.layout, x.gap
+            rows = cleared(arrays.cast(to_rows(x.tensor, axis), dtype), layout, frame.lengths)
+        else:
+            layout, gap = _gapped_layout(frame, row)[0], row.gap
+            rows = arrays.cast(to_rows(without_gaps(x), axis), dtype)
+            rows = moved(rows, frame.layout, layout, 0)
+        result = to_rows(layer(as_one_row(rows, axis)), axis)
+        return Gapped(from_rows(result, axis), axis, frame, layout, gap)
+
+    result = plan.emit(convolve, call.x, like=call.outputs, times=call.x.times)
+    plan.allow_gaps()
+    return result
+
+
 def _gapped_layout(frame: Frame, row: _Row) -> tuple[Layout, Tensor]:
     """And the cell at which each sequence starts."""
     stride, skip = row.taken, None
@@ -198,6 +222,7 @@ def _gapped_layout(frame: Frame, row: _Row) -> tuple[Layout, Tensor]:
         cells = tracing.exact_size(offsets[-1])
     if cells is None:
         cells = (frame.rows + frame.batch * (stride - 1)) // stride + frame.batch * row.gap
+        cells += (cells + row.tail) % 2  # for `from_rows`
     if row.reach and stride > 1:
         # The row's width is a multiple of the stride, for which the layer pads least.
         padding = clamp((own - 1) * stride + row.reach - frame.lengths)

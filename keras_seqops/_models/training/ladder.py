@@ -5,8 +5,8 @@ import math
 from collections.abc import Hashable
 
 # Each overflow shows that batches vary more than we thought.
-_HEADROOM = 1.12, 1.22, 1.35, 2.0
-_MOST_WASTE = 1.6
+_HEADROOM = 1.05, 1.12, 1.35, 2.0
+_MOST_WASTE = 1.3
 
 
 class Ladder:

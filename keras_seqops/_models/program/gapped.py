@@ -1,0 +1,30 @@
+"""Packed data that still has the gaps which a convolution needed between its sequences.
+
+Steps that treat each row by itself run on it as it is, so the next convolution finds its gaps ready.
+Like spare rows, the gaps hold anything finite, and get a gradient of 0.
+"""
+
+import dataclasses
+from typing import Any
+
+from keras_seqops._layout import Layout, Tensor
+from keras_seqops._models.program.frames import Frame, from_rows, to_rows
+from keras_seqops._primitives.by_column import moved
+
+
+@dataclasses.dataclass
+class Gapped:
+    tensor: Tensor
+    axis: int
+    frame: Frame
+    layout: Layout  # each sequence with the gap that follows it
+    gap: int
+
+    def holding(self, tensor: Tensor) -> "Gapped":
+        return Gapped(tensor, self.axis, self.frame, self.layout, self.gap)
+
+
+def without_gaps(x: Any) -> Any:
+    if not isinstance(x, Gapped):
+        return x
+    return from_rows(moved(to_rows(x.tensor, x.axis), x.layout, x.frame.layout, 0), x.axis)

@@ -1,0 +1,82 @@
+"""Convolutions hand their row with gaps on, through the layers that treat each step by itself."""
+
+import keras
+import numpy as np
+import pytest
+from keras import layers as kl
+
+from keras_seqops import unpad
+from keras_seqops._models.rules import windows
+from tests.frameworks import BACKEND, needs_autodiff, numpy, tensor
+from tests.models import random_models as laws
+from tests.models.alone import assert_row, floats, pad, randomize, real_steps, run_alone
+from tests.models.test_own_code import model_of
+
+pytestmark = [needs_autodiff, pytest.mark.filterwarnings("ignore:The structure of `inputs`")]
+LENGTHS = [9, 1, 14, 2]
+
+
+def convolution(width, padding="same", **options):
+    return kl.Conv1D(4, width, padding=padding, **options)
+
+
+def with_a_branch(x):
+    x = kl.ReLU()(convolution(4)(x))
+    return convolution(3)(x) + x
+
+
+# With the number of convolutions that find their gaps ready.
+STACKS = {
+    "narrowing": (lambda: [convolution(8), kl.BatchNormalization(), kl.ELU(), convolution(5)], 1),
+    "widening": (lambda: [convolution(2, "causal"), convolution(2, "causal", dilation_rate=4)], 0),
+    "causal, same": (lambda: [convolution(3, "causal"), kl.Dense(4), convolution(5)], 1),
+    "pooled between": (lambda: [convolution(3), kl.MaxPooling1D(2, 1, "same"), convolution(3)], 0),
+    "loose ops": (lambda: [convolution(3), lambda x: keras.ops.tanh(x) + 1, convolution(3)], 1),
+    "risky op": (lambda: [convolution(3), lambda x: 1 / (1 + x * x), convolution(3)], 0),
+    "branch": (lambda: [with_a_branch], 1),
+}
+
+
+@pytest.mark.parametrize("size", [None, 31])
+@pytest.mark.parametrize("name", STACKS)
+def test_values_and_gradients(name, size, monkeypatch):
+    layers, expected = STACKS[name]
+    stock, reused, cleared = randomize(model_of(*layers())), [], windows.cleared
+    ours, x, mask = (
+        unpad(stock, value=np.nan, size=size),
+        floats(LENGTHS, 4),
+        real_steps(LENGTHS, 15),
+    )
+    monkeypatch.setattr(windows, "cleared", lambda *a: reused.append(a) or cleared(*a))
+    (y, _), by_input, by_weights = laws.measured(ours, [pad(x, mask, np.nan)], False)
+    assert len(reused) == expected
+
+    alone = laws.reference(stock, x, False)
+    laws.assert_rows(y, alone, mask)
+    laws.assert_close(by_input, pad([each[1][0] for each in alone], mask))
+    for i, gradient in enumerate(by_weights):
+        laws.assert_close(gradient, sum(each[2][i] for each in alone))
+
+
+def test_nan_does_not_cross_a_gap():
+    stock = randomize(model_of(convolution(3), kl.ELU(), convolution(3), convolution(3)))
+    ours, x, mask = unpad(stock, value=0), floats(LENGTHS, 4), real_steps(LENGTHS, 14)
+    x[1][0] = np.nan
+    ours.compile(jit_compile=BACKEND != "torch")
+    found = ours.predict_on_batch(pad(x, mask))
+    assert np.isnan(found[1, 0]).all()
+    for i in 0, 2, 3:
+        assert_row(found[i], *run_alone(stock, x[i]), mask[i])
+
+
+def test_branches_see_the_same_dropout():
+    same = convolution(3, use_bias=False, name="same")
+
+    def difference(x):
+        x = kl.Dropout(0.5)(convolution(3)(x))
+        return same(x) - x
+
+    ours = unpad(model_of(difference), value=0)
+    same.set_weights([np.stack([np.zeros((4, 4)), np.eye(4), np.zeros((4, 4))])])
+    x = tensor(pad(floats(LENGTHS, 4), real_steps(LENGTHS, 14)))
+    np.testing.assert_allclose(numpy(ours(x, training=True)), 0, atol=1e-5)
