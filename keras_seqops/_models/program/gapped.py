@@ -1,6 +1,6 @@
 """Packed data that still has the gaps which a convolution needed between its sequences.
 
-Steps that treat each row by itself run on it as it is, so the next convolution finds its gaps ready.
+Steps that treat each row by itself run on it as it is, so the next convolution finds them ready.
 Like spare rows, the gaps hold anything finite, and get a gradient of 0.
 """
 
