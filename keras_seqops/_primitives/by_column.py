@@ -35,11 +35,12 @@ def moved(x: Tensor, source: Layout, target: Layout, fill: float) -> Tensor:
 
 
 def cleared(x: Tensor, layout: Layout, lengths: Tensor) -> Tensor:
-    """With zeros in all rows but the first `lengths` of each sequence."""
+    """With zeros in all rows but the first `lengths` of each sequence. `x` may get them too."""
     rows = PackedRows(layout)
     is_kept = rows.valid & (rows.step() < rows.spread(lengths))
     if _applies(x, layout):
-        return x.T.index_fill(1, (~is_kept).nonzero()[:, 0], 0).T
+        columns = x.T.clone() if x.requires_grad else x.T.data
+        return columns.index_fill_(1, (~is_kept).nonzero()[:, 0], 0).T
     one_row = Layout(Kind.MASK, 1, (1, layout.capacity), arrays.expand_dims(is_kept, 0))
     return arrays.flatten_steps(move.fill_padding(arrays.expand_dims(x, 0), one_row))
 

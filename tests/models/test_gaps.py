@@ -7,7 +7,8 @@ from keras import layers as kl
 
 from keras_seqops import unpad
 from keras_seqops._models.rules import windows
-from tests.frameworks import BACKEND, needs_autodiff, numpy, tensor
+from keras_seqops._primitives import by_column
+from tests.frameworks import BACKEND, needs_autodiff, numpy, only, tensor
 from tests.models import random_models as laws
 from tests.models.alone import assert_row, floats, pad, randomize, real_steps, run_alone
 from tests.models.test_own_code import model_of
@@ -67,6 +68,26 @@ def test_nan_does_not_cross_a_gap():
     assert np.isnan(found[1, 0]).all()
     for i in 0, 2, 3:
         assert_row(found[i], *run_alone(stock, x[i]), mask[i])
+
+
+@only("torch")
+def test_a_trained_branch_beside_frozen_convolutions(monkeypatch):
+    """The second convolution clears the gaps of the tensor that `Dense` keeps for its gradient."""
+
+    def both(x):
+        x = convolution(3, trainable=False)(x)
+        return kl.Concatenate()([kl.Dense(4)(x), convolution(3, trainable=False)(x)])
+
+    monkeypatch.setattr(by_column, "_SMALL", 1)
+    stock, x = randomize(model_of(both)), floats(LENGTHS, 4)
+
+    def gradient(model, x):
+        stock.zero_grad()
+        keras.ops.sum(keras.ops.sin(model(x))).backward()
+        return numpy(stock.trainable_weights[0].value.grad)
+
+    found = gradient(unpad(stock, value=0), pad(x, real_steps(LENGTHS, 14)))
+    laws.assert_close(found, sum(gradient(stock, each[None]) for each in x))
 
 
 def test_branches_see_the_same_dropout():

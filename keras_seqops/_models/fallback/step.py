@@ -62,10 +62,12 @@ class Fallback:
 
     def plan_ahead(self) -> bool:
         """For a compiler that can neither trace a probe nor leave this step to Python."""
+        if self._exact:
+            return False
         self._refresh()
         widths = (self.evidence.wide(self.region),) * len(self.region.roots)
         verdict = self.evidence.verdict(self.job, ways.OPENED, Demand(widths, None, 0, True, True))
-        if self._exact or self._is_stale() or not (verdict.values and verdict.side_effects):
+        if self._is_stale() or not (verdict.values and verdict.side_effects):
             return False
         with Reads() as scope:
             self._ahead = ways.plan_opened(self.job, is_probe=False)
