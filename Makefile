@@ -3,6 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 export KERAS_BACKEND ?= tensorflow
 export TF_CPP_MIN_LOG_LEVEL ?= 2
+# The tests start many processes, each of which would compile its imports again.
+unexport PYTHONDONTWRITEBYTECODE
 
 PY = $(VENV)/bin/python
 CONSTRAINTS ?= tests/constraints.txt
@@ -22,7 +24,7 @@ WITH_HUB = VENV=.venv-keras-3.15 CONSTRAINTS=tests/constraints-keras-3.15.txt
 HUB_BACKENDS ?= torch jax tensorflow
 
 .PHONY: demo stream embeddings fine-tune test test-long test-large test-install test-oldest test-keras-3.15 \
-	test-slow test-precision test-numpy test-hub test-cuda-build test-gpu benchmark lint kernels
+	test-slow test-precision test-numpy test-hub test-cuda-build test-gpu test-ci benchmark lint kernels hub
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(ACTIVE_BACKEND) $(VENV)/.has-examples
@@ -49,6 +51,12 @@ test: kernels
 test-long: kernels
 	$(MAKE) $(TWO_AT_A_TIME) $(OTHER_PRECISION:%=rest-%) $(ALSO) full-numpy-off-x64 test-large
 
+# `lint`, `test-cuda-build`, `test`, `test-long` and torch's `test-hub`, so that neither core waits.
+test-ci: $(EVERYTHING) $(VENV)/.has-cuda $(VENV)/.has-lint
+	$(MAKE) $(TWO_AT_A_TIME) test-cuda-build lint hub HUB_BACKENDS=torch
+	$(MAKE) $(TWO_AT_A_TIME) $(OTHER_PRECISION:%=rest-%) test-hub $(RUNS:%=pytest-%) \
+		full-numpy-off-x64 test-large HUB_BACKENDS=torch
+
 # Builds, other processes, torch.compile, exports and the examples' accuracy.
 test-slow: kernels
 	$(MAKE) $(TWO_AT_A_TIME) $(OTHER_PRECISION:%=slow-%)
@@ -73,8 +81,7 @@ test-keras-3.15:
 	$(MAKE) test $(WITH_HUB)
 
 # Downloads three small pretrained models.
-test-hub:
-	$(MAKE) $(WITH_HUB) $(addprefix .venv-keras-3.15/.has-,$(HUB_BACKENDS) hub test)
+test-hub: hub
 	$(MAKE) $(WITH_HUB) $(HUB_BACKENDS:%=pytest-%-off-default) EVERY=1 ARGS="-m '' tests/models/test_keras_hub.py"
 
 # Fails, where `kernels` would go on without CUDA, unless nvcc builds the op and TensorFlow loads it.
@@ -107,6 +114,9 @@ lint: $(VENV)/.has-lint
 kernels: $(EVERYTHING)
 	$(PY) -m keras_seqops build
 
+hub:
+	$(MAKE) -j1 $(WITH_HUB) $(addprefix .venv-keras-3.15/.has-,$(HUB_BACKENDS) hub test)
+
 # Two runs share the cores, where OpenMP's spinning would slow both.
 pytest-%: export OMP_WAIT_POLICY = passive
 pytest-%:
@@ -127,6 +137,7 @@ slow-%:
 $(PY):
 	$(PYTHON) -m venv $(VENV)
 
+# Python compiles the modules that are imported, which are few of them.
 $(VENV)/.has-%: pyproject.toml $(CONSTRAINTS) | $(PY)
-	$(PY) -m pip install -q -c $(CONSTRAINTS) -e ".[$*]"
+	$(PY) -m pip install -q --no-compile -c $(CONSTRAINTS) -e ".[$*]"
 	touch $@
