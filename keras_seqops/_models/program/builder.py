@@ -60,8 +60,8 @@ class Builder:
             Direct(call.operation), call.args, call.kwargs, like=call.outputs, **facts
         )
         x = call.args[0] if call.args else None
-        is_unary = isinstance(x, Slot) and not values_in((call.args[1:], call.kwargs))
-        if is_unary and isinstance(y, Slot) and y.times == x.times and not y.has_fine_mask:
+        keeps_steps = isinstance(x, Slot) and isinstance(y, Slot) and y.times == x.times
+        if keeps_steps and not (y.has_fine_mask or values_in((call.args[1:], call.kwargs))):
             self.allow_gaps()
         return y
 
