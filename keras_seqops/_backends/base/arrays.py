@@ -191,7 +191,7 @@ class Arrays:
 
     def scatter(self, x: Tensor, index: Tensor, size: Size) -> Tensor:
         """A vector of zeros, to which each entry of `x` is added at its `index`."""
-        return ops.scatter(self.expand_dims(self.cast(index, "int32"), 1), x, (size,))
+        return ops.scatter(self.cast(self.expand_dims(index, 1), "int32"), x, (size,))
 
     # Reductions
 
