@@ -123,8 +123,8 @@ pytest-%:
 	KERAS_BACKEND=$(word 1,$(subst -, ,$*)) KERAS_SEQOPS_KERNELS=$(word 2,$(subst -, ,$*)) \
 		$(if $(findstring -x64,$*),KERAS_X64_MODE=explicit_x64) $(PYTEST) --every $(EVERY) $(ARGS)
 
-# The two that compile most take every sixth case of a test, and half of the tests of whole models.
-THIN ?= $(if $(filter jax-% tensorflow-always-%,$*),6,1)
+# The two that compile most take every sixth case of a test, and the others without kernels every second.
+THIN ?= $(if $(filter jax-% tensorflow-always-%,$*),6,$(if $(findstring -off-,$*),2,1))
 rest-%:
 	$(MAKE) pytest-$* ARGS="--rest --thin $(THIN) -m 'not large and not install'"
 

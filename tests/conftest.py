@@ -42,6 +42,10 @@ def pytest_configure():
         raise pytest.UsageError(f"{problem} Or test without them: KERAS_SEQOPS_KERNELS=off.")
 
 
+def pytest_sessionfinish():
+    gc.freeze()  # or pytest and Python search all those objects several times before they exit
+
+
 @pytest.fixture
 def kernel_calls():
     """A function that gives the number of kernel calls run since it was last called."""
