@@ -81,7 +81,8 @@ test-keras-3.15:
 	$(MAKE) test $(WITH_HUB)
 
 # Downloads three small pretrained models.
-test-hub: hub
+test-hub:
+	$(MAKE) hub
 	$(MAKE) $(WITH_HUB) $(HUB_BACKENDS:%=pytest-%-off-default) EVERY=1 ARGS="-m '' tests/models/test_keras_hub.py"
 
 # Fails, where `kernels` would go on without CUDA, unless nvcc builds the op and TensorFlow loads it.
