@@ -77,7 +77,11 @@ def test_install_build_and_train(backend, extras, source, clone, wheel, tmp_path
 
     arch = ["--arch", "80,90"] * ("cuda" in extras)
     output = processes.run("-m", "keras_seqops", "build", *arch, **options)
-    expected = {"tensorflow": "sm_80, sm_90", "torch": "CPU only", "jax": "attention and recurrence"}
+    expected = {
+        "tensorflow": "sm_80, sm_90",
+        "torch": "CPU only",
+        "jax": "attention and recurrence",
+    }
     assert expected[backend] in output
     output = processes.run("-c", TRAIN, **{**options, "KERAS_BACKEND": backend})
     assert "learned 2.0" in output

@@ -11,7 +11,7 @@ from keras_seqops import kernels, ops, unpad
 from keras_seqops._backends import loops, tracing
 from keras_seqops._backends.base.loops import Shapes
 from keras_seqops._primitives.attention import variable
-from tests.frameworks import BACKEND, numpy, once_per_backend, only, tensor
+from tests.frameworks import BACKEND, IS_OLDEST_KERAS, numpy, once_per_backend, only, tensor
 
 pytestmark = once_per_backend
 OFFSETS = np.int32([0, 3, 3, 8])
@@ -124,6 +124,7 @@ def test_a_tpu_is_no_cpu(monkeypatch):
 
 
 @only("torch")
+@pytest.mark.skipif(IS_OLDEST_KERAS, reason="the loop of its own RNN waits at each step")
 def test_a_batch_waits_for_its_device_once(monkeypatch):
     from torch.overrides import TorchFunctionMode
 

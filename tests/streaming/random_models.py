@@ -12,11 +12,15 @@ from keras import layers as kl
 from keras import ops as ko
 
 from keras_seqops import layers, stream
+from tests.frameworks import BACKEND, IS_OLDEST_KERAS
 from tests.models import misbehaving
 from tests.models.alone import floats, randomize
 from tests.streaming.cutting import assert_streams
 
 LENGTHS, HISTORY = (41, 47), 512  # enough for three windows in a row, and after stretching
+# There, a "same" average has no rule, and Keras refuses some transposed kernels of an even size.
+IS_OLDEST_ON_TORCH = IS_OLDEST_KERAS and BACKEND == "torch"
+SAME_POOLINGS = kl.MaxPooling1D, kl.MaxPooling1D if IS_OLDEST_ON_TORCH else kl.AveragePooling1D
 
 
 def pick(rng, *choices):
@@ -25,6 +29,10 @@ def pick(rng, *choices):
 
 def size(rng):
     return int(rng.integers(1, 5))
+
+
+def transposable(size):
+    return size | 1 if IS_OLDEST_ON_TORCH else size
 
 
 def on_frequencies(layer):
@@ -46,8 +54,8 @@ def same_length(rng):
         lambda: kl.Conv1D(4, n, padding=pick(rng, "same", "causal"), dilation_rate=rate),
         lambda: kl.SeparableConv1D(4, n, padding="same", activation="tanh"),
         lambda: kl.DepthwiseConv1D(n, padding="same", dilation_rate=rate),
-        lambda: pick(rng, kl.MaxPooling1D, kl.AveragePooling1D)(n, 1, "same"),
-        lambda: kl.Conv1DTranspose(4, n, padding="same"),
+        lambda: pick(rng, *SAME_POOLINGS)(n, 1, "same"),
+        lambda: kl.Conv1DTranspose(4, transposable(n), padding="same"),
         lambda: on_frequencies(kl.Conv2D(2, (n, 3), (1, 2), "same")),
         lambda: pick(rng, kl.LSTM, kl.GRU, kl.SimpleRNN)(4, return_sequences=True),
         lambda: kl.RNN([kl.GRUCell(3, "softsign"), kl.LSTMCell(4)], return_sequences=True),
@@ -65,12 +73,14 @@ def resizing(rng):
         rng,
         lambda: kl.Conv1D(4, n, stride, pick(rng, "valid", "causal")),
         lambda: pick(rng, kl.MaxPooling1D, kl.AveragePooling1D)(n, stride),
-        lambda: kl.Conv1DTranspose(4, n + 1, stride, pick(rng, "valid", "same")),
+        lambda: kl.Conv1DTranspose(4, transposable(n + 1), stride, pick(rng, "valid", "same")),
         lambda: kl.UpSampling1D(stride),
         lambda: kl.ZeroPadding1D((n, pick(rng, 0, 2))),
         lambda: kl.Cropping1D((pick(rng, 0, 2), pick(rng, 0, 1))),
         lambda: on_frequencies(kl.Conv2D(2, (n, 2), stride)),
-        lambda: on_frequencies(kl.Conv2DTranspose(1, (n + 1, 2), (stride, 1), "same")),
+        lambda: on_frequencies(
+            kl.Conv2DTranspose(1, (transposable(n + 1), transposable(2)), (stride, 1), "same")
+        ),
         lambda: on_frequencies(kl.ZeroPadding2D(((n, 1), (0, 1)))),
     )()
 
