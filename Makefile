@@ -49,7 +49,7 @@ test: kernels
 
 # What `test` leaves out, at the other precision, and the checks that need one run only.
 test-long: kernels
-	$(MAKE) $(TWO_AT_A_TIME) $(OTHER_PRECISION:%=rest-%) $(ALSO) full-numpy-off-x64 test-large
+	$(MAKE) $(TWO_AT_A_TIME) $(OTHER_PRECISION:%=rest-%) full-numpy-off-x64 test-large
 
 # `lint`, `test-cuda-build`, `test`, `test-long` and torch's `test-hub`, so that neither core waits.
 test-ci: $(EVERYTHING) $(VENV)/.has-cuda $(VENV)/.has-lint

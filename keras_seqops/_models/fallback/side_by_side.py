@@ -73,8 +73,9 @@ def run_side_by_side(
 
     given = [shelves.filled(x, slot.axis) for slot, x in zip(region.operands, tensors, strict=True)]
     masked = [slot for slot in region.data if slot.mask_rank and slot.axis == 1]
+    real = shelves.real if masked else None
     with hooks.handled(layers if is_probe else attending, handle):
-        results = region(given, dict.fromkeys(masked, shelves.real))
+        results = region(given, dict.fromkeys(masked, real))
     axes = [next(iter(times or ())) for times in job.times]
     for x, axis in zip(results, axes, strict=True):
         if any(map(sizes_differ, (x.shape[0], x.shape[axis]), shelves.shape)):

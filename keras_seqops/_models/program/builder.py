@@ -26,7 +26,7 @@ class Direct:
 
     def __call__(self, _: Run, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if args and isinstance(x := args[0], Gapped):
-            return x.holding(self.operation(x.tensor, *args[1:], **kwargs))
+            return dataclasses.replace(x, tensor=self.operation(x.tensor, *args[1:], **kwargs))
         return self.operation(*args, **kwargs)
 
 

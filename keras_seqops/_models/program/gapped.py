@@ -20,9 +20,6 @@ class Gapped:
     layout: Layout  # each sequence with the gap that follows it
     gap: int
 
-    def holding(self, tensor: Tensor) -> "Gapped":
-        return Gapped(tensor, self.axis, self.frame, self.layout, self.gap)
-
 
 def without_gaps(x: Any) -> Any:
     if not isinstance(x, Gapped):
