@@ -94,20 +94,7 @@ class Workload:
 
     def __post_init__(self) -> None:
         batch, time, features = self.shape
-        rng = np.random.default_rng(0)
-        lengths = rng.integers(1, (time // 32 if self.skewed else time) + 1, batch)
-        if self.skewed:
-            lengths[batch // 2] = time
-        offsets = np.concatenate([[0], np.cumsum(lengths)])
-        arrays = lengths, offsets, lengths // 4, lengths // 2
-        valid = np.arange(time) < lengths[:, None]
-        self.indices = Indices(
-            *(array.astype("int32") for array in arrays),
-            weights=_random((batch, time), "float32", 3),
-            left=valid[:, ::-1].copy(),
-            ids=((np.arange(time) // _RUN + 1) * valid).astype("int32"),
-        )
-        self.sizes = Sizes(batch, time, int(offsets[-1]), int(self.indices.ids.max(1).sum()))
+        self.indices, self.sizes = _draw_indices(batch, time, self.skewed)
         packed, single = (self.sizes.rows, features), (batch, features)
         output = {"pack": packed, "last": single, "pool": single, "packed pool": single}
         output["truncate"] = (batch, self.sizes.limit, features)
@@ -213,6 +200,24 @@ class Workload:
             <= self.tolerance * np.abs(expected).max()
             for result, expected in zip(results, self.expected, strict=False)
         )
+
+
+@functools.lru_cache(maxsize=1)
+def _draw_indices(batch: int, time: int, skewed: bool) -> tuple[Indices, Sizes]:
+    rng = np.random.default_rng(0)
+    lengths = rng.integers(1, (time // 32 if skewed else time) + 1, batch)
+    if skewed:
+        lengths[batch // 2] = time
+    offsets = np.concatenate([[0], np.cumsum(lengths)])
+    arrays = lengths, offsets, lengths // 4, lengths // 2
+    valid = np.arange(time) < lengths[:, None]
+    indices = Indices(
+        *(array.astype("int32") for array in arrays),
+        weights=_random((batch, time), "float32", 3),
+        left=valid[:, ::-1].copy(),
+        ids=(np.arange(time, dtype="int32") // _RUN + 1) * valid,
+    )
+    return indices, Sizes(batch, time, int(offsets[-1]), int(indices.ids.max(1).sum()))
 
 
 @functools.lru_cache(maxsize=6)

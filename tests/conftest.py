@@ -34,8 +34,11 @@ def pytest_addoption(parser):
 
 def pytest_configure():
     if BACKEND == "jax":
+        import jax
+
         # These make compiling a third faster. JAX reads them once; TensorFlow would abort on them.
-        flags = "--xla_cpu_parallel_codegen_split_count=1 --xla_cpu_use_fusion_emitters=false"
+        flags = "--xla_cpu_parallel_codegen_split_count=1"
+        flags += " --xla_cpu_use_fusion_emitters=false" * (jax.__version_info__ < (0, 11))
         with mock.patch.dict(os.environ, XLA_FLAGS=flags):
             keras.ops.ones(1) + 1
     if KERNELS_ON and not isinstance(problem := load(BACKEND), Library):
