@@ -48,14 +48,15 @@ test: kernels
 	$(MAKE) $(TWO_AT_A_TIME) $(RUNS:%=pytest-%)
 
 # What `test` leaves out, at the other precision, and the checks that need one run only.
+REST = $(OTHER_PRECISION:%=rest-%)
+ONCE = full-numpy-off-x64 test-large
 test-long: kernels
-	$(MAKE) $(TWO_AT_A_TIME) $(OTHER_PRECISION:%=rest-%) full-numpy-off-x64 test-large
+	$(MAKE) $(TWO_AT_A_TIME) $(REST) $(ONCE)
 
 # `lint`, `test-cuda-build`, `test`, `test-long` and torch's `test-hub`, so that neither core waits.
 test-ci: $(EVERYTHING) $(VENV)/.has-cuda $(VENV)/.has-lint
 	$(MAKE) $(TWO_AT_A_TIME) test-cuda-build lint hub HUB_BACKENDS=torch
-	$(MAKE) $(TWO_AT_A_TIME) $(OTHER_PRECISION:%=rest-%) test-hub $(RUNS:%=pytest-%) \
-		full-numpy-off-x64 test-large HUB_BACKENDS=torch
+	$(MAKE) $(TWO_AT_A_TIME) $(REST) test-hub $(RUNS:%=pytest-%) $(ONCE) HUB_BACKENDS=torch
 
 # Builds, other processes, torch.compile, exports and the examples' accuracy.
 test-slow: kernels

@@ -39,7 +39,7 @@ OTHER_PARTS = {
 
 def compare_models(arguments: argparse.Namespace, stem: Path) -> str:
     rows = []
-    for row in models.rows(arguments.models):
+    for row in models.rows(arguments.models, arguments.batch):
         rows.append(row)
         print(models.table([row]).splitlines()[-1], flush=True)
     stem.with_suffix(".models.json").write_text(
@@ -97,6 +97,7 @@ def main() -> None:
     parser.add_argument(
         "--no-compilers", dest="compilers", action="store_false", help="skip XLA and torch.compile"
     )
+    parser.add_argument("--batch", type=int, help="of the models, up to 256; a GPU needs many")
     parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results")
     arguments = parser.parse_args()
     arguments.out.mkdir(parents=True, exist_ok=True)

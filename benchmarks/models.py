@@ -96,9 +96,12 @@ def _timed(call: Callable[[], Any]) -> float:
     return time.perf_counter() - start
 
 
-def rows(names: list[str]) -> Iterator[Row]:
+def rows(names: list[str], batch: int | None) -> Iterator[Row]:
     for name in names:
-        yield from compare((CASES | WITH_HUB)[name]())
+        case = (CASES | WITH_HUB)[name]()
+        if batch:
+            case = dataclasses.replace(case, name=f"{case.name}, batch {batch}", batch=batch)
+        yield from compare(case)
 
 
 def spread(ratios: list[float]) -> str:

@@ -1,4 +1,5 @@
 import collections
+import functools
 import gc
 import os
 from inspect import getsource
@@ -35,7 +36,10 @@ def pytest_addoption(parser):
 def pytest_configure():
     if BACKEND == "jax":
         import jax
+        from jax._src.interpreters import mlir
 
+        # A new context for each tiny program takes a sixth of the time.
+        mlir.make_ir_context = functools.cache(mlir.make_ir_context)
         # These make compiling a third faster. JAX reads them once; TensorFlow would abort on them.
         flags = "--xla_cpu_parallel_codegen_split_count=1"
         flags += " --xla_cpu_use_fusion_emitters=false" * (jax.__version_info__ < (0, 11))
