@@ -7,6 +7,7 @@ export TF_CPP_MIN_LOG_LEVEL ?= 2
 unexport PYTHONDONTWRITEBYTECODE
 
 PY = $(VENV)/bin/python
+COMMA = ,
 CONSTRAINTS ?= tests/constraints.txt
 PYTEST = $(PY) -m pytest -q -p no:cacheprovider
 # Backend, kernel mode and precision. The longest come first, since two run at a time.
@@ -18,7 +19,7 @@ HAS_GPU = $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 FOR_GPU_tensorflow = $(VENV)/.has-tensorflow-cuda $(VENV)/.has-cuda
 FOR_GPU_torch = $(VENV)/.has-cuda
 ACTIVE_BACKEND = $(VENV)/.has-$(KERAS_BACKEND) $(if $(HAS_GPU),$(FOR_GPU_$(KERAS_BACKEND)))
-EVERYTHING = $(addprefix $(VENV)/.has-,tensorflow jax torch examples test)
+EVERYTHING = $(VENV)/.has-tensorflow+jax+torch+examples+test
 # keras-hub's release does not import on Keras 3.16.
 WITH_HUB = VENV=.venv-keras-3.15 CONSTRAINTS=tests/constraints-keras-3.15.txt
 HUB_BACKENDS ?= torch jax tensorflow
@@ -54,7 +55,8 @@ test-long: kernels
 	$(MAKE) $(TWO_AT_A_TIME) $(REST) $(ONCE)
 
 # `lint`, `test-cuda-build`, `test`, `test-long` and torch's `test-hub`, so that neither core waits.
-test-ci: $(EVERYTHING) $(VENV)/.has-cuda $(VENV)/.has-lint
+test-ci: $(EVERYTHING)+cuda+lint
+	touch $(EVERYTHING) $(VENV)/.has-cuda $(VENV)/.has-lint
 	$(MAKE) $(TWO_AT_A_TIME) test-cuda-build lint hub HUB_BACKENDS=torch
 	$(MAKE) $(TWO_AT_A_TIME) $(REST) test-hub $(RUNS:%=pytest-%) $(ONCE) HUB_BACKENDS=torch
 
@@ -117,7 +119,7 @@ kernels: $(EVERYTHING)
 	$(PY) -m keras_seqops build
 
 hub:
-	$(MAKE) -j1 $(WITH_HUB) $(addprefix .venv-keras-3.15/.has-,$(HUB_BACKENDS) hub test)
+	$(MAKE) -j1 $(WITH_HUB) $(HUB_BACKENDS:%=.venv-keras-3.15/.has-%+hub+test)
 
 # Two runs share the cores, where OpenMP's spinning would slow both.
 pytest-%: export OMP_WAIT_POLICY = passive
@@ -139,7 +141,7 @@ slow-%:
 $(PY):
 	$(PYTHON) -m venv $(VENV)
 
-# Python compiles the modules that are imported, which are few of them.
+# Installs the extras that its name joins with "+". Python compiles the few modules that are imported.
 $(VENV)/.has-%: pyproject.toml $(CONSTRAINTS) | $(PY)
-	$(PY) -m pip install -q --no-compile -c $(CONSTRAINTS) -e ".[$*]"
+	$(PY) -m pip install -q --no-compile -c $(CONSTRAINTS) -e ".[$(subst +,$(COMMA),$*)]"
 	touch $@

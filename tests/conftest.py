@@ -57,11 +57,12 @@ def pytest_sessionfinish():
 def kernel_calls():
     """A function that gives the number of kernel calls run since it was last called."""
     library = load(BACKEND)
-    last = library.calls("cpu")
+    devices = ("cpu", "cuda") if library.manifest.architectures else ("cpu",)
+    last = sum(map(library.calls, devices))
 
     def count():
         nonlocal last
-        before, last = last, library.calls("cpu")
+        before, last = last, sum(map(library.calls, devices))
         return last - before
 
     return count
