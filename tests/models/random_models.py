@@ -181,6 +181,12 @@ def assert_rows(found, alone, mask):
         assert_close(y, wanted)
 
 
+def assert_gradients(by_input, by_weights, alone, mask):
+    assert_close(by_input, pad([each[1][0] for each in alone], mask))
+    for i, gradient in enumerate(by_weights):
+        assert_close(gradient, sum(each[2][i] for each in alone))
+
+
 def check(seed):
     """Gives "right" or "warned", and raises for a wrong result of which nothing was said."""
     rng = np.random.default_rng(seed)
@@ -202,9 +208,7 @@ def check(seed):
             return "the stock model gives NaN"
         (y, loss), by_input, by_weights = measured(ours, inputs, training)
     assert_rows(y, alone, mask)
-    assert_close(by_input, pad([each[1][0] for each in alone], mask))
-    for i, gradient in enumerate(by_weights):
-        assert_close(gradient, sum(each[2][i] for each in alone))
+    assert_gradients(by_input, by_weights, alone, mask)
     regularizes = any(layer.activity_regularizer for layer in model.layers)
     regularizes = regularizes and not IS_OLDEST_KERAS  # whose regularizers are sums
     if not (regularizes and any(isinstance(layer, own.Penalizes) for layer in model.layers)):

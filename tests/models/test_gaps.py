@@ -54,9 +54,7 @@ def test_values_and_gradients(name, size, monkeypatch):
 
     alone = laws.reference(stock, x, False)
     laws.assert_rows(y, alone, mask)
-    laws.assert_close(by_input, pad([each[1][0] for each in alone], mask))
-    for i, gradient in enumerate(by_weights):
-        laws.assert_close(gradient, sum(each[2][i] for each in alone))
+    laws.assert_gradients(by_input, by_weights, alone, mask)
 
 
 def test_nan_does_not_cross_a_gap():
