@@ -115,6 +115,18 @@ class MixesLater(Own):
         self.mixes = True
 
 
+class Switched(Own):
+    """`function(self, x, *values)` gets single numbers that are not trained."""
+
+    def __init__(self, function, *dtypes):
+        super().__init__()
+        self.function = function
+        self.switches = [self.add_weight((), "zeros", dtype, trainable=False) for dtype in dtypes]
+
+    def call(self, x):
+        return self.function(self, x, *(ko.cast(each, "float32") for each in self.switches))
+
+
 class Heated(Own):
     temperature = 1.0
 

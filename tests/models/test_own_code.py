@@ -184,6 +184,50 @@ def test_attributes_weights_and_closures_stay_live():
     assert_alone(ours, model, training=False)
 
 
+def mixes_if(condition, x):
+    return ko.where(condition, x - ko.mean(x, 1, keepdims=True), x)
+
+
+SWITCHES = {
+    "warm-up": (lambda _, x, step: mixes_if(step > 5000, x), {"int32": 6000}),
+    "float counter": (lambda _, x, step: mixes_if(step > 5000, x), {"float32": 6000}),
+    "first step": (lambda _, x, step: mixes_if(step < 0.1, x), {"float32": 0}),
+    "on and off": (lambda _, x, a, b: mixes_if(a > b + 0.5, x), {"bool": True, "int8": 0}),
+    "off and on": (lambda _, x, a, b: mixes_if(b > a + 0.5, x), {"bool": False, "int8": 1}),
+}
+
+
+@pytest.mark.parametrize("name", SWITCHES)
+def test_a_variable_that_switches_the_mixing_on(name):
+    function, values = SWITCHES[name]
+    model = model_of(layer := own.Switched(function, *values))
+    ours = converted(model, value=0)
+    for switch, value in zip(layer.switches, values.values(), strict=True):
+        switch.assign(value)
+    assert_alone(ours, model, training=False)
+    if BACKEND != "torch":
+        assert_alone(under_xla(ours), model)
+
+
+def test_a_variable_that_switches_a_loss_on():
+    def penalize(self, x, step):
+        self.add_loss(ko.where(step > 5000, ko.sum(ko.square(x + 1)), 0.0))
+        return x - ko.min(x, 1, keepdims=True)
+
+    layer, sequences = own.Switched(penalize, "int32"), floats([5, 9], 4)
+    ours = converted(model_of(layer), value=0)
+    layer.switches[0].assign(6000)
+    ours(pad(sequences, real_steps([5, 9], 12)))
+    expected = sum(np.square(x + 1).sum() for x in sequences)
+    np.testing.assert_allclose(numpy(sum(ours.losses)), expected, rtol=1e-5)
+
+
+def test_a_variable_that_only_scales_keeps_its_layer_packed():
+    layer = own.Switched(lambda self, x, a, b: x @ self.kernel * a / b, "float32", "int32")
+    layer.switches[1].assign(2)
+    assert ways(converted(model_of(layer), value=0)) == {layer.name: "packed"}
+
+
 def test_no_warning_of_a_dropped_mask_is_passed_on():
     rest = own.Wraps(kl.Conv1D(4, 1)), kl.Bidirectional(kl.GRU(2))
     model = model_of(kl.Masking(), *rest)

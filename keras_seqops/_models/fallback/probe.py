@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -25,7 +26,7 @@ from keras_seqops._models.fallback.samples import (
     to_numpy,
     to_tensors,
 )
-from keras_seqops._models.fallback.scopes import Shaken, is_seed, unit_gains
+from keras_seqops._models.fallback.scopes import Shaken, is_seed, is_switch, unit_gains
 from keras_seqops._models.fallback.ways import UNTOUCHED, Way
 from keras_seqops._models.graph.quiet import quietly
 from keras_seqops._models.program.frames import Run
@@ -35,6 +36,7 @@ RootLengths = tuple[int, ...]  # of one sequence
 
 _TOLERANCES = {"float16": 8e-3, "bfloat16": 5e-2}
 _ON_CPU, _ON_ACCELERATOR = 1e-4, 4e-3
+_SWITCHES = 3  # that take every combination; more of them repeat these
 _FRAMEWORKS = {"keras", "keras_seqops", "jax", "jaxlib", "numpy", "tensorflow", "torch"}
 _SIZE_NAMES = {"shape", "get_shape", "size", "numel", "len"}
 
@@ -64,6 +66,7 @@ class Batch:
     region: Region
     sample: Sample
     sequences: Sequence[RootLengths]
+    switches: tuple[bool, ...] = ()
 
     def __post_init__(self) -> None:
         roots = self.region.roots
@@ -73,6 +76,7 @@ class Batch:
         }
         self.arrays = self.sample.drawn(self.region, self.lengths)
         self._alone: dict[Any, Outcome | None] = {}
+        self._switched: dict[tuple[bool, ...], Batch] = {}
 
     def cropped(self, rows: Sequence[int]) -> list[np.ndarray]:
         """Some sequences, which have one length."""
@@ -87,24 +91,38 @@ class Batch:
     def alone(self, row: int, watched: tuple[int, ...] | None = None) -> Outcome | None:
         """With the gradients of the `watched` results."""
         if (row, watched) not in self._alone:
-            self._alone[row, watched] = stock_outcome(self.region, self.cropped([row]), watched)
+            self._alone[row, watched] = stock_outcome(self, self.cropped([row]), watched)
         return self._alone[row, watched]
+
+    def with_each_switch(self, row: int = 0) -> list["Batch"]:
+        """Itself, and again for each setting of the code's switches that gives `row` a result."""
+        outcome = self.alone(row)
+        count = min(sum(map(is_switch, outcome.variables)), _SWITCHES) if outcome else 0
+        for switches in itertools.product((False, True), repeat=count) if count else ():
+            if switches not in self._switched:
+                self._switched[switches] = dataclasses.replace(self, switches=switches)
+        return [self, *(x for x in self._switched.values() if _is_finite(x.alone(row)))]
+
+
+def _is_finite(outcome: Outcome | None) -> bool:
+    found = [*outcome.results, *outcome.losses] if outcome else [np.float32("nan")]
+    return all(np.isfinite(x).all() for x in found if x is not None and "float" in x.dtype.name)
 
 
 def stock_outcome(
-    region: Region, given: Sequence[np.ndarray], watched: tuple[int, ...] | None = None
+    batch: Batch, given: Sequence[np.ndarray], watched: tuple[int, ...] | None = None
 ) -> Outcome | None:
     def function(tensors: list[Tensor]) -> list[Tensor]:
-        with hooks.handled(stock_parts(region), without_noise):
-            return region(tensors)
+        with hooks.handled(stock_parts(batch.region), without_noise):
+            return batch.region(tensors)
 
     return _outcome(
-        region, function, given, watched and (lambda results: [results[i] for i in watched])
+        batch, function, given, watched and (lambda results: [results[i] for i in watched])
     )
 
 
 def _outcome(
-    region: Region,
+    batch: Batch,
     function: Callable[[list[Tensor]], Any],
     given: Sequence[np.ndarray],
     watched: Any,
@@ -115,7 +133,7 @@ def _outcome(
 
     def total(others: list[Tensor], gains: Tensor, *chosen: Tensor) -> tuple[Tensor, Any]:
         operands = list((dict(enumerate(others)) | dict(zip(floats, chosen, strict=True))).values())
-        scopes.append(scope := Shaken(gains, region.layers()))
+        scopes.append(scope := Shaken(gains, batch.region.layers(), batch.switches))
         with scope, quietly():
             results = function(operands)
         value = arrays.full((), 0, "float32")
@@ -170,6 +188,27 @@ def judge(
     with_gradients: bool,
 ) -> Verdict:
     """Compares some `rows` of the batch. Losses and updates can be compared only for all rows."""
+    side_effects = True
+    for each in batch.with_each_switch(rows[-1]):
+        verdict = _judge(
+            job, way, script, traits, each, rows, spare_rows, with_gradients and each is batch
+        )
+        if not verdict.values:
+            return FAILED
+        side_effects &= verdict.side_effects
+    return Verdict(True, side_effects)
+
+
+def _judge(
+    job: Job,
+    way: Way,
+    script: Script,
+    traits: Traits,
+    batch: Batch,
+    rows: Sequence[int],
+    spare_rows: int | None,
+    with_gradients: bool,
+) -> Verdict:
     tolerance = _tolerance(job.region, batch)
     if traits.is_random:
         return _judge_random(job, way, batch, tolerance)
@@ -188,7 +227,7 @@ def judge(
         return [results[i][row : row + 1][tuple(map(slice, shapes[i]))] for i in batched]
 
     found = _outcome(
-        job.region,
+        batch,
         _through(job, way, script, batch, spare_rows),
         batch.arrays,
         watched if reference else None,
@@ -277,7 +316,7 @@ def _same_updates(batch: Batch, found: Outcome, alone: list[Outcome], tolerance:
         np.concatenate(parts, slot.axis) if slot.is_packed else parts[0]
         for slot, *parts in zip(batch.region.operands, *every, strict=True)
     ]
-    own = stock_outcome(batch.region, joined)
+    own = stock_outcome(batch, joined)
     return own is not None and _all_close(ours, _kept(own), tolerance)
 
 
@@ -291,7 +330,7 @@ def _judge_random(job: Job, way: Way, batch: Batch, tolerance: float) -> Verdict
             x[-1] = x[0] * 3
     first, second = (
         _outcome(
-            job.region,
+            batch,
             _through(dataclasses.replace(job, sample=sample), way, Script(), batch, 0),
             batch.arrays,
             None,
@@ -319,7 +358,7 @@ def knows_only_positions(job: Job, batch: Batch) -> bool:
     for slot, x in zip(region.operands, given, strict=True):
         if slot.times:
             x[2] = mixed(x, slot.axis)
-    axes, whole = [next(iter(times or ())) for times in job.times], stock_outcome(region, given)
+    axes, whole = [next(iter(times or ())) for times in job.times], stock_outcome(batch, given)
     if whole is None or not _all_close(
         [x[2] for x in whole.results], list(map(mixed, whole.results, axes)), tolerance
     ):
@@ -330,7 +369,7 @@ def knows_only_positions(job: Job, batch: Batch) -> bool:
             for slot, x in zip(region.operands, batch.cropped([0]), strict=True)
         ]
         first = [x[:1].take(range(count), a) for x, a in zip(whole.results, axes, strict=True)]
-        found = stock_outcome(region, cut)
+        found = stock_outcome(batch, cut)
         if found is None or not _all_close(found.results, first, tolerance):
             return False
     return True
@@ -351,14 +390,18 @@ def traits_of(batch: Batch) -> Traits:
         with hooks.handled(stock_parts(region), note), _names_read(names):
             return region(tensors)
 
-    both = _outcome(region, watched, batch.cropped([0, 1]), None)
+    def count_losses(each: Batch) -> int:
+        outcome = each.alone(2)
+        return sum(x.any() for x in outcome.losses) if outcome else 0
+
+    both = _outcome(batch, watched, batch.cropped([0, 1]), None)
     is_random = any(is_seed(variable) for variable, _ in one.updates)
     firsts = [
         x[:1] if np.shape(x)[1:] == np.shape(y)[1:] and np.ndim(x) else y
         for x, y in zip((both or one).results, one.results, strict=True)
     ]
     return Traits(
-        _loss_kinds(batch, 2, other) if other.losses else (),
+        _loss_kinds(max(batch.with_each_switch(2), key=count_losses), 2),
         is_random,
         both is None or not (is_random or _all_close(firsts, one.results, tolerance)),
         any(statistics)
@@ -369,13 +412,16 @@ def traits_of(batch: Batch) -> Traits:
     )
 
 
-def _loss_kinds(batch: Batch, row: int, short: Outcome) -> tuple[LossKind, ...]:
+def _loss_kinds(batch: Batch, row: int) -> tuple[LossKind, ...]:
     """By how each grows when a sequence is there twice, or is twice as long."""
+    short = batch.alone(row)
+    if short is None or not short.losses:
+        return ()
     longer = batch.cropped([row])
     for i, slot in enumerate(batch.region.operands):
         for axis in slot.times:
             longer[i] = np.concatenate([longer[i]] * 2, axis)
-    outcomes = [stock_outcome(batch.region, given) for given in (batch.cropped([row, row]), longer)]
+    outcomes = [stock_outcome(batch, given) for given in (batch.cropped([row, row]), longer)]
 
     def grows(outcome: Outcome | None, i: int) -> bool:
         losses = outcome.losses if outcome else []
@@ -418,7 +464,8 @@ def _tolerance(region: Region, batch: Batch) -> float:
     layers = region.layers()
     dtypes = [*(x.dtype.name for x in batch.arrays), *(layer.compute_dtype for layer in layers)]
     on_cpu = tracing.host_values(arrays.full((1,), 0, "float32"), wait=False) is not None
-    least = _ON_CPU if on_cpu else _ON_ACCELERATOR
+    # A switch that is on may be a large factor, which magnifies rounding.
+    least = _ON_CPU if on_cpu and not any(batch.switches) else _ON_ACCELERATOR
     return max(least, *(_TOLERANCES.get(dtype, 0) for dtype in dtypes))
 
 

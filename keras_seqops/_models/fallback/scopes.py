@@ -1,6 +1,7 @@
 """Scopes that hold back what a run does to variables and losses."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -16,6 +17,7 @@ from keras_seqops._models.graph.twins import class_behind, fixed, twin
 
 _PRODUCTS = keras.layers.Dense, keras.layers.EinsumDense
 _GAINS = 61
+_LATE = 2**17  # a count of steps beyond the usual warm-up
 _NOISE = np.random.default_rng(0).normal(size=10007).astype("float32")
 
 
@@ -25,6 +27,11 @@ def unit_gains() -> Tensor:
 
 def is_seed(variable: keras.Variable) -> bool:
     return "seed_generator" in variable.path
+
+
+def is_switch(variable: keras.Variable) -> bool:
+    """One number that is not trained, such as a flag or a counter, may choose what code does."""
+    return math.prod(variable.shape) == 1 and not (variable.trainable or is_seed(variable))
 
 
 class Held(keras.StatelessScope):
@@ -60,10 +67,14 @@ class Shaken(Held):
     """Every variable has a made-up value: zeros would hide mixing, and a trace hides the real ones.
 
     Each float is multiplied by one of `gains`, whose gradient so stands for those of all weights.
+    `switches` says which of those are on, in the order of reading; they are otherwise about 1.
     """
 
-    def __init__(self, gains: Tensor, layers: Sequence[keras.Layer]) -> None:
+    def __init__(
+        self, gains: Tensor, layers: Sequence[keras.Layer], switches: Sequence[bool] = ()
+    ) -> None:
         super().__init__()
+        self._switches = itertools.cycle(switches)
         self._numbers = {id(w): i for i, w in enumerate(w for x in layers[:1] for w in x.weights)}
         self._gains = gains
         self._quantized = [
@@ -93,9 +104,13 @@ class Shaken(Held):
         start = 131 * self._numbers.get(id(variable), sum(variable.path.encode()))
         shape = tuple(variable.shape)
         noise, size = np.roll(_NOISE, start)[: math.prod(shape) or 1], math.prod(shape)
-        if is_seed(variable):
+        is_float = keras.backend.is_float_dtype(variable.dtype)
+        if is_switch(variable) and (is_on := next(self._switches, None)) is not None:
+            limit = np.iinfo(variable.dtype).max if "int" in variable.dtype else _LATE
+            noise = np.float32([min(_LATE, limit) * is_on])
+        elif is_seed(variable) or (size == 1 and not is_float):
             noise = np.ones_like(noise)
-        elif not keras.backend.is_float_dtype(variable.dtype):
+        elif not is_float:
             is_signed = variable.dtype.startswith("int") and len(shape) > 1
             noise = np.round(noise) if is_signed else (noise > 0).astype("float32")
         elif len(shape) < 2 or "scale" in variable.name:  # it may be a variance or a divisor

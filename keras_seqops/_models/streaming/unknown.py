@@ -125,17 +125,19 @@ def _last_position(job: Job, history: int | None) -> int | None:
         outcome = batch_of(width).alone(0)
         return outcome is not None and not any(map(has_nan, outcome.results))
 
+    def knows_only_positions(width: int) -> bool:
+        batches = batch_of(width, 3).with_each_switch()
+        return all(probe.knows_only_positions(job, batch) for batch in batches)
+
     with probing(region):
-        if not probe.knows_only_positions(
-            job, batch_of(sample.width(region, region.timelines[0]), 3)
-        ):
+        if not knows_only_positions(sample.width(region, region.timelines[0])):
             return None
         if history and takes(history):
             limit: int | None = history
         else:
             sizes = sorted({n for n in _sizes(region) if 1 < n <= (history or _LONGEST_TABLE)})
             limit = next((n for n in sizes if takes(n) and not takes(n + 1)), None)
-        return limit if limit and probe.knows_only_positions(job, batch_of(limit, 3)) else None
+        return limit if limit and knows_only_positions(limit) else None
 
 
 def _sizes(region: Region) -> Iterator[int]:
