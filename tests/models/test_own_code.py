@@ -228,6 +228,71 @@ def test_a_variable_that_only_scales_keeps_its_layer_packed():
     assert ways(converted(model_of(layer), value=0)) == {layer.name: "packed"}
 
 
+@pytest.mark.parametrize("make", [tensor, np.asarray], ids=["tensor", "array"])
+def test_a_table_that_is_replaced(make):
+    layer = layer_of(lambda self, x: x + ko.multiply(ko.mean(x, 1)[:, None], self.table[:4]))
+    layer.table = make(np.zeros(1000, "float32"))
+    model = model_of(layer)
+    assert_alone(ours := converted(model, value=0), model, training=False)
+    layer.table = make(np.ones(1000, "float32"))
+    assert_alone(ours, model, training=False)
+
+
+def test_a_probe_leaves_nothing_in_a_cache():
+    def project(self, x):
+        if self.cached is None:
+            self.cached = ko.tanh(self.kernel)
+        return x @ self.cached
+
+    model, x = (
+        randomize(model_of(layer := layer_of(project, cached=None), own.Heated())),
+        floats([5, 9], 4),
+    )
+    layer.cached = None
+    found = numpy(converted(model, True, value=0)(pad(x, real_steps([5, 9], 9))))
+    np.testing.assert_allclose(found[0, :5], x[0] @ np.tanh(numpy(layer.kernel)), atol=1e-5)
+
+
+@only("torch")
+def test_a_torch_module_whose_branch_starts_at_zero():
+    import torch
+
+    class Residual(torch.nn.Module):
+        def __init__(self, width):
+            super().__init__()
+            self.branch = torch.nn.Conv1d(4, 4, width, padding="same")
+            torch.nn.init.zeros_(self.branch.weight)
+            self.register_buffer("calls", torch.zeros(()))
+
+        def forward(self, x):
+            self.calls += 1
+            return x + self.branch(x.mT).mT
+
+    layers = [kl.TorchModuleWrapper(Residual(n), f"width_{n}", (None, None, 4)) for n in (1, 3)]
+    ours = converted(model := model_of(*layers), value=0)
+    assert [layer.module.calls for layer in layers] == [0, 0]
+    assert_alone(ours, model, training=False)
+    assert_alone(ours, randomize(model), training=False)
+    assert ways(ours) == {"width_1": "packed", "width_3": "padded"}
+
+
+@only("tensorflow")
+def test_a_variable_of_tensorflow_that_fades_the_mixing_in():
+    import tensorflow as tf
+
+    def fade_in(self, x):
+        self.calls.assign_add(1)
+        return x + self.share * ko.mean(x, 1, keepdims=True)
+
+    layer = layer_of(fade_in)
+    layer.share, layer.calls = tf.Variable(0.0, trainable=False), tf.Variable(0, trainable=False)
+    run = without_xla(converted(model := model_of(layer), value=0))
+    assert layer.calls.numpy() == 0
+    assert_alone(run, model)
+    layer.share.assign(1)
+    assert_alone(run, model)
+
+
 def test_no_warning_of_a_dropped_mask_is_passed_on():
     rest = own.Wraps(kl.Conv1D(4, 1)), kl.Bidirectional(kl.GRU(2))
     model = model_of(kl.Masking(), *rest)

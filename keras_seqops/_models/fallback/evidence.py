@@ -23,8 +23,7 @@ from keras_seqops._models.fallback.ways import ON_ROWS, Way
 from keras_seqops._models.graph.calls import values_in
 from keras_seqops._models.graph.flag import current_flag
 from keras_seqops._models.graph.quiet import quietly
-from keras_seqops._models.graph.settings import settings_of
-from keras_seqops._models.graph.twins import class_behind
+from keras_seqops._models.graph.settings import keeping_attributes
 
 # The longest sequence of the first probe. Its size must not be that of any other axis.
 _TOPS = 17, 19, 11, 7, 5, 67, 64, 16, 263, 1031, 4096
@@ -66,21 +65,16 @@ class _Trial:
 
 @contextlib.contextmanager
 def probing(region: Region) -> Iterator[None]:
-    """Runs eagerly even inside a trace, and leaves the user's counters and flag as they were."""
-    numbers = [(layer, _numbers(layer)) for layer in region.layers()]
-    with tracing.outside_traces(), hooks.unhandled(), quietly():
+    """Runs eagerly even inside a trace, and leaves the user's attributes and flag as they were."""
+    with (
+        keeping_attributes(region.layers()),
+        tracing.outside_traces(),
+        hooks.unhandled(),
+        quietly(),
+    ):
         flag = current_flag()
         yield
         current_flag(training=flag)
-    for layer, values in numbers:
-        for name, value in _numbers(layer).items():
-            if values.get(name, value) != value:
-                vars(layer)[name] = values[name]
-
-
-def _numbers(layer: keras.Layer) -> dict[str, Any]:
-    settings = {**vars(class_behind(type(layer))), **settings_of(layer)}
-    return {name: x for name, x in settings.items() if isinstance(x, (int, float))}
 
 
 class Evidence:

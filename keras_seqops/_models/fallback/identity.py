@@ -20,27 +20,22 @@ class Knowledge:
     """All evidence on the code of one model."""
 
     def __init__(self) -> None:
-        self._evidence: dict[Hashable, Evidence] = {}
-        # Attributes that the code itself changes, such as counters and caches, are not settings.
-        self._volatile: set[Hashable] = set()
+        # Each comes with the names of the attributes that the code changed during its probes.
+        self._evidence: dict[Hashable, tuple[Evidence, set[Hashable]]] = {}
 
     def about(self, identity: "Identity", roles: Roles, training: bool | None) -> Evidence:
         before = identity.described()
-        if (found := self._evidence.get(self._key(identity, before))) is None:
+        key = identity.calls, frozenset(item for item in before.items() if item[1] is not None)
+        if (entry := self._evidence.get(key)) is None:
             with probing(identity.region):
                 found = Evidence(identity.region, roles, training)
                 after = identity.described()
-            self._volatile |= {
-                name for name in before | after if before.get(name) != after.get(name)
-            }
-            self._evidence[self._key(identity, before)] = found
+            changed = {name for name in before | after if before.get(name) != after.get(name)}
+            entry = self._evidence[key] = found, changed
             if len(self._evidence) > _KEPT:
                 del self._evidence[next(iter(self._evidence))]
-        return found
-
-    def _key(self, identity: "Identity", settings: dict[Hashable, Hashable]) -> Hashable:
-        kept = frozenset(item for item in settings.items() if item[0] not in self._volatile)
-        return identity.calls, kept
+        identity.volatile |= {name: before.get(name) for name in entry[1]}
+        return entry[0]
 
 
 class Identity:
@@ -62,16 +57,18 @@ class Identity:
         self._stock: dict[Hashable, Hashable] = {}
         self._own: list[tuple[int, keras.Layer]] = []
         self.version = 0  # of the stock layers inside
+        # What the code itself changes, such as a counter or a cache, counts as it was at first.
+        self.volatile: dict[Hashable, Hashable] = {}
 
     def described(self) -> dict[Hashable, Hashable]:
         """The user's own layers may read lists, closures and globals, which no watch sees."""
         if self._watch.changed():
             layers = list(enumerate(self.region.layers()))
-            self._own = [(i, layer) for i, layer in layers if holds_code(layer)]
-            stock = _described([pair for pair in layers if not holds_code(pair[1])])
+            self._own = [(i, layer) for i, layer in layers if _is_live(layer)]
+            stock = _described([pair for pair in layers if not _is_live(pair[1])])
             self.version += stock != self._stock
             self._stock = stock
-        return self._stock | _described(self._own)
+        return self._stock | _described(self._own) | self.volatile
 
     def _operand(self, x: Slot) -> Any:
         if x.is_deferred:
@@ -89,6 +86,10 @@ class Identity:
             x.has_holes,
             x.ones or is_features or id(x.source),
         )
+
+
+def _is_live(layer: keras.Layer) -> bool:
+    return holds_code(layer) or isinstance(layer, keras.layers.TorchModuleWrapper)
 
 
 def _described(layers: list[tuple[int, keras.Layer]]) -> dict[Hashable, Hashable]:

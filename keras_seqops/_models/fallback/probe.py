@@ -26,7 +26,7 @@ from keras_seqops._models.fallback.samples import (
     to_numpy,
     to_tensors,
 )
-from keras_seqops._models.fallback.scopes import Shaken, is_seed, is_switch, unit_gains
+from keras_seqops._models.fallback.scopes import Shaken, is_seed, unit_gains
 from keras_seqops._models.fallback.ways import UNTOUCHED, Way
 from keras_seqops._models.graph.quiet import quietly
 from keras_seqops._models.program.frames import Run
@@ -48,6 +48,7 @@ class Outcome(NamedTuple):
     losses: list[np.ndarray]
     updates: list[tuple[keras.Variable, np.ndarray]]
     variables: list[keras.Variable]  # those that it read
+    switch_count: int
     gradients: list[np.ndarray]
 
 
@@ -97,7 +98,7 @@ class Batch:
     def with_each_switch(self, row: int = 0) -> list["Batch"]:
         """Itself, and again for each setting of the code's switches that gives `row` a result."""
         outcome = self.alone(row)
-        count = min(sum(map(is_switch, outcome.variables)), _SWITCHES) if outcome else 0
+        count = min(outcome.switch_count, _SWITCHES) if outcome else 0
         for switches in itertools.product((False, True), repeat=count) if count else ():
             if switches not in self._switched:
                 self._switched[switches] = dataclasses.replace(self, switches=switches)
@@ -158,10 +159,10 @@ def _outcome(
         )
     except Exception:  # code fails in any way on data that it was not written for
         return None
-    updates = list(
-        zip((variable for variable, _ in scopes[-1].updates.values()), values, strict=True)
-    )
-    return results and Outcome(results, losses, updates, list(scopes[-1].read.values()), gradients)
+    scope = scopes[-1]
+    updates = list(zip((variable for variable, _ in scope.updates.values()), values, strict=True))
+    read = list(scope.read.values())
+    return results and Outcome(results, losses, updates, read, scope.switch_count, gradients)
 
 
 def shapes_of(region: Region, given: Sequence[np.ndarray]) -> list[tuple[int, ...]] | None:
@@ -392,7 +393,7 @@ def traits_of(batch: Batch) -> Traits:
 
     def count_losses(each: Batch) -> int:
         outcome = each.alone(2)
-        return sum(x.any() for x in outcome.losses) if outcome else 0
+        return sum(bool(x.any()) for x in outcome.losses) if outcome else 0
 
     both = _outcome(batch, watched, batch.cropped([0, 1]), None)
     is_random = any(is_seed(variable) for variable, _ in one.updates)

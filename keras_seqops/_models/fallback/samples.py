@@ -10,12 +10,14 @@ import numpy as np
 
 from keras_seqops._backends import arrays, tracing
 from keras_seqops._layout import Tensor
+from keras_seqops._models import private
 from keras_seqops._models.fallback import hooks
 from keras_seqops._models.fallback.region import Region, Replay, ancestry, holds_positions
 from keras_seqops._models.fallback.scopes import Shaken, unit_gains
 from keras_seqops._models.graph.calls import is_tensor
 from keras_seqops._models.graph.masks import with_mask
 from keras_seqops._models.graph.quiet import quietly
+from keras_seqops._models.graph.settings import keeping_attributes
 from keras_seqops._models.program.steps import Slot
 from keras_seqops._models.program.timelines import Timeline
 
@@ -112,6 +114,7 @@ class Sample:
 def sample_of(region: Region, roles: Roles, watched: Sequence[keras.Layer] = ()) -> Sample | None:
     """None if the stock model takes nothing that we can think of."""
     calls, starts = ancestry(region.operands, lambda _: True)
+    earlier = [layer for call in calls for layer in private.layers_in(call.operation)]
     structures, seen = [], list[tuple[keras.Layer, Tensor]]()
 
     def note(layer: keras.Layer, method: Any, args: Any, kwargs: Any) -> Any:
@@ -119,9 +122,10 @@ def sample_of(region: Region, roles: Roles, watched: Sequence[keras.Layer] = ())
         return method(*args, **kwargs)
 
     def through_the_model(gains: Tensor, given: list[tuple[Tensor, Tensor]]) -> Any:
-        with Shaken(gains, region.layers()), quietly():
+        with Shaken(gains, [*region.layers(), *earlier]), quietly():
             replay = Replay({slot: with_mask(*x) for slot, x in zip(starts, given, strict=True)})
-            replay.run(calls)
+            with keeping_attributes(earlier):
+                replay.run(calls)
             operands = [replay[x] for x in region.operands]
             seen.clear()
             with hooks.handled(watched, note):

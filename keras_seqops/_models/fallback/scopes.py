@@ -12,7 +12,8 @@ import numpy as np
 from keras_seqops._backends import arrays
 from keras_seqops._layout import Tensor
 from keras_seqops._models import private
-from keras_seqops._models.fallback import hooks
+from keras_seqops._models.fallback import foreign, hooks
+from keras_seqops._models.fallback.foreign import Foreign
 from keras_seqops._models.graph.twins import class_behind, fixed, twin
 
 _PRODUCTS = keras.layers.Dense, keras.layers.EinsumDense
@@ -25,11 +26,11 @@ def unit_gains() -> Tensor:
     return arrays.convert(np.ones(_GAINS, "float32"))
 
 
-def is_seed(variable: keras.Variable) -> bool:
+def is_seed(variable: keras.Variable | Foreign) -> bool:
     return "seed_generator" in variable.path
 
 
-def is_switch(variable: keras.Variable) -> bool:
+def _is_switch(variable: keras.Variable | Foreign) -> bool:
     """One number that is not trained, such as a flag or a counter, may choose what code does."""
     return math.prod(variable.shape) == 1 and not (variable.trainable or is_seed(variable))
 
@@ -67,26 +68,32 @@ class Shaken(Held):
     """Every variable has a made-up value: zeros would hide mixing, and a trace hides the real ones.
 
     Each float is multiplied by one of `gains`, whose gradient so stands for those of all weights.
-    `switches` says which of those are on, in the order of reading; they are otherwise about 1.
+    `switches` says which switches are on, in the order of reading; without it they are about 1.
     """
 
     def __init__(
         self, gains: Tensor, layers: Sequence[keras.Layer], switches: Sequence[bool] = ()
     ) -> None:
         super().__init__()
-        self._switches = itertools.cycle(switches)
+        self._layers, self._switches, self.switch_count = layers, itertools.cycle(switches), 0
         self._numbers = {id(w): i for i, w in enumerate(w for x in layers[:1] for w in x.weights)}
         self._gains = gains
-        self._quantized = [
-            x
-            for x in layers
-            if isinstance(x, _PRODUCTS) and x.quantization_mode not in (None, "float8")
-        ]
         self.read: dict[int, keras.Variable] = {}
 
     def __enter__(self) -> "Shaken":
-        self._stack = contextlib.ExitStack()
-        self._stack.enter_context(hooks.handled(self._quantized, _in_floats, "weights"))
+        stand_ins = {id(vars(x)): foreign.on_tensorflow(x, self._stand_in) for x in self._layers}
+
+        def handle(layer: Any, _: Any, args: Any, kwargs: Any) -> Any:
+            if _is_quantized(layer):
+                return _in_floats(layer, args[0] if args else kwargs["inputs"])
+            members = {name: fixed(x) for name, x in stand_ins[id(vars(layer))].items()}
+            return class_behind(type(layer)).call(twin(layer, **members), *args, **kwargs)
+
+        handled = [x for x in self._layers if _is_quantized(x) or stand_ins[id(vars(x))]]
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(hooks.handled(handled, handle, "weights"))
+            stack.enter_context(foreign.on_torch(self._layers, self._stand_in))
+            self._stack = stack.pop_all()
         return super().__enter__()
 
     def __exit__(self, *details: Any) -> None:
@@ -99,15 +106,20 @@ class Shaken(Held):
             self.state_mapping[id(variable)] = self._made_up(variable)
         return self.state_mapping[id(variable)]
 
-    def _made_up(self, variable: keras.Variable) -> Tensor:
+    def _stand_in(self, variable: Foreign, value: Tensor) -> Tensor:
+        """What is neither trained nor a switch may be a table or a mask, and keeps its values."""
+        return self._made_up(variable) if variable.trainable or _is_switch(variable) else value
+
+    def _made_up(self, variable: keras.Variable | Foreign) -> Tensor:
         # A variable gets the same value in each run, and another than its neighbour.
         start = 131 * self._numbers.get(id(variable), sum(variable.path.encode()))
         shape = tuple(variable.shape)
         noise, size = np.roll(_NOISE, start)[: math.prod(shape) or 1], math.prod(shape)
         is_float = keras.backend.is_float_dtype(variable.dtype)
-        if is_switch(variable) and (is_on := next(self._switches, None)) is not None:
+        self.switch_count += _is_switch(variable)
+        if _is_switch(variable) and (is_on := next(self._switches, None)) is not None:
             limit = np.iinfo(variable.dtype).max if "int" in variable.dtype else _LATE
-            noise = np.float32([min(_LATE, limit) * is_on])
+            noise = np.full(1, min(_LATE, limit) * is_on, "float32")
         elif is_seed(variable) or (size == 1 and not is_float):
             noise = np.ones_like(noise)
         elif not is_float:
@@ -127,11 +139,15 @@ def _spread(shape: Sequence[int]) -> float:
     return max(shape[0], math.prod(shape[:-1]) ** 0.75, 1) ** -0.5
 
 
-def _in_floats(layer: Any, _: Any, args: Any, kwargs: Any) -> Tensor:
+def _is_quantized(layer: keras.Layer) -> bool:
+    return isinstance(layer, _PRODUCTS) and layer.quantization_mode not in (None, "float8")
+
+
+def _in_floats(layer: Any, x: Tensor) -> Tensor:
     """Quantizing rounds the inputs, and a probe could not tell that noise from a small error."""
     kernel = arrays.cast(arrays.convert(layer.kernel), layer.compute_dtype)
     in_floats = twin(layer, kernel=fixed(kernel * _spread(kernel.shape)))
-    return class_behind(type(layer)).call(in_floats, args[0] if args else kwargs["inputs"])
+    return class_behind(type(layer)).call(in_floats, x)
 
 
 class Reads(Held):

@@ -1,5 +1,6 @@
 """What the behaviour of layers may depend on: their attributes, and what their code reads."""
 
+import contextlib
 import dataclasses
 import functools
 import operator
@@ -10,57 +11,84 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_seqops._backends import tracing
 from keras_seqops._models import private
 from keras_seqops._models.graph.twins import class_behind
 
 _SIMPLE = (bool, int, float, str, bytes, type(None), np.generic)
 _CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
-_DEPTH, _ENTRIES = 3, 256  # beyond these it is data
+_CONTAINERS = dict, list, tuple, set, frozenset
+_OURS_AND_KERAS = "keras", "keras_seqops", "logging"  # whose helpers do not decide what code mixes
+_DEPTH, _ENTRIES = 4, 256  # beyond these it is data
 
 
-def describe(x: Any, depth: int = _DEPTH) -> Any:
-    """Equal for equal settings. The values of weights and tensors do not count."""
+def describe(x: Any, depth: int = _DEPTH, is_tracked: bool = False) -> Any:
+    """Equal only for equal settings, so what we cannot look into equals nothing but itself.
+
+    The values of variables do not count. A layer that Keras tracks gets its own description.
+    """
     if isinstance(x, _SIMPLE):
         return repr(x)
-    if isinstance(x, keras.Layer):
+    if isinstance(x, keras.Layer) and is_tracked:
         return class_behind(type(x))
     if isinstance(x, np.ndarray):
-        return x.shape, x.tobytes() if x.size <= _ENTRIES else None
+        return x.shape, x.flat[:: x.size // _ENTRIES | 1].tobytes()
     if isinstance(x, keras.Variable):
         return tuple(x.shape), x.dtype
+    if (values := _constant_values(x)) is not None:
+        return describe(np.asarray(values))
     if isinstance(x, keras.DTypePolicy):
         return x.name
-    if isinstance(x, types.MethodType):
-        return describe(x.__func__, depth)
-    if isinstance(x, types.FunctionType) and depth:
-        return x.__code__, *(describe(read(), depth - 1) for read in _readers(x))
-    if isinstance(x, _CODE):
-        return x
-    if isinstance(x, (dict, list, tuple)) and depth and len(x) <= _ENTRIES:
+    if _package(type(x)) in _OURS_AND_KERAS and not isinstance(x, (keras.Operation, *_CONTAINERS)):
+        return type(x)
+    if depth and (parts := _parts(x)) is not None:
+        is_tracked = is_tracked and isinstance(x, _CONTAINERS)
+        kind = x.__code__ if isinstance(x, types.FunctionType) else class_behind(type(x))
+        return kind, *((str(name), describe(part, depth - 1, is_tracked)) for name, part in parts)
+    return x if isinstance(x, _CODE) else id(x)
+
+
+def _parts(x: Any) -> Iterable[tuple[Any, Any]] | None:
+    if isinstance(x, _CONTAINERS):
         entries = x.items() if isinstance(x, dict) else enumerate(x)
-        return tuple((str(name), describe(entry, depth - 1)) for name, entry in entries)
-    if depth and _is_plain(x):
-        return type(x), describe(vars(x), depth)
-    return type(x), repr(x) if isinstance(x, (slice, set)) else None
+        return entries if len(x) <= _ENTRIES else None
+    if isinstance(x, types.FunctionType) and _package(x) != "keras":
+        return enumerate(read() for read in _readers(x))
+    if isinstance(x, types.MethodType):
+        return enumerate((x.__func__, x.__self__))
+    if isinstance(x, functools.partial):
+        return [*enumerate((x.func, *x.args)), *x.keywords.items()]
+    if isinstance(x, slice):
+        return enumerate((x.start, x.stop, x.step))
+    if isinstance(x, keras.Operation):
+        return [("identity", id(x)), *settings_of(x).items()]
+    is_plain = hasattr(x, "__dict__") and not (hasattr(x, "shape") or isinstance(x, _CODE))
+    return vars(x).items() if is_plain else None
 
 
-def _is_plain(x: Any) -> bool:
-    """An object that holds settings, as a dataclass does."""
-    package = type(x).__module__.partition(".")[0]
-    is_foreign = package in ("keras", "keras_seqops", "logging") or hasattr(x, "shape")
-    return hasattr(x, "__dict__") and not is_foreign
+def _package(x: Any) -> str:
+    return (x.__module__ or "").partition(".")[0]
+
+
+def _constant_values(x: Any) -> np.ndarray | None:
+    if not keras.ops.is_tensor(x) or hasattr(x, "assign") or getattr(x, "requires_grad", False):
+        return None
+    try:
+        return tracing.host_values(x, wait=False)
+    except Exception:  # sparse tensors and random keys refuse in any way
+        return None
 
 
 @functools.lru_cache(4096)
 def _readers(function: types.FunctionType) -> list[Callable[[], Any]]:
     """For each global and closed-over value of it, and of the functions that it names."""
-    readers, todo, seen = [], [function], {function}
+    readers, todo, seen = list[Callable[[], Any]](), [function], {function}
     while todo:
         for read in _outside(todo.pop()):
             x = read()
-            if not isinstance(x, (*_CODE, keras.Layer)):
+            if read.func is _content or not isinstance(x, (*_CODE, keras.Layer)):
                 readers.append(read)
-            elif (
+            if (
                 isinstance(x, types.FunctionType)
                 and x.__module__ == function.__module__
                 and x not in seen
@@ -70,16 +98,28 @@ def _readers(function: types.FunctionType) -> list[Callable[[], Any]]:
     return readers
 
 
-def _outside(function: types.FunctionType) -> Iterator[Callable[[], Any]]:
-    if (function.__module__ or "").startswith("keras."):
+def _outside(function: types.FunctionType) -> Iterator[functools.partial[Any]]:
+    if _package(function) == "keras":
         return
-    for name in function.__code__.co_names:
-        if name in function.__globals__:
-            yield functools.partial(function.__globals__.get, name)
+    names = list(dict.fromkeys(_names(function.__code__)))
+    for name in filter(function.__globals__.__contains__, names):
+        yield functools.partial(function.__globals__.get, name)
+        if isinstance(space := function.__globals__[name], (type, types.ModuleType)):
+            flags = [flag for flag in names if isinstance(vars(space).get(flag, ()), _SIMPLE)]
+            yield from (functools.partial(getattr, space, flag, None) for flag in flags)
     for cell in function.__closure__ or ():
         yield functools.partial(_content, cell)
     if function.__defaults__:
-        yield lambda: function.__defaults__
+        yield functools.partial(getattr, function, "__defaults__")
+    if function.__kwdefaults__:
+        yield functools.partial(getattr, function, "__kwdefaults__")
+
+
+def _names(code: types.CodeType) -> Iterator[str]:
+    """With those of its lambdas and comprehensions."""
+    yield from code.co_names
+    for inner in code.co_consts:
+        yield from _names(inner) if isinstance(inner, types.CodeType) else ()
 
 
 def _content(cell: types.CellType) -> Any:
@@ -90,12 +130,14 @@ def _content(cell: types.CellType) -> Any:
 def _class_readers(kind: type) -> dict[str, Callable[[], Any]]:
     readers: dict[str, Callable[[], Any]] = {}
     for base in kind.__mro__:
-        if base.__module__.partition(".")[0] in ("keras", "torch", "tensorflow", "builtins"):
+        if _package(base) in ("keras", "torch", "tensorflow", "builtins"):
             continue
         for name, member in vars(base).items():
-            if isinstance(member, types.FunctionType):
-                readers |= {f"{name} {i}": read for i, read in enumerate(_readers(member))}
-            elif name[:2] != "__" and isinstance(member, _SIMPLE):
+            function = getattr(member, "fget", getattr(member, "__func__", member))
+            if isinstance(function, types.FunctionType):
+                for i, read in enumerate(_readers(function)):
+                    readers[f"{base.__name__}.{name} {i}"] = read
+            elif name[:2] != "__" and isinstance(member, (*_SIMPLE, *_CONTAINERS)):
                 readers[name] = functools.partial(getattr, kind, name)
     return readers
 
@@ -105,12 +147,30 @@ def settings_of(operation: Any) -> dict[str, Any]:
     return {name: x for name, x in vars(operation).items() if name not in kept}
 
 
+@contextlib.contextmanager
+def keeping_attributes(layers: Iterable[keras.Layer]) -> Iterator[None]:
+    """Puts back what code assigns on them, such as a counter, or a cache of made-up values."""
+    before = [(x, len(x.variables), settings_of(x)) for x in layers if x.built]
+    yield
+    for layer, count, settings in before:
+        if len(layer.variables) == count:  # or it has built a part, which must last
+            for name in settings_of(layer).keys() - settings.keys():
+                del vars(layer)[name]
+            vars(layer).update(settings)
+
+
 def describe_code(operation: Any) -> dict[str, Hashable]:
     """By attribute, with its class and all that the methods of that read from outside."""
     kind = class_behind(type(operation))
     shared = {name: read() for name, read in _class_readers(kind).items()}
     settings = {**shared, "__class__": kind, **settings_of(operation)}
-    return {name: describe(x) for name, x in settings.items()}
+    if isinstance(operation, keras.Function):
+        settings["graph"] = id(operation)
+    if isinstance(operation, keras.layers.TorchModuleWrapper):
+        for path, module in operation.module.named_modules():
+            settings |= {f"{path}.{n}": x for n, x in vars(module).items() if n[0] != "_"}
+            settings[f"{path}."] = id(module)
+    return {name: describe(x, is_tracked=True) for name, x in settings.items()}
 
 
 @dataclasses.dataclass
