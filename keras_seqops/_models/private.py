@@ -12,6 +12,8 @@ import keras
 from keras_seqops._layout import Tensor
 from keras_seqops._models.graph.twins import twin
 
+_CHECKPOINTS = "_self_unconditional_", "_self_name_", "_self_saveable_", "_self_update_uid"
+
 
 def is_building() -> bool:
     """On torch, Keras may find a model's shapes by running it on a batch of ones."""
@@ -40,10 +42,15 @@ def rematerializes(layer: keras.Layer) -> bool:
 
 
 @functools.cache
-def bookkeeping() -> frozenset[str]:
-    """The attributes that Keras keeps for itself."""
+def is_bookkeeping(name: str) -> bool:
+    """Whether Keras or TensorFlow's checkpoints keep this attribute for themselves."""
+    return name in _bookkeeping() or name.startswith(_CHECKPOINTS)
+
+
+@functools.cache
+def _bookkeeping() -> frozenset[str]:
     model = keras.Model(name="model")
-    later = "_build_shapes_dict _losses_override _parent_path _torch_params _self_name_scope"
+    later = "_build_shapes_dict _losses_override _parent_path _torch_params"
     later += " optimizer loss history stop_training stop_evaluating stop_predicting"
     later += " _jax_state _jax_state_synced _compile_loss _compile_metrics _compile_config"
     later += " _compiled_trainable_state _eval_epoch_iterator _loss_tracker _initial_step"

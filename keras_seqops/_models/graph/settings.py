@@ -143,8 +143,7 @@ def _class_readers(kind: type) -> dict[str, Callable[[], Any]]:
 
 
 def settings_of(operation: Any) -> dict[str, Any]:
-    kept = private.bookkeeping()
-    return {name: x for name, x in vars(operation).items() if name not in kept}
+    return {name: x for name, x in vars(operation).items() if not private.is_bookkeeping(name)}
 
 
 @contextlib.contextmanager
