@@ -12,6 +12,7 @@ import keras
 from keras_seqops._layout import Tensor
 from keras_seqops._models.graph.twins import twin
 
+_HOOKS = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
 _CHECKPOINTS = "_self_unconditional_", "_self_name_", "_self_saveable_", "_self_update_uid"
 
 
@@ -35,6 +36,12 @@ def layers_in(operation: Any) -> list[keras.Layer]:
 def has_added(layer: keras.Layer, loss: Tensor) -> bool:
     """Within a stateless scope."""
     return id(loss) in getattr(layer, "_loss_ids", ())
+
+
+def hooks_of(operation: Any) -> list[Any]:
+    """On torch a layer is a module, whose hooks may change its inputs and results."""
+    own = vars(operation)
+    return [x for kind in _HOOKS if own.get(kind) for x in own[kind].values()]
 
 
 def rematerializes(layer: keras.Layer) -> bool:

@@ -338,10 +338,42 @@ def test_no_grad_inside_call_holds():
     np.testing.assert_allclose(x.grad[0, :, 0], [np.e, 0], rtol=1e-6)
 
 
+@only("torch")
+def test_hooks_on_stock_layers_act():
+    layers = kl.Dense(4), kl.GRU(4, return_sequences=True), own.StepByStep()
+    ours = converted(model := randomize(model_of(*layers)), value=0)
+    for layer in layers:
+        assert_alone(ours, model, training=False)
+        layer.register_forward_hook(lambda *given: given[2] - ko.mean(given[2], 1, keepdims=True))
+    assert_alone(ours, model, training=False)
+
+
+@only("torch", "tensorflow")
+def test_a_loss_at_each_step_of_a_cell():
+    class Cell(kl.SimpleRNNCell):
+        def call(self, x, states, training=False):
+            self.add_loss(ko.sum(ko.square(x)))
+            return super().call(x, states)
+
+    def loss(model, x):
+        model(x)
+        return numpy(sum(model.losses))
+
+    model, sequences = model_of(kl.RNN(Cell(2))), floats([30, 5, 41], 4)
+    found = loss(converted(model, value=0), pad(sequences, real_steps([30, 5, 41], 41)))
+    np.testing.assert_allclose(found, sum(loss(model, x[None]) for x in sequences), rtol=1e-5)
+
+
+class Rematerializes(own.Wraps):
+    def call(self, x):
+        return keras.remat(super().call)(x)
+
+
 @needs_autodiff
-def test_a_rematerialized_block_has_the_stock_gradients():
-    with keras.RematScope("full"):
-        model = randomize(model_of(own.Wraps(kl.Conv1D(4, 3, padding="same"))))
+@pytest.mark.parametrize("scope, kind", [("full", own.Wraps), (None, Rematerializes)])
+def test_a_rematerialized_block_has_the_stock_gradients(scope, kind):
+    with keras.RematScope(scope):
+        model = randomize(model_of(kind(kl.Conv1D(4, 3, padding="same"))))
     sequences, mask = floats([5, 9], 4), real_steps([5, 9], 9)
     _, found, _ = random_models.measured(converted(model, value=0), [pad(sequences, mask)], True)
     expected = [each[1][0] for each in random_models.reference(model, sequences, True)]

@@ -204,7 +204,8 @@ def joined_losses(
     }
     result = []
     columns = itertools.zip_longest(*(group.losses for group in groups))
-    every_kind = itertools.chain(kinds, itertools.repeat(LossKind.MEAN_OF_SEQUENCES))
+    later = kinds[-1] if kinds else LossKind.MEAN_OF_SEQUENCES  # a cell adds one at each step
+    every_kind = itertools.chain(kinds, itertools.repeat(later))
     for losses, kind in zip(columns, every_kind, strict=False):
         shares = np.divide(counts[kind], max(sum(counts[kind]), 1)) if kind in counts else None
         result.append(

@@ -222,6 +222,10 @@ def _judge(
     )
     batched = tuple(i for i, times in enumerate(job.times) if times is not None)
     reference = batch.alone(row, batched) if with_gradients else None
+    # A checkpoint defeats the probe's backward pass, and would run again without our rules.
+    may_run_again = with_gradients and reference is None and not tracing.compiles_each_op()
+    if may_run_again and way is not UNTOUCHED and stock_parts(job.region):
+        return FAILED
 
     def watched(results: list[Tensor]) -> list[Tensor]:
         shapes = [np.shape(x) for x in alone[row].results]

@@ -163,6 +163,8 @@ def describe_code(operation: Any) -> dict[str, Hashable]:
     kind = class_behind(type(operation))
     shared = {name: read() for name, read in _class_readers(kind).items()}
     settings = {**shared, "__class__": kind, **settings_of(operation)}
+    if hooks := private.hooks_of(operation):
+        settings["hooks"] = hooks
     if isinstance(operation, keras.Function):
         settings["graph"] = id(operation)
     if isinstance(operation, keras.layers.TorchModuleWrapper):
@@ -174,16 +176,18 @@ def describe_code(operation: Any) -> dict[str, Hashable]:
 
 @dataclasses.dataclass
 class Watch:
-    """Says at little cost whether an attribute of some layers has become another object."""
+    """Says at little cost whether a layer has a new hook, or another object as an attribute."""
 
     layers: Callable[[], Iterable[Any]]
-    _seen: list[tuple[dict[str, Any], list[Any]]] | None = None
+    _seen: list[tuple[Any, list[Any], list[Any]]] | None = None
 
     def changed(self) -> bool:
         if self._seen is not None and all(
-            len(now) == len(then) and all(map(operator.is_, now.values(), then))
-            for now, then in self._seen
+            len(now := vars(layer)) == len(then)
+            and all(map(operator.is_, now.values(), then))
+            and private.hooks_of(layer) == hooks
+            for layer, then, hooks in self._seen
         ):
             return False
-        self._seen = [(vars(layer), list(vars(layer).values())) for layer in self.layers()]
+        self._seen = [(x, list(vars(x).values()), private.hooks_of(x)) for x in self.layers()]
         return True

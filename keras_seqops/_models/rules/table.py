@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import keras
 
+from keras_seqops._models import private
 from keras_seqops._models.graph.settings import settings_of
 from keras_seqops._models.graph.twins import class_behind
 
@@ -66,6 +67,8 @@ def rule_for(operation: Any) -> Rule | Refusal:
     found = _rule_of_class(kind)
     if isinstance(found, Refusal):
         return found
+    if private.hooks_of(operation):
+        return Refusal("has a hook")
     for name, member in settings_of(operation).items():
         if callable(member) and callable(getattr(kind, name, None)):
             return Refusal(f"has a `{name}` of its own")

@@ -15,7 +15,7 @@ _DROPOUTS = "dropout", "recurrent_dropout"
 
 def _is_exactly(cell: Any, *kinds: type) -> bool:
     is_changed = "call" in vars(cell) or getattr(cell, "activity_regularizer", None) is not None
-    return class_behind(type(cell)) in kinds and not is_changed
+    return class_behind(type(cell)) in kinds and not (is_changed or private.hooks_of(cell))
 
 
 def is_stack(cell: Any) -> bool:
