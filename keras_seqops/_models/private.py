@@ -57,7 +57,7 @@ def is_bookkeeping(name: str) -> bool:
 @functools.cache
 def _bookkeeping() -> frozenset[str]:
     model = keras.Model(name="model")
-    later = "_build_shapes_dict _losses_override _parent_path _torch_params"
+    later = "_build_shapes_dict _functional _losses_override _parent_path _torch_params"
     later += " optimizer loss history stop_training stop_evaluating stop_predicting"
     later += " _jax_state _jax_state_synced _compile_loss _compile_metrics _compile_config"
     later += " _compiled_trainable_state _eval_epoch_iterator _loss_tracker _initial_step"

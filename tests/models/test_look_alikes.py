@@ -69,6 +69,16 @@ def convolution(axis):
     return layer
 
 
+def with_both_parts(axis):
+    parts = [convolution(2), convolution(1)]
+    return Holds([*parts, parts[2 - axis]], lambda held, x: held[2](x))
+
+
+class ReadsItsName(own.Own):
+    def call(self, x):
+        return centered(x, int(self.name[-1]))
+
+
 LOOK_ALIKES = {
     "partial": lambda axis: Holds(functools.partial(centered, axis=axis), calls),
     "method": lambda axis: Holds(Sums(axis).of, calls),
@@ -80,6 +90,11 @@ LOOK_ALIKES = {
     ),
     "closed-over layer": lambda axis: closing_over(convolution(axis)),
     "beside a log": with_a_log,
+    "which part": with_both_parts,
+    "large array": lambda axis: Holds(
+        np.r_[0, axis, [0] * 2**15], lambda held, x: centered(x, held[1].item())
+    ),
+    "its own name": lambda axis: ReadsItsName(name=f"axis_{axis}"),
     "graph": lambda axis: Holds(model_of(lambda x: centered(x, axis)), calls),
     "beside a counter": lambda axis: Holds({"axis": axis, "calls": 0}, counting),
 }
@@ -128,15 +143,19 @@ class ReadsFromAfar(own.Own):
 
     def call(self, x):
         axes = Config.axis, self.options["axis"], self.axis, (lambda: IN_A_LAMBDA)()
-        return centered(x, min(axes))
+        return centered(x, min(*axes, 1 if self.training else 2))
 
 
-@pytest.mark.parametrize("name", ["class", "dict", "IN_A_LAMBDA", "IN_A_PROPERTY"])
+@pytest.mark.parametrize("name", ["class", "dict", "IN_A_LAMBDA", "IN_A_PROPERTY", "training"])
 def test_a_setting_changes_elsewhere(name, monkeypatch):
-    ours = converted(model := model_of(ReadsFromAfar()), value=0)
+    layer = ReadsFromAfar()
+    layer.training = False
+    ours = converted(model := model_of(layer), value=0)
     assert_alone(ours, model, training=False)
     if name == "class":
         monkeypatch.setattr(Config, "axis", 1)
+    elif name == "training":
+        layer.training = True
     elif name == "dict":
         monkeypatch.setitem(ReadsFromAfar.options, "axis", 1)
     else:

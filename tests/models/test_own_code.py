@@ -228,13 +228,13 @@ def test_a_variable_that_only_scales_keeps_its_layer_packed():
     assert ways(converted(model_of(layer), value=0)) == {layer.name: "packed"}
 
 
-@pytest.mark.parametrize("make", [tensor, np.asarray], ids=["tensor", "array"])
-def test_a_table_that_is_replaced(make):
+@pytest.mark.parametrize("make, count", [(tensor, 4), (np.asarray, 2**15)], ids=["tensor", "array"])
+def test_a_table_that_is_replaced(make, count):
     layer = layer_of(lambda self, x: x + ko.multiply(ko.mean(x, 1)[:, None], self.table[:4]))
-    layer.table = make(np.zeros(1000, "float32"))
+    layer.table = make(np.zeros(count, "float32"))
     model = model_of(layer)
     assert_alone(ours := converted(model, value=0), model, training=False)
-    layer.table = make(np.ones(1000, "float32"))
+    layer.table = make(np.ones(count, "float32"))
     assert_alone(ours, model, training=False)
 
 

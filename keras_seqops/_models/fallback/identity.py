@@ -56,6 +56,7 @@ class Identity:
         self._watch = Watch(region.layers)
         self._stock: dict[Hashable, Hashable] = {}
         self._own: list[tuple[int, keras.Layer]] = []
+        self._numbers: dict[int, int] = {}
         self.version = 0  # of the stock layers inside
         # What the code itself changes, such as a counter or a cache, counts as it was at first.
         self.volatile: dict[Hashable, Hashable] = {}
@@ -64,11 +65,19 @@ class Identity:
         """The user's own layers may read lists, closures and globals, which no watch sees."""
         if self._watch.changed():
             layers = list(enumerate(self.region.layers()))
+            self._numbers = {id(layer): i for i, layer in layers}
             self._own = [(i, layer) for i, layer in layers if _is_live(layer)]
-            stock = _described([pair for pair in layers if not _is_live(pair[1])])
+            stock = self._described([pair for pair in layers if not _is_live(pair[1])])
             self.version += stock != self._stock
             self._stock = stock
-        return self._stock | _described(self._own) | self.volatile
+        return self._stock | self._described(self._own) | self.volatile
+
+    def _described(self, layers: list[tuple[int, keras.Layer]]) -> dict[Hashable, Hashable]:
+        return {
+            (i, name): setting
+            for i, layer in layers
+            for name, setting in describe_code(layer, self._numbers).items()
+        }
 
     def _operand(self, x: Slot) -> Any:
         if x.is_deferred:
@@ -90,11 +99,3 @@ class Identity:
 
 def _is_live(layer: keras.Layer) -> bool:
     return holds_code(layer) or isinstance(layer, keras.layers.TorchModuleWrapper)
-
-
-def _described(layers: list[tuple[int, keras.Layer]]) -> dict[Hashable, Hashable]:
-    return {
-        (i, type(layer).__name__, name): setting
-        for i, layer in layers
-        for name, setting in describe_code(layer).items()
-    }

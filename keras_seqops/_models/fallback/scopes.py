@@ -31,8 +31,9 @@ def is_seed(variable: keras.Variable | Foreign) -> bool:
 
 
 def _is_switch(variable: keras.Variable | Foreign) -> bool:
-    """One number that is not trained, such as a flag or a counter, may choose what code does."""
-    return math.prod(variable.shape) == 1 and not (variable.trainable or is_seed(variable))
+    """Flags, and one number that is not trained, such as a counter, may choose what code does."""
+    is_counter = math.prod(variable.shape) == 1 and not (variable.trainable or is_seed(variable))
+    return is_counter or variable.dtype == "bool"
 
 
 class Held(keras.StatelessScope):

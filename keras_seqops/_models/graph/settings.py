@@ -3,9 +3,10 @@
 import contextlib
 import dataclasses
 import functools
+import math
 import operator
 import types
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 import keras
@@ -19,33 +20,40 @@ _SIMPLE = (bool, int, float, str, bytes, type(None), np.generic)
 _CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
 _CONTAINERS = dict, list, tuple, set, frozenset
 _OURS_AND_KERAS = "keras", "keras_seqops", "logging"  # whose helpers do not decide what code mixes
-_DEPTH, _ENTRIES = 4, 256  # beyond these it is data
+_FRAMEWORKS = "keras", "torch", "tensorflow", "builtins"
+_DEPTH, _ENTRIES, _VALUES = 4, 256, 2**14  # beyond these it is data
+
+Numbers = Mapping[int, int]  # of layers, by their identity
+_NONE: Numbers = {}
 
 
-def describe(x: Any, depth: int = _DEPTH, is_tracked: bool = False) -> Any:
+@dataclasses.dataclass(frozen=True)
+class _Itself:
+    identity: int
+    kept: Any = dataclasses.field(compare=False)  # or another object could get its identity
+
+
+def describe(x: Any, depth: int = _DEPTH, numbers: Numbers = _NONE) -> Any:
     """Equal only for equal settings, so what we cannot look into equals nothing but itself.
 
-    The values of variables do not count. A layer that Keras tracks gets its own description.
+    The values of variables do not count. Nor do the layers in `numbers`, which are described apart.
     """
     if isinstance(x, _SIMPLE):
         return repr(x)
-    if isinstance(x, keras.Layer) and is_tracked:
-        return class_behind(type(x))
-    if isinstance(x, np.ndarray):
-        return x.shape, x.flat[:: x.size // _ENTRIES | 1].tobytes()
+    if id(x) in numbers:
+        return keras.Layer, numbers[id(x)]
     if isinstance(x, keras.Variable):
         return tuple(x.shape), x.dtype
-    if (values := _constant_values(x)) is not None:
-        return describe(np.asarray(values))
+    if (values := _small_constant(x)) is not None:
+        return values.shape, values.dtype, values.tobytes()
     if isinstance(x, keras.DTypePolicy):
         return x.name
     if _package(type(x)) in _OURS_AND_KERAS and not isinstance(x, (keras.Operation, *_CONTAINERS)):
         return type(x)
     if depth and (parts := _parts(x)) is not None:
-        is_tracked = is_tracked and isinstance(x, _CONTAINERS)
         kind = x.__code__ if isinstance(x, types.FunctionType) else class_behind(type(x))
-        return kind, *((str(name), describe(part, depth - 1, is_tracked)) for name, part in parts)
-    return x if isinstance(x, _CODE) else id(x)
+        return kind, *((str(name), describe(part, depth - 1, numbers)) for name, part in parts)
+    return x if isinstance(x, _CODE) else _Itself(id(x), x)
 
 
 def _parts(x: Any) -> Iterable[tuple[Any, Any]] | None:
@@ -70,13 +78,16 @@ def _package(x: Any) -> str:
     return (x.__module__ or "").partition(".")[0]
 
 
-def _constant_values(x: Any) -> np.ndarray | None:
+def _small_constant(x: Any) -> np.ndarray | None:
+    if isinstance(x, np.ndarray):
+        return x if x.size <= _VALUES else None
     if not keras.ops.is_tensor(x) or hasattr(x, "assign") or getattr(x, "requires_grad", False):
         return None
     try:
-        return tracing.host_values(x, wait=False)
+        values = tracing.host_values(x, wait=False) if math.prod(x.shape) <= _VALUES else None
     except Exception:  # sparse tensors and random keys refuse in any way
         return None
+    return None if values is None else np.asarray(values)
 
 
 @functools.lru_cache(4096)
@@ -130,7 +141,7 @@ def _content(cell: types.CellType) -> Any:
 def _class_readers(kind: type) -> dict[str, Callable[[], Any]]:
     readers: dict[str, Callable[[], Any]] = {}
     for base in kind.__mro__:
-        if _package(base) in ("keras", "torch", "tensorflow", "builtins"):
+        if _package(base) in _FRAMEWORKS:
             continue
         for name, member in vars(base).items():
             function = getattr(member, "fget", getattr(member, "__func__", member))
@@ -140,6 +151,19 @@ def _class_readers(kind: type) -> dict[str, Callable[[], Any]]:
             elif name[:2] != "__" and isinstance(member, (*_SIMPLE, *_CONTAINERS)):
                 readers[name] = functools.partial(getattr, kind, name)
     return readers
+
+
+@functools.lru_cache(1024)
+def _names_in_calls(kind: type) -> set[str]:
+    """Those in `call`, and in the methods that it leads to."""
+    names, todo = set[str](), ["call"]
+    while todo:
+        name = todo.pop()
+        for method in (vars(base).get(name) for base in kind.__mro__):
+            if isinstance(method, types.FunctionType) and _package(method) not in _FRAMEWORKS:
+                todo += (new := set(_names(method.__code__)) - names)
+                names |= new
+    return names
 
 
 def settings_of(operation: Any) -> dict[str, Any]:
@@ -158,11 +182,14 @@ def keeping_attributes(layers: Iterable[keras.Layer]) -> Iterator[None]:
             vars(layer).update(settings)
 
 
-def describe_code(operation: Any) -> dict[str, Hashable]:
+def describe_code(operation: Any, numbers: Numbers = _NONE) -> dict[str, Hashable]:
     """By attribute, with its class and all that the methods of that read from outside."""
     kind = class_behind(type(operation))
     shared = {name: read() for name, read in _class_readers(kind).items()}
     settings = {**shared, "__class__": kind, **settings_of(operation)}
+    # Some of what Keras keeps for itself counts too if the code names it: `training`, `name`.
+    named = vars(operation).keys() & _names_in_calls(kind)
+    settings |= {n: x for n in named if isinstance(x := vars(operation)[n], _SIMPLE)}
     if hooks := private.hooks_of(operation):
         settings["hooks"] = hooks
     if isinstance(operation, keras.Function):
@@ -171,7 +198,7 @@ def describe_code(operation: Any) -> dict[str, Hashable]:
         for path, module in operation.module.named_modules():
             settings |= {f"{path}.{n}": x for n, x in vars(module).items() if n[0] != "_"}
             settings[f"{path}."] = id(module)
-    return {name: describe(x, is_tracked=True) for name, x in settings.items()}
+    return {name: describe(x, numbers=numbers) for name, x in settings.items()}
 
 
 @dataclasses.dataclass
