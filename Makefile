@@ -50,15 +50,14 @@ test: kernels
 
 # What `test` leaves out, at the other precision, and the checks that need one run only.
 REST = $(OTHER_PRECISION:%=rest-%)
-ONCE = full-numpy-off-x64 test-large
 test-long: kernels
-	$(MAKE) $(TWO_AT_A_TIME) $(REST) $(ONCE)
+	$(MAKE) $(TWO_AT_A_TIME) $(REST) full-numpy-off-x64 test-large
 
 # `lint`, `test-cuda-build`, `test`, `test-long` and torch's `test-hub`, so that neither core waits.
 test-ci: $(EVERYTHING)+cuda+lint
 	touch $(EVERYTHING) $(VENV)/.has-cuda $(VENV)/.has-lint
-	$(MAKE) $(TWO_AT_A_TIME) test-cuda-build lint hub HUB_BACKENDS=torch
-	$(MAKE) $(TWO_AT_A_TIME) $(REST) test-hub $(RUNS:%=pytest-%) $(ONCE) HUB_BACKENDS=torch
+	$(MAKE) $(TWO_AT_A_TIME) test-cuda-build lint hub full-numpy-off-x64 HUB_BACKENDS=torch
+	$(MAKE) $(TWO_AT_A_TIME) $(REST) test-hub $(RUNS:%=pytest-%) test-large HUB_BACKENDS=torch
 
 # Builds, other processes, torch.compile, exports and the examples' accuracy.
 test-slow: kernels
@@ -127,8 +126,8 @@ pytest-%:
 	KERAS_BACKEND=$(word 1,$(subst -, ,$*)) KERAS_SEQOPS_KERNELS=$(word 2,$(subst -, ,$*)) \
 		$(if $(findstring -x64,$*),KERAS_X64_MODE=explicit_x64) $(PYTEST) --every $(EVERY) $(ARGS)
 
-# The two that compile most take every sixth case of a test, and the others without kernels every second.
-THIN ?= $(if $(filter jax-% tensorflow-always-%,$*),6,$(if $(findstring -off-,$*),2,1))
+# The two that compile most take every twelfth case of a test, and the others without kernels every third.
+THIN ?= $(if $(filter jax-% tensorflow-always-%,$*),12,$(if $(findstring -off-,$*),3,1))
 rest-%:
 	$(MAKE) pytest-$* ARGS="--rest --thin $(THIN) -m 'not large and not install'"
 

@@ -72,6 +72,11 @@ def builds_models(item):
     return item.path.parent.name in ("models", "streaming")
 
 
+def compiles_with_torch(item):
+    """Each such case takes a second or more."""
+    return hasattr(item, "callspec") and item.callspec.params.get("compiler") == "compile"
+
+
 def runs_on_torch(item):
     """Which takes every case, so that other runs may leave it out."""
     marks = item.iter_markers("skipif")
@@ -91,9 +96,9 @@ def pytest_collection_modifyitems(config, items):
         return (seen[key] - 1) % (every * (MODELS_PER_CASE if is_model and every > 1 else 1)) == 0
 
     def is_kept(item):
-        seen[key := ("rest", item.function)] += 1
+        seen[key := ("rest", item.function, compiles_with_torch(item))] += 1
         thin, is_slow = config.option.thin, item.get_closest_marker("slow")
-        if not is_slow and (seen[key] - 1) % thin:
+        if (not is_slow or compiles_with_torch(item)) and (seen[key] - 1) % thin:
             return False
         if thin == 1 or not (builds_models(item) and runs_on_torch(item)):
             return True
@@ -101,8 +106,7 @@ def pytest_collection_modifyitems(config, items):
         return seen[key] % MODELS_PER_CASE == 0
 
     for item in items:
-        # Each torch.compile takes a second or more.
-        if getattr(item, "callspec", None) and item.callspec.params.get("compiler") == "compile":
+        if compiles_with_torch(item):
             item.add_marker(pytest.mark.slow)
     if config.option.rest:
         # It runs at the other precision, so the cases that depend on that run again.

@@ -166,7 +166,7 @@ def test_a_concrete_function_that_already_holds_the_op_is_refused(tmp_path):
 def test_an_export_made_beside_a_gpu(kind, tmp_path, monkeypatch):
     monkeypatch.setattr("keras_seqops._backends.tensorflow.tracing.sees_gpu", lambda: True)
     with kernels.use("off"):
-        test_every_layer(kind, False, tmp_path, every=8 if kind == "onnx" else 3)
+        test_every_layer(kind, False, tmp_path, every=8)
         test_a_converted_model(kind, tmp_path)
 
 

@@ -8,12 +8,12 @@ from unittest import mock
 
 import pytest
 
+from keras_seqops import __main__ as command_line
 from keras_seqops import kernels, ops
 from keras_seqops.kernels import _choose, _info, _report, _trial, _verdicts
 from keras_seqops.kernels._build import build
 from keras_seqops.kernels._cache import target_for
 from keras_seqops.kernels._library import load
-from tests import processes
 from tests.frameworks import needs_kernels, only, show
 from tests.kernels.emulation import write_nvcc
 
@@ -119,8 +119,11 @@ with open(sys.argv[1], "w", buffering=1) as log:
     ]
 
 
-def test_check_passes_with_a_table_of_times():
-    output = processes.run("-m", "keras_seqops", "check")
+def test_check_passes_with_a_table_of_times(monkeypatch, capsys):
+    """For one framework, since each build has the others' quick check."""
+    monkeypatch.setattr(command_line, "installed_frameworks", lambda: ["torch"])
+    monkeypatch.setattr("sys.argv", ["keras_seqops", "check"])
+    command_line._main()
+    output = capsys.readouterr().out
     assert "torch on the CPU: passed" in output
-    assert "tensorflow on the CPU: passed" in output
-    assert output.count("  softmax ") >= 2
+    assert "  softmax " in output
