@@ -10,7 +10,7 @@ from keras import layers as kl
 from keras import ops as ko
 
 from keras_seqops._models.fallback import identity
-from tests.frameworks import BACKEND, tensor
+from tests.frameworks import BACKEND, show, tensor
 from tests.models import misbehaving as own
 from tests.models.alone import randomize
 from tests.models.test_architectures import converted
@@ -172,3 +172,15 @@ def test_a_setting_whose_values_cannot_be_read():
         held = pytest.importorskip("tensorflow").sparse.eye(2)
     model = model_of(Holds(held, lambda _, x: centered(x, 1)))
     assert_alone(converted(model, value=0), model, training=False)
+
+
+def test_what_a_model_keeps_of_each_batch_is_no_setting(monkeypatch):
+    class Keeps(keras.Model):
+        def call(self, x):
+            return x * 2
+
+    model, x = converted(Keeps(), value=0, inplace=True), np.float32([[[1], [0]], [[2], [3]]])
+    model(x)
+    monkeypatch.delattr(identity, "Evidence")
+    model.last_loss = tensor(np.float32(0.5))
+    assert show(model(x)) == [[[2], [0]], [[4], [6]]]

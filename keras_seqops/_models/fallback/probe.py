@@ -27,7 +27,7 @@ from keras_seqops._models.fallback.samples import (
     to_tensors,
 )
 from keras_seqops._models.fallback.scopes import Shaken, is_seed, unit_gains
-from keras_seqops._models.fallback.ways import UNTOUCHED, Way
+from keras_seqops._models.fallback.ways import OPENED, UNTOUCHED, Way
 from keras_seqops._models.graph.quiet import quietly
 from keras_seqops._models.program.frames import Run
 from keras_seqops._models.rules.recurrent import has_batch_statistics
@@ -224,7 +224,7 @@ def _judge(
     reference = batch.alone(row, batched) if with_gradients else None
     # A checkpoint defeats the probe's backward pass, and would run again without our rules.
     may_run_again = with_gradients and reference is None and not tracing.compiles_each_op()
-    if may_run_again and way is not UNTOUCHED and stock_parts(job.region):
+    if may_run_again and way not in (UNTOUCHED, OPENED) and stock_parts(job.region):
         return FAILED
 
     def watched(results: list[Tensor]) -> list[Tensor]:

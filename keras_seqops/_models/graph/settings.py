@@ -190,6 +190,8 @@ def describe_code(operation: Any, numbers: Numbers = _NONE) -> dict[str, Hashabl
     # Some of what Keras keeps for itself counts too if the code names it: `training`, `name`.
     named = vars(operation).keys() & _names_in_calls(kind)
     settings |= {n: x for n in named if isinstance(x := vars(operation)[n], _SIMPLE)}
+    if isinstance(operation, keras.Model):  # whose `train_step` may keep a tensor of each batch
+        settings = {n: x for n, x in settings.items() if n in named or not keras.ops.is_tensor(x)}
     if hooks := private.hooks_of(operation):
         settings["hooks"] = hooks
     if isinstance(operation, keras.Function):
