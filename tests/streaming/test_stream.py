@@ -13,7 +13,6 @@ from keras_seqops import layers, ops, stream, unpad
 from tests.frameworks import BACKEND, STATIC_COMPILER, compiled, numpy, only, tensor
 from tests.models import misbehaving
 from tests.models.alone import floats, randomize, tokens
-from tests.models.misbehaving import Switched
 from tests.streaming import random_models
 from tests.streaming.cutting import assert_streams
 
@@ -245,7 +244,9 @@ def test_refusals_name_the_layer_and_the_reason():
 
 
 def test_code_that_a_counter_will_turn_to_the_future_is_refused():
-    layer = Switched(lambda _, x, step: ko.where(step > 5000, ko.flip(x, 1), x), "int32")
+    layer = misbehaving.Switched(
+        lambda _, x, step: ko.where(step > 5000, ko.flip(x, 1), x), "int32"
+    )
     with pytest.raises(ValueError, match=layer.name):
         stream(model_of(layer))
 

@@ -106,7 +106,9 @@ class Batch:
 
 
 def _is_finite(outcome: Outcome | None) -> bool:
-    found = [*outcome.results, *outcome.losses] if outcome else [np.float32("nan")]
+    if outcome is None:
+        return False
+    found = [*outcome.results, *outcome.losses]
     return all(np.isfinite(x).all() for x in found if x is not None and "float" in x.dtype.name)
 
 

@@ -48,7 +48,9 @@ def describe(x: Any, depth: int = _DEPTH, numbers: Numbers = _NONE) -> Any:
         return values.shape, values.dtype, values.tobytes()
     if isinstance(x, keras.DTypePolicy):
         return x.name
-    if _package(type(x)) in _OURS_AND_KERAS and not isinstance(x, (keras.Operation, *_CONTAINERS)):
+    if top_package(type(x)) in _OURS_AND_KERAS and not isinstance(
+        x, (keras.Operation, *_CONTAINERS)
+    ):
         return type(x)
     if depth and (parts := _parts(x)) is not None:
         kind = x.__code__ if isinstance(x, types.FunctionType) else class_behind(type(x))
@@ -60,7 +62,7 @@ def _parts(x: Any) -> Iterable[tuple[Any, Any]] | None:
     if isinstance(x, _CONTAINERS):
         entries = x.items() if isinstance(x, dict) else enumerate(x)
         return entries if len(x) <= _ENTRIES else None
-    if isinstance(x, types.FunctionType) and _package(x) != "keras":
+    if isinstance(x, types.FunctionType) and top_package(x) != "keras":
         return enumerate(read() for read in _readers(x))
     if isinstance(x, types.MethodType):
         return enumerate((x.__func__, x.__self__))
@@ -74,7 +76,7 @@ def _parts(x: Any) -> Iterable[tuple[Any, Any]] | None:
     return vars(x).items() if is_plain else None
 
 
-def _package(x: Any) -> str:
+def top_package(x: Any) -> str:
     return (x.__module__ or "").partition(".")[0]
 
 
@@ -110,7 +112,7 @@ def _readers(function: types.FunctionType) -> list[Callable[[], Any]]:
 
 
 def _outside(function: types.FunctionType) -> Iterator[functools.partial[Any]]:
-    if _package(function) == "keras":
+    if top_package(function) == "keras":
         return
     names = list(dict.fromkeys(_names(function.__code__)))
     for name in filter(function.__globals__.__contains__, names):
@@ -141,7 +143,7 @@ def _content(cell: types.CellType) -> Any:
 def _class_readers(kind: type) -> dict[str, Callable[[], Any]]:
     readers: dict[str, Callable[[], Any]] = {}
     for base in kind.__mro__:
-        if _package(base) in _FRAMEWORKS:
+        if top_package(base) in _FRAMEWORKS:
             continue
         for name, member in vars(base).items():
             function = getattr(member, "fget", getattr(member, "__func__", member))
@@ -160,7 +162,7 @@ def _names_in_calls(kind: type) -> set[str]:
     while todo:
         name = todo.pop()
         for method in (vars(base).get(name) for base in kind.__mro__):
-            if isinstance(method, types.FunctionType) and _package(method) not in _FRAMEWORKS:
+            if isinstance(method, types.FunctionType) and top_package(method) not in _FRAMEWORKS:
                 todo += (new := set(_names(method.__code__)) - names)
                 names |= new
     return names

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import keras
 
 from keras_seqops._models import private
-from keras_seqops._models.graph.settings import settings_of
+from keras_seqops._models.graph.settings import settings_of, top_package
 from keras_seqops._models.graph.twins import class_behind
 
 # (planner, call) gives the slots of the outputs, or a `Refusal`.
@@ -58,7 +58,7 @@ def mixes_steps(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def package_of(kind: type) -> str:
-    package = kind.__module__.partition(".")[0]
+    package = top_package(kind)
     return "op" if package == "keras" and not issubclass(kind, keras.Layer) else package
 
 
