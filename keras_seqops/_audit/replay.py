@@ -12,6 +12,7 @@ from keras_seqops._audit.converted import stock_of
 from keras_seqops._audit.report import Finding
 from keras_seqops._backends import arrays, tracing
 from keras_seqops._layout import Tensor
+from keras_seqops._models.fallback.refusals import raise_unless_refusal
 from keras_seqops._models.graph.calls import (
     Call,
     Graph,
@@ -23,6 +24,7 @@ from keras_seqops._models.graph.calls import (
     values_in,
 )
 from keras_seqops._models.graph.masks import mask_of, with_mask
+from keras_seqops._stock import Layer
 
 Tensors = dict[Value, Tensor]
 
@@ -202,9 +204,7 @@ def _numpy(x: Tensor) -> np.ndarray:
 def _run(call: Call, tensors: Tensors) -> bool:
     """Runs it for inference and changes no state. Says whether it drew random numbers."""
     args, kwargs = map_values(tensors.__getitem__, (call.args, call.kwargs))
-    if isinstance(call.operation, keras.Layer) and (
-        "training" in kwargs or "training" not in call.named
-    ):
+    if isinstance(call.operation, Layer) and ("training" in kwargs or "training" not in call.named):
         kwargs = {**kwargs, "training": False}
     with keras.StatelessScope() as scope:
         results = call.operation(*args, **kwargs)
@@ -217,6 +217,7 @@ def _run(call: Call, tensors: Tensors) -> bool:
 def _runs(call: Call, tensors: Tensors) -> bool:
     try:
         _run(call, tensors)
-    except Exception:  # each backend refuses a shape in its own way
+    except Exception as error:  # each backend refuses a shape in its own way
+        raise_unless_refusal(error)
         return False
     return True

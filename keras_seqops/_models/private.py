@@ -11,6 +11,7 @@ import keras
 
 from keras_seqops._layout import Tensor
 from keras_seqops._models.graph.twins import twin
+from keras_seqops._stock import Layer, is_from_keras
 
 _HOOKS = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
 _CHECKPOINTS = "_self_unconditional_", "_self_name_", "_self_saveable_", "_self_update_uid"
@@ -28,7 +29,7 @@ def outer_scope(scope: keras.StatelessScope) -> keras.StatelessScope | None:
 
 def layers_in(operation: Any) -> list[keras.Layer]:
     """Itself, if it is a layer, and all layers within it."""
-    if not isinstance(operation, keras.Layer):
+    if not isinstance(operation, Layer):
         return []
     return list(getattr(operation, "_flatten_layers", lambda: [operation])())
 
@@ -129,12 +130,12 @@ def function_of(scorer: Any) -> tuple[str, bool]:
     """The name of what a loss or metric computes, and whether that is Keras's own."""
     function = getattr(scorer, "fn", None) or getattr(scorer, "_fn", None)
     kind = type(scorer)
-    if function is None or not kind.__module__.startswith("keras."):
+    if function is None or not is_from_keras(kind):
         methods = [getattr(kind, name, None) for name in ("call", "__call__", "update_state")]
-        is_stock = all(x is None or x.__module__.startswith("keras.") for x in methods)
+        is_stock = all(x is None or is_from_keras(x) for x in methods)
         if function is None or not is_stock:
             return kind.__name__, is_stock
-    is_stock = str(getattr(function, "__module__", "")).startswith("keras.")
+    is_stock = is_from_keras(function)
     return getattr(function, "__name__", kind.__name__), is_stock
 
 

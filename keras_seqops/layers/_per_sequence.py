@@ -22,6 +22,7 @@ from keras_seqops._models.program.timelines import Timeline
 from keras_seqops._models.rules.own import all_options
 from keras_seqops._primitives.move import move
 from keras_seqops._primitives.rows import rows_of
+from keras_seqops._stock import Layer
 from keras_seqops.layers._base import detached, read_inputs, register, stand_ins
 from keras_seqops.layers._sequences import Given, SequenceLayer
 
@@ -64,7 +65,7 @@ class PerSequence(SequenceLayer):
         self, layer: keras.Layer, size: int | None = None, packed: bool = False, **kwargs: Any
     ) -> None:
         super().__init__(1, packed, **kwargs)
-        if not isinstance(layer, keras.Layer):
+        if not isinstance(layer, Layer):
             raise TypeError(f"`layer` must be a Keras layer; received {layer!r}.")
         self._plans = LayerPlans(layer)
         self.layer = layer

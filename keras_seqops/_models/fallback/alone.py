@@ -13,7 +13,7 @@ from keras_seqops._backends import arrays
 from keras_seqops._layout import Tensor
 from keras_seqops._models.fallback.forms import Lineage
 from keras_seqops._models.fallback.job import Job
-from keras_seqops._models.fallback.region import Region
+from keras_seqops._models.fallback.refusals import raise_unless_refusal
 from keras_seqops._models.fallback.scopes import Held
 from keras_seqops._models.program.timelines import Timeline
 
@@ -41,7 +41,7 @@ class Traits:
 
 class Group(NamedTuple):
     rows: np.ndarray
-    results: list[Tensor] | None  # None if it is empty, or the code refused its length
+    results: list[Tensor] | None  # None if it is empty, or too short for a window
     losses: list[Tensor]
 
 
@@ -49,7 +49,6 @@ class Outcome(NamedTuple):
     results: list[Tensor]  # padded at the end
     lengths: list[Tensor]  # of each irregular timeline
     losses: list[Tensor]
-    is_partly_padded: bool
     surprises: set[tuple[int, int]]  # the results and axes whose sizes the job does not foresee
 
 
@@ -63,27 +62,18 @@ def run(
     """`tensors` are padded at the end. `lengths` are those of the region's timelines."""
     region, batch, roots = job.region, len(lengths[0]), np.stack(of_roots, 1).tolist()
     groups = _in_groups(
-        region, traits, job.batched, tensors, dict(zip(region.timelines, lengths, strict=True))
+        job, traits, tensors, dict(zip(region.timelines, lengths, strict=True)), roots
     )
     done = [group for group in groups if group.results is not None]
     surprises = {found for group in done for found in _surprises(job, group, roots, done[0])}
     if surprises:
-        return Outcome([], [], [], False, surprises)
+        return Outcome([], [], [], surprises)
     losses = joined_losses(done, traits.losses, lengths[0])
-    refused = [
-        group.rows
-        for group in groups
-        if group.results is None and _should_have_steps(job, roots[group.rows[0]])
-    ]
-    if refused or not done:
+    if not done:  # only the shapes are needed
         with Held():
             whole = region(tensors)
-        rows = np.concatenate([np.zeros(0, "int32"), *refused]).astype("int32")
-        picked = [
-            x if form is None else arrays.take(x, arrays.convert(rows))
-            for x, form in zip(whole, job.forms, strict=True)
-        ]
-        done.append(Group(rows, picked, []))
+        nothing = [x if form is None else x[:0] for x, form in zip(whole, job.forms, strict=True)]
+        done.append(Group(np.zeros(0, "int32"), nothing, []))
     results, irregular = (
         [],
         {timeline: np.zeros(batch, "int32") for timeline in job.irregular.values()},
@@ -94,9 +84,7 @@ def run(
         for (axis, timeline), (rows, x) in itertools.product((times or {}).items(), pieces):
             if timeline in irregular:
                 irregular[timeline][rows] = x.shape[axis]
-    return Outcome(
-        results, list(map(arrays.convert, irregular.values())), losses, bool(refused), set()
-    )
+    return Outcome(results, list(map(arrays.convert, irregular.values())), losses, set())
 
 
 def _surprises(
@@ -121,12 +109,9 @@ def _should_have_steps(job: Job, roots: list[int]) -> bool:
 
 
 def _in_groups(
-    region: Region,
-    traits: Traits,
-    batched: Sequence[bool],
-    tensors: Sequence[Tensor],
-    lengths: Lengths,
+    job: Job, traits: Traits, tensors: Sequence[Tensor], lengths: Lengths, roots: list[list[int]]
 ) -> list[Group]:
+    region, batched = job.region, job.batched
     table = np.stack([lengths[timeline] for timeline in region.timelines], 1)
     numbers = np.unique(table, axis=0, return_inverse=True)[1].ravel()
     if traits.mixes_sequences and numbers.any():
@@ -149,7 +134,7 @@ def _in_groups(
         results = None
         with Held() as scope:
             if any(own.values()):
-                results = _attempt(region, operands, own)
+                results = _run_group(job, operands, own, roots[rows[0]])
         groups.append(Group(rows, results, scope.losses))
         if results is not None:
             scope.apply_updates(seeds_only=True)
@@ -160,9 +145,10 @@ def _in_groups(
     return groups
 
 
-def _attempt(
-    region: Region, operands: list[Tensor], own: dict[Timeline, int]
+def _run_group(
+    job: Job, operands: list[Tensor], own: dict[Timeline, int], roots: list[int]
 ) -> list[Tensor] | None:
+    region = job.region
     cropped = [
         x[tuple(slice(own[slot.times[a]] if a in slot.times else None) for a in range(slot.rank))]
         if slot.times
@@ -171,7 +157,13 @@ def _attempt(
     ]
     try:
         return region(cropped)
-    except Exception:  # too short for a window, say; the caller runs it padded, and says so
+    except Exception as error:
+        raise_unless_refusal(error)
+        if _should_have_steps(job, roots):
+            raise ValueError(
+                f"{region.name} fails on a sequence of {' and '.join(map(str, roots))} steps, so "
+                f"that has no result of its own. Leave such sequences out. The error was: {error}"
+            ) from error
         return None
 
 

@@ -22,7 +22,6 @@ ONE_WIDTH = Doubt(
 STATISTICS = Doubt(
     "keeps statistics over the batch, so it runs padded", "Move its normalization out of the layer."
 )
-TOO_SHORT = Doubt("refuses a sequence at its own length, so that one runs padded", "Leave it out.")
 NO_BATCH = Doubt(
     "gives an output without a batch axis, so it runs padded", "Keep the batch axis first."
 )

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import inspect
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -31,7 +32,8 @@ def handled(
     with _lock:
         for layer in layers:
             _users[id(layer)] += 1
-            object.__setattr__(layer, "__class__", _hooked(class_behind(type(layer))))
+            if _users[id(layer)] == 1:
+                object.__setattr__(layer, "__class__", _hooked(type(layer)))
     try:
         with _handling(level, {id(vars(layer)): handler for layer in layers}):
             yield
@@ -41,7 +43,7 @@ def handled(
                 _users[id(layer)] -= 1
                 if not _users[id(layer)]:
                     del _users[id(layer)]
-                    object.__setattr__(layer, "__class__", class_behind(type(layer)))
+                    object.__setattr__(layer, "__class__", type(layer).__bases__[0])
 
 
 def unhandled() -> contextlib.AbstractContextManager[None]:
@@ -65,12 +67,12 @@ def _pass_on(
     return handler(layer, method, args, kwargs)
 
 
-@functools.cache
+@functools.lru_cache(1024)
 def _hooked(kind: type) -> type:
     def hook(name: str) -> Callable[..., Any]:
-        @functools.wraps(getattr(kind, name))
+        @functools.wraps(getattr(class_behind(kind), name))
         def call(self: keras.Layer, *args: Any, **kwargs: Any) -> Any:
-            function: Callable[..., Any] = functools.partial(getattr(kind, name), self)
+            function: Callable[..., Any] = inspect.getattr_static(kind, name).__get__(self, kind)
             for level in reversed(_LEVELS):
                 if handler := vars(_thread).get(level, {}).get(id(vars(self))):
                     function = functools.partial(_pass_on, handler, self, function)

@@ -12,6 +12,7 @@ from keras_seqops._models.fallback.region import Region
 from keras_seqops._models.fallback.samples import Roles
 from keras_seqops._models.graph.settings import Watch, describe, describe_code
 from keras_seqops._models.program.steps import Slot
+from keras_seqops._stock import Layer
 
 _KEPT = 256  # an attribute that changes with each batch must not fill the memory
 
@@ -43,8 +44,7 @@ class Identity:
         self.region = region
         self.calls = tuple(
             (
-                isinstance(call.operation, keras.Layer)
-                or tuple(describe_code(call.operation).items()),
+                isinstance(call.operation, Layer) or tuple(describe_code(call.operation).items()),
                 *(
                     (path, self._operand(x) if isinstance(x, Slot) else describe(x))
                     for path, x in keras.tree.flatten_with_path((call.args, call.kwargs))

@@ -52,7 +52,7 @@ def alone(
     arguments = [*given, *lengths, *map(arrays.convert, weights)]
     *found, loss = tracing.call_eagerly(eagerly, arguments, specs)
     results = [None if times is None else found.pop(0) for times in job.times]
-    return Outcome(results, found, [loss] if traits.losses else [], False, set())
+    return Outcome(results, found, [loss] if traits.losses else [], set())
 
 
 def guarded(

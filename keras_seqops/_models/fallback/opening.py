@@ -12,6 +12,7 @@ import keras
 
 from keras_seqops._backends import arrays
 from keras_seqops._layout import Tensor
+from keras_seqops._models.fallback.refusals import raise_unless_refusal
 from keras_seqops._models.graph.calls import (
     Call,
     Graph,
@@ -27,11 +28,12 @@ from keras_seqops._models.program.steps import Slot
 from keras_seqops._models.rules.planner import Planner
 from keras_seqops._models.rules.table import Refusal, has_rule, package_of
 from keras_seqops._primitives.rows import widen
+from keras_seqops._stock import Layer, is_from_keras
 
 
 def holds_code(layer: Any) -> bool:
     """Whether the user may have written what it does."""
-    if not isinstance(layer, keras.Layer):
+    if not isinstance(layer, Layer):
         return False
     is_wrapper = isinstance(layer, (keras.layers.Lambda, keras.layers.Activation, keras.Model))
     return is_wrapper or package_of(type(layer)) != "keras" or "call" in vars(layer)
@@ -50,9 +52,7 @@ def open_call(call: Call) -> Graph | None:
 
     def look_inside(self: Any, *args: Any, **kwargs: Any) -> Any:
         results, masks = self.call(*args, **kwargs), None
-        if isinstance(layer, keras.layers.Lambda) or not type(
-            layer
-        ).compute_mask.__module__.startswith("keras."):
+        if isinstance(layer, keras.layers.Lambda) or not is_from_keras(type(layer).compute_mask):
             masks = self.compute_mask(args[0] if args else None, kwargs.get("mask"))
         found.append(record(stand_ins.tensors, [results, masks, keras.tree.flatten(losses)]))
         return keras.KerasTensor(())
@@ -68,7 +68,8 @@ def open_call(call: Call) -> Graph | None:
     try:
         with quietly():
             opened(*stand_ins.call.args, **stand_ins.call.kwargs)
-    except Exception:  # code written for real tensors fails in any way
+    except Exception as error:  # code written for real tensors fails in any way
+        raise_unless_refusal(error)
         return None
     return found[0]
 
@@ -85,7 +86,7 @@ class Opener(Planner):
         self._is_probe = is_probe
 
     def call(self, call: Call, key: Any = None) -> Any:
-        if self._is_probe and isinstance(call.operation, keras.Layer) and has_rule(call.operation):
+        if self._is_probe and isinstance(call.operation, Layer) and has_rule(call.operation):
             call = dataclasses.replace(call, kwargs={**call.kwargs, "training": False})
         return super().call(call, key)
 

@@ -18,6 +18,7 @@ from keras_seqops._models.fallback import hooks
 from keras_seqops._models.fallback.alone import Group, LossKind, Traits, joined_losses
 from keras_seqops._models.fallback.job import Job
 from keras_seqops._models.fallback.parts import Script, stock_parts, without_noise
+from keras_seqops._models.fallback.refusals import raise_unless_refusal
 from keras_seqops._models.fallback.region import Region
 from keras_seqops._models.fallback.samples import (
     Sample,
@@ -159,7 +160,8 @@ def _outcome(
         (results, losses, values), gradients = keras.tree.map_structure(
             lambda x: x if x is None else to_numpy(x), found
         )
-    except Exception:  # code fails in any way on data that it was not written for
+    except Exception as error:  # code fails in any way on data that it was not written for
+        raise_unless_refusal(error)
         return None
     scope = scopes[-1]
     updates = list(zip((variable for variable, _ in scope.updates.values()), values, strict=True))
@@ -176,7 +178,8 @@ def shapes_of(region: Region, given: Sequence[np.ndarray]) -> list[tuple[int, ..
         return [
             tuple(x.shape) for x in tracing.shapes_only(function, unit_gains(), to_tensors(given))
         ]
-    except Exception:
+    except Exception as error:
+        raise_unless_refusal(error)
         return None
 
 

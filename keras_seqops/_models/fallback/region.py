@@ -15,6 +15,7 @@ from keras_seqops._models.program.builder import Builder
 from keras_seqops._models.program.steps import Slot
 from keras_seqops._models.program.timelines import Timeline
 from keras_seqops._models.rules.table import has_rule, package_of
+from keras_seqops._stock import is_from_keras
 
 
 def ancestry(
@@ -126,6 +127,6 @@ def holds_positions(x: Slot) -> bool:
 def _makes_masks(layer: keras.Layer) -> bool:
     if isinstance(layer, keras.layers.Lambda):
         return layer.supports_masking
-    is_own = not type(layer).compute_mask.__module__.startswith("keras.")
+    is_own = not is_from_keras(type(layer).compute_mask)
     marks = isinstance(layer, keras.layers.Masking) or getattr(layer, "mask_zero", False)
     return bool(marks) or (is_own and package_of(type(layer)) != "keras")

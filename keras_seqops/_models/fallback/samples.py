@@ -12,6 +12,7 @@ from keras_seqops._backends import arrays, tracing
 from keras_seqops._layout import Tensor
 from keras_seqops._models import private
 from keras_seqops._models.fallback import hooks
+from keras_seqops._models.fallback.refusals import raise_unless_refusal
 from keras_seqops._models.fallback.region import Region, Replay, ancestry, holds_positions
 from keras_seqops._models.fallback.scopes import Shaken, unit_gains
 from keras_seqops._models.graph.calls import is_tensor
@@ -151,7 +152,8 @@ def sample_of(region: Region, roles: Roles, watched: Sequence[keras.Layer] = ())
         try:
             operands, results, inner = tracing.run_once(through_the_model, unit_gains(), given)
             found = list(map(to_numpy, results))
-        except Exception:  # the user's code refuses data in any way
+        except Exception as error:  # the user's code refuses data in any way
+            raise_unless_refusal(error)
             continue
         if all(x.size and not has_nan(x[:1] if x.ndim else 0.0) for x in found):
             pairs = [(layer, to_numpy(x)) for (layer, _), x in zip(seen, inner, strict=True)]

@@ -15,6 +15,7 @@ from keras_seqops._models import private
 from keras_seqops._models.fallback import foreign, hooks
 from keras_seqops._models.fallback.foreign import Foreign
 from keras_seqops._models.graph.twins import class_behind, fixed, twin
+from keras_seqops._stock import Layer
 
 _PRODUCTS = keras.layers.Dense, keras.layers.EinsumDense
 _GAINS = 61
@@ -62,7 +63,7 @@ class Held(keras.StatelessScope):
         self.apply_updates()
         for loss in self.losses:
             owner = next((x for x in layers if private.has_added(x, loss)), layers[0])
-            keras.Layer.add_loss(owner, loss)
+            Layer.add_loss(owner, loss)
 
 
 class Shaken(Held):

@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-import keras
 import numpy as np
 
 from keras_seqops._backends import tracing
@@ -16,12 +15,14 @@ from keras_seqops._models.fallback.doubts import Doubt
 from keras_seqops._models.fallback.evidence import Demand
 from keras_seqops._models.fallback.identity import Identity, Knowledge
 from keras_seqops._models.fallback.job import Job
+from keras_seqops._models.fallback.refusals import raise_unless_refusal
 from keras_seqops._models.fallback.region import Region
 from keras_seqops._models.fallback.samples import Roles
 from keras_seqops._models.fallback.scopes import Held, Reads
 from keras_seqops._models.fallback.ways import Way
 from keras_seqops._models.program.frames import Run
 from keras_seqops._models.program.steps import Program
+from keras_seqops._stock import Layer
 
 _EAGER_WAYS = (
     ways.ON_ROWS,
@@ -176,7 +177,8 @@ class Fallback:
         with Held() as scope:
             try:
                 results = way.function(self.job, run, tensors, script, False)
-            except Exception:  # if the stock model fails too, the last way raises that
+            except Exception as error:  # if the stock model fails too, the last way raises that
+                raise_unless_refusal(error)
                 results = None
         if results is not None:
             scope.commit(self.region.layers() if scope.losses else [])
@@ -221,15 +223,13 @@ class Fallback:
         known: list[Any] = list(map(tracing.eager_counts, lengths))
         count = len(self.region.timelines)
         outcome = alone.run(self.job, self._traits, given, known[:count], known[count:])
-        if outcome.is_partly_padded:
-            self._tell(doubts.TOO_SHORT, is_traced=False)
         for result, axis in outcome.surprises:
             self.evidence.contradict(result, axis)
         return outcome
 
     def _add_losses(self, losses: Sequence[Tensor]) -> None:
         for loss in losses:
-            keras.Layer.add_loss(self.region.layers()[0], loss)
+            Layer.add_loss(self.region.layers()[0], loss)
 
     def _tell(self, doubt: Doubt, is_traced: bool) -> None:
         text = doubt.about(self.region.name)

@@ -12,6 +12,7 @@ from keras_seqops._layout import Tensor
 from keras_seqops._models.graph.masks import MaskOf, WithMask
 from keras_seqops._models.graph.quiet import quietly
 from keras_seqops._models.graph.twins import class_behind
+from keras_seqops._stock import is_from_keras
 
 Shape = tuple[int | None, ...]
 
@@ -96,13 +97,13 @@ def map_values(function: Callable[[Any], Any], tree: Any) -> Any:
 def has_graph(model: Any) -> bool:
     """Whether its class does nothing but run its graph."""
     kind = class_behind(type(model))
-    is_stock = issubclass(kind, keras.Model) and kind.call.__module__.startswith("keras.")
+    is_stock = issubclass(kind, keras.Model) and is_from_keras(kind.call)
     return is_stock and bool(getattr(model, "outputs", None))
 
 
 def is_graph_model(model: Any) -> bool:
     """Whether its graph is all that it does."""
-    is_stock = type(model).__call__.__module__.startswith("keras.") if has_graph(model) else False
+    is_stock = has_graph(model) and is_from_keras(type(model).__call__)
     return is_stock and "call" not in vars(model)
 
 

@@ -15,6 +15,7 @@ import numpy as np
 from keras_seqops._backends import tracing
 from keras_seqops._models import private
 from keras_seqops._models.graph.twins import class_behind
+from keras_seqops._stock import Layer, top_package
 
 _SIMPLE = (bool, int, float, str, bytes, type(None), np.generic)
 _CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
@@ -76,10 +77,6 @@ def _parts(x: Any) -> Iterable[tuple[Any, Any]] | None:
     return vars(x).items() if is_plain else None
 
 
-def top_package(x: Any) -> str:
-    return (x.__module__ or "").partition(".")[0]
-
-
 def _small_constant(x: Any) -> np.ndarray | None:
     if isinstance(x, np.ndarray):
         return x if x.size <= _VALUES else None
@@ -99,7 +96,7 @@ def _readers(function: types.FunctionType) -> list[Callable[[], Any]]:
     while todo:
         for read in _outside(todo.pop()):
             x = read()
-            if read.func is _content or not isinstance(x, (*_CODE, keras.Layer)):
+            if read.func is _content or not isinstance(x, (*_CODE, Layer)):
                 readers.append(read)
             if (
                 isinstance(x, types.FunctionType)

@@ -21,6 +21,7 @@ from keras_seqops._models.rules.stepwise import as_axes, stepwise
 from keras_seqops._models.rules.table import Refusal, mixes_steps, rule
 from keras_seqops._primitives.move import move, reverse
 from keras_seqops._primitives.rows import lengths_of
+from keras_seqops._stock import Layer
 
 _RESHAPES = Refusal("reshapes time or the batch")
 
@@ -63,7 +64,7 @@ def _reshape(plan: Planner, call: Call) -> Any:
     x, new = call.x, call.outputs.shape
     if x.axis != 1 or len(call.inputs) > 1 or len(new) < 2 or None in (*x.shape[2:], *new[2:]):
         return _RESHAPES
-    is_same_batch = new[0] == x.shape[0] or isinstance(call.operation, keras.Layer)
+    is_same_batch = new[0] == x.shape[0] or isinstance(call.operation, Layer)
     if not is_same_batch or new[1] not in (None, x.shape[1]):
         return _RESHAPES
     if math.prod(new[2:]) != math.prod(x.shape[2:]):

@@ -16,6 +16,7 @@ from keras_seqops._models.rules.planner import Planner
 from keras_seqops._models.rules.table import Refusal, mixes_steps, rule
 from keras_seqops._primitives import reduce
 from keras_seqops._primitives.move import move
+from keras_seqops._stock import Layer
 
 _WHERE: tuple[str, ...] = ("lengths", "mask", "offsets")
 _UNREAD = Refusal("is given its sequences in a form that has no rule")
@@ -32,7 +33,7 @@ class Given(NamedTuple):
 
 def _read(call: Call) -> Given:
     operation = call.operation
-    if isinstance(operation, keras.Layer):
+    if isinstance(operation, Layer):
         x, where, _ = operation._given(call.x, call.named.get("mask"))
         weights = call.x.get("weights") if isinstance(call.x, dict) else None
         return Given(operation, x, where, {} if weights is None else {"weights": weights})
@@ -134,7 +135,7 @@ def _row_each(plan: Planner, call: Call) -> Any:
     if _has_fine_mask_argument(call):
         return _UNREAD
     own = _read(call)
-    if _is_over_time(own) and own.x.has_fine_mask and isinstance(call.operation, keras.Layer):
+    if _is_over_time(own) and own.x.has_fine_mask and isinstance(call.operation, Layer):
         return _run_padded(plan, call)
     return _row_of_kept(plan, call)
 

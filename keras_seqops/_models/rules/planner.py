@@ -23,6 +23,7 @@ from keras_seqops._models.program.builder import Builder
 from keras_seqops._models.program.steps import Slot
 from keras_seqops._models.program.timelines import Timeline
 from keras_seqops._models.rules.table import Refusal, Rule, package_of, rule_for
+from keras_seqops._stock import Layer
 
 _SUMS = keras.regularizers.L1, keras.regularizers.L2, keras.regularizers.L1L2
 
@@ -69,7 +70,7 @@ class Planner(Builder):
 
     def call(self, call: Call, key: Any = None) -> Any:
         outer, call = self.training, dataclasses.replace(call, operation=runs_as(call.operation))
-        if isinstance(call.operation, keras.Layer):
+        if isinstance(call.operation, Layer):
             given = call.named.get("training")
             self.training = outer if given is None else bool(given)
             if "training" in call.kwargs or "training" not in call.named:
@@ -172,7 +173,7 @@ class Planner(Builder):
         layer = call.operation
         if not rule.sees_pairs and any(len(x.times) > 1 for x in call.inputs):
             return Refusal("takes a tensor with several time axes")
-        if not isinstance(layer, keras.Layer) or not any(x.times for x in call.inputs):
+        if not isinstance(layer, Layer) or not any(x.times for x in call.inputs):
             return rule.function(self, call)
         if any(x.has_holes for x in call.inputs):
             if len(call.inputs) > 1 or any("mask" in name for name in call.parameters):

@@ -229,7 +229,8 @@ def _time_distributed(plan: Planner, call: Call) -> Any:
 
 def adds_loss(layer: keras.Layer, is_outermost: bool) -> bool:
     regularizes = layer.activity_regularizer is not None and not is_outermost
-    return regularizes or "add_loss" in inspect.unwrap(type(layer).call).__code__.co_names
+    code = getattr(inspect.unwrap(layer.call), "__code__", None)
+    return regularizes or code is None or "add_loss" in code.co_names
 
 
 @rule("keras_hub", "PositionEmbedding SinePositionEncoding")

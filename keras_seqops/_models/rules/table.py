@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import keras
 
 from keras_seqops._models import private
-from keras_seqops._models.graph.settings import settings_of, top_package
+from keras_seqops._models.graph.settings import settings_of
 from keras_seqops._models.graph.twins import class_behind
+from keras_seqops._stock import Layer, top_package
 
 # (planner, call) gives the slots of the outputs, or a `Refusal`.
 Function = Callable[[Any, Any], Any]
@@ -59,7 +60,7 @@ def mixes_steps(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def package_of(kind: type) -> str:
     package = top_package(kind)
-    return "op" if package == "keras" and not issubclass(kind, keras.Layer) else package
+    return "op" if package == "keras" and not issubclass(kind, Layer) else package
 
 
 def rule_for(operation: Any) -> Rule | Refusal:

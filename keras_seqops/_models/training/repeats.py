@@ -8,6 +8,7 @@ import numpy as np
 
 from keras_seqops._backends import arrays, tracing
 from keras_seqops._layout import Tensor
+from keras_seqops._models.fallback.refusals import raise_unless_refusal
 from keras_seqops._models.graph.quiet import quietly
 from keras_seqops._models.training.steps import Steps
 
@@ -44,6 +45,7 @@ def _changes(function: Callable[..., Tensor], steps: Steps, target: Tensor, outp
                 )
                 for order in (_STEPS, _WITH_REPEATS)
             )
-    except Exception:  # it does not take such data, so nothing can be said
+    except Exception as error:  # it does not take such data, so nothing can be said
+        raise_unless_refusal(error)
         return False
     return first.shape == second.shape and not np.allclose(first, second, 1e-4, equal_nan=True)

@@ -17,6 +17,7 @@ from keras_seqops._models.rules.recurrent import cells, on_padded, on_rows
 from keras_seqops._models.rules.stepwise import adds_loss
 from keras_seqops._models.rules.table import Refusal, mixes_steps, rule
 from keras_seqops._primitives.move import reverse
+from keras_seqops._stock import Layer
 
 
 def require_stateless(layer: Any) -> None:
@@ -50,7 +51,7 @@ def has_batch_statistics(layer: Any) -> bool:
 def _why_padded(plan: Planner, call: Call) -> str | None:
     layer = call.operation
     own = [cell for cell in cells.cells_of(layer.cell) if not cells.is_stock(cell)]
-    if not all(isinstance(cell, keras.Layer) for cell in own):
+    if not all(isinstance(cell, Layer) for cell in own):
         return "has a cell that is no layer"
     if own and (layer.unroll or call.x.shape[0] is not None):
         return "has a cell that may rely on a fixed batch, or on being unrolled"
@@ -135,6 +136,10 @@ def _bidirectional(plan: Planner, call: Call) -> Any:
     if refusal := refusal_of(plan, call):
         return refusal
     layer, x, start = call.operation, call.x, call.named.get("initial_state")
+    if not all(
+        isinstance(own, keras.layers.RNN) for own in (layer.forward_layer, layer.backward_layer)
+    ):
+        return Refusal("wraps a layer that is no RNN")
     half = None if start is None else len(start) // 2
     ahead, *states = keras.tree.flatten(
         plan.apply(layer.forward_layer, x, initial_state=start and start[:half])

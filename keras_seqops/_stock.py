@@ -1,0 +1,20 @@
+"""Tells Keras's own classes and functions from those of users and other packages."""
+
+from typing import Any
+
+import keras
+
+
+def top_package(x: Any) -> str:
+    """Of a class or function. Some have no module, such as a function made by `exec`."""
+    return (getattr(x, "__module__", None) or "").partition(".")[0]
+
+
+def is_from_keras(x: Any) -> bool:
+    return top_package(x) == "keras"
+
+
+# Not `keras.Layer`, which some packages rebind to a subclass of their own.
+Layer = next(
+    kind for kind in keras.layers.Dense.__mro__ if kind.__name__ == "Layer" and is_from_keras(kind)
+)
