@@ -6,7 +6,7 @@ As in `sequences`, reading only checks, and `layout` computes.
 from typing import Any, NamedTuple
 
 from keras_seqops._backends import arrays, tracing
-from keras_seqops._core import arguments, rules
+from keras_seqops._core import arguments, cuts, rules
 from keras_seqops._core.arguments import Counts
 from keras_seqops._core.sequences import (
     as_mask,
@@ -64,14 +64,19 @@ class FromLengths(NamedTuple):
 
     def layout(self, op: str) -> Layout:
         width, lengths = self.extent.size(), self.lengths.tensor()
-        if width is None or self.lengths.in_range:
-            lengths = clamp(lengths, INT32_MAX, self.lengths.in_range)
+        if width is None or self.lengths.in_range or self.extent.like is not None:
+            lengths = clamp(lengths, INT32_MAX if width is None else width, self.lengths.in_range)
         else:
             lengths = cut(lengths, width, Overflow.STEPS)
         width = longest(op, lengths) if width is None else width
         layout = padded(arrays.shape(lengths)[0], width, self.axis, lengths)
         require_indexable(layout.shape)
         return layout
+
+    def marked(self, x: Tensor) -> Tensor:
+        """A result in this layout, with NaN for the sequences that `size` cuts."""
+        size = None if self.extent.like is not None else self.extent.static
+        return cuts.with_nan(x, cuts.beyond(self.lengths.tensor(), size), self.axis)
 
 
 class FromOffsets(NamedTuple):
@@ -104,6 +109,10 @@ class FromOffsets(NamedTuple):
         offsets = offsets_of(layout)
         return packed(layout.batch, exact_size(op, offsets[-1]), offsets)
 
+    def marked(self, x: Tensor) -> Tensor:
+        offsets, rows = self.offsets.tensor(), self.extent.size()
+        return cuts.marked(x, offsets, cuts.beyond_rows(offsets, rows)).values
+
 
 class FromMask(NamedTuple):
     """Padded, with the valid steps where `mask` has them, `size` wide or as wide as `mask`."""
@@ -135,12 +144,22 @@ class FromMask(NamedTuple):
         shape = padded_shape(layout.batch, size, axis)
         require_indexable(shape)
         rows = PaddedRows(layout)
-        ends = arrays.select(rows.lengths > 0, rows.end(last=True) + 1)
+        ends = _ends(rows)
         if not arguments.verify(rules.mask_in_size, "mask", ends, size):
             mask = mask & (rows.position < rows.spread(cut(ends, size, Overflow.STEPS)))
         mask = arrays.concatenate([mask, arrays.full(shape, False, "bool")], axis)
         mask = mask[:, :size] if axis == 1 else mask[:size]
         return layout._replace(shape=shape, tensor=arrays.reshape(mask, shape))
+
+    def marked(self, x: Tensor) -> Tensor:
+        if self.size is None:
+            return x
+        ends = _ends(PaddedRows(self._replace(size=None).layout("")))
+        return cuts.with_nan(x, cuts.beyond(ends, self.size), self.axis)
+
+
+def _ends(rows: PaddedRows) -> Tensor:
+    return arrays.select(rows.lengths > 0, rows.end(last=True) + 1)
 
 
 Outline = FromLengths | FromOffsets | FromMask

@@ -6,15 +6,11 @@ from keras_seqops._backends import arrays
 from keras_seqops._core.arguments import SymbolicOffsets
 from keras_seqops._core.pairs import Packed, Padded
 from keras_seqops._core.sequences import Sequences
-from keras_seqops._layout import Kind, Layout, Tensor, padded_shape
+from keras_seqops._layout import Tensor, padded_shape
 
 
 def as_int32(indices: Tensor) -> Tensor:
     return arrays.cast(indices, "int32")
-
-
-def paired(values: Tensor, layout: Layout) -> Padded | Packed:
-    return (Packed if layout.kind is Kind.OFFSETS else Padded)(values, as_int32(layout.tensor))
 
 
 def spec(shape: tuple[int | None, ...], dtype: str) -> Tensor:

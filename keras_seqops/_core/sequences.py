@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from keras_seqops._backends import arrays
-from keras_seqops._core import arguments, rules
+from keras_seqops._core import arguments, cuts, rules
 from keras_seqops._core.arguments import OFFSETS_HINT, Counts, SymbolicOffsets, differ
 from keras_seqops._layout import INT32_MAX, Kind, Layout, Size, Tensor, padded
 
@@ -61,6 +61,12 @@ class Sequences(NamedTuple):
             lengths = self.folded(_stretched(self.index.integers(), shape[: self.axis]))
         return whole._replace(kind=Kind.LENGTHS, tensor=lengths, in_range=self.index.in_range)
 
+    def cut(self) -> Tensor:
+        """The packed sequences that a `size` has cut, or None if there can be none."""
+        if not self.is_packed or self.index.in_range:
+            return None
+        return cuts.beyond_rows(self.index.tensor(), arrays.shape(self.x)[0])
+
     def for_each_step(self, per_step: Tensor) -> Tensor:
         """A mask or weights, in the shape of the layout."""
         shape = arrays.shape(self.x)[: self.rank]
@@ -84,6 +90,10 @@ class Sequences(NamedTuple):
             return result
         batch_axes = arrays.shape(self.x)[: self.axis]
         return arrays.reshape(result, (*batch_axes, *arrays.shape(result)[1:]))
+
+    def reduce(self, function: Callable[..., Tensor], *options: Any) -> Tensor:
+        """The same, for a result with one row for each sequence."""
+        return cuts.with_nan(self.apply(function, *options), self.cut())
 
 
 def _stretched(x: Tensor, shape: tuple[Size, ...]) -> Tensor:

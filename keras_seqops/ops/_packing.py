@@ -5,11 +5,11 @@ from typing import Any
 import keras
 
 from keras_seqops._backends import arrays
-from keras_seqops._core import arguments, rules
+from keras_seqops._core import arguments, cuts, rules
 from keras_seqops._core.arguments import is_symbolic
 from keras_seqops._core.outline import FromMask
 from keras_seqops._core.pairs import Packed, Padded
-from keras_seqops._core.results import as_int32, packed_spec, padded_spec, spec
+from keras_seqops._core.results import packed_spec, padded_spec, spec
 from keras_seqops._core.sequences import Sequences, read_sequences
 from keras_seqops._core.sizes import longest, packed_output, padded_output
 from keras_seqops._core.symbolic import op
@@ -51,8 +51,9 @@ def pack(
         return packed_spec(given, size)
     source = given.layout()
     capacity = source.batch * source.capacity
-    target = packed_output("lengths", lengths_of(source), source.batch, size, capacity)
-    return Packed(move(given.x, source, target), as_int32(target.tensor))
+    lengths = lengths_of(source)
+    target = packed_output("lengths", lengths, source.batch, size, capacity)
+    return Packed(*cuts.paired(move(given.x, source, target), target, lengths, size))
 
 
 @op
@@ -103,7 +104,7 @@ def unpack(
     target = padded_output("offsets[1:] - offsets[:-1]", lengths, source.batch, width, axis)
     # The move stops where each sequence does, so it need not wait for the lengths.
     moved = move(given.x, source, padded(source.batch, width, axis), value)
-    return Padded(moved, as_int32(target.tensor))
+    return cuts.paired(moved, target, lengths, size, given.cut())
 
 
 def _regrouped(source: Layout, target: Layout) -> Layout:
@@ -128,4 +129,8 @@ def _unpack_to(given: Sequences, places: FromMask, value: Any) -> tuple[Tensor, 
     if not arguments.verify(rules.same_counts, "mask", lengths_of(target), lengths):
         rows = PaddedRows(target)
         mask = mask & (rows.step() < rows.spread(lengths))
-    return move(given.x, source, target, value), mask
+    values, cut = places.marked(move(given.x, source, target, value)), given.cut()
+    if cut is not None:  # a row of the mask may hold several sequences
+        is_short = lengths < lengths_of(target)
+        values = cuts.with_nan(values, is_short & keras.ops.any(cut), places.axis)
+    return values, mask

@@ -72,12 +72,12 @@ def sequence_pool(
     if is_symbolic(x):
         return row_each_spec(given)
     if weights is not None:
-        return given.apply(moment, mode, given.for_each_step(weights))
+        return given.reduce(moment, mode, given.for_each_step(weights))
     if mode in ("var", "std"):
-        return given.apply(moment, mode)
+        return given.reduce(moment, mode)
     if mode == "logsumexp":
-        return given.apply(logsumexp)
-    return given.apply(reduce.extreme if mode in ("max", "min") else reduce.total, mode)
+        return given.reduce(logsumexp)
+    return given.reduce(reduce.extreme if mode in ("max", "min") else reduce.total, mode)
 
 
 @op
@@ -167,7 +167,8 @@ def sequence_expand(
         return spec((*leading, *shape[1:]), x.dtype)
     batch, *features = arrays.shape(x)
     layout = padded(batch, size, axis) if outline is None else outline.layout("sequence_expand")
-    return reduce.spread(arrays.with_shape(x, (layout.batch, *features)), layout)
+    result = reduce.spread(arrays.with_shape(x, (layout.batch, *features)), layout)
+    return result if outline is None else outline.marked(result)
 
 
 def _read_outline(

@@ -4,14 +4,12 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from keras_seqops._backends import arrays
-from keras_seqops._core import arguments, rules
+from keras_seqops._core import arguments, cuts, rules
 from keras_seqops._core.arguments import Counts, differ, is_symbolic
 from keras_seqops._core.pairs import Packed, Padded
 from keras_seqops._core.results import (
-    as_int32,
     packed_spec,
     padded_spec,
-    paired,
 )
 from keras_seqops._core.sequences import (
     Sequences,
@@ -77,7 +75,9 @@ def sequence_slice(
     start = clamp(start, lengths, inside)
     count = clamp(count, lengths - start)  # also when inside: the result must own its lengths
     target = _output("count", count, source, size, source.capacity)
-    return paired(move(given.x, source._replace(skip=start), target), target)
+    return cuts.paired(
+        move(given.x, source._replace(skip=start), target), target, count, size, given.cut()
+    )
 
 
 @op
@@ -133,7 +133,7 @@ def sequence_truncate(
     target = _output("limit", count, source, size, capacity)
     if keep == "last":
         source = source._replace(skip=lengths - count)
-    return paired(move(given.x, source, target), target)
+    return cuts.paired(move(given.x, source, target), target, count, size, given.cut())
 
 
 @op
@@ -177,11 +177,14 @@ def sequence_concat(
     first = layouts[0]
     capacity = sum([layout.capacity for layout in layouts[1:]], first.capacity)
     if first.kind is Kind.OFFSETS:
-        return _concat_packed(tensors, layouts, size, capacity)
+        cut = cuts.either(*(part.cut() for part in parts))
+        return _concat_packed(tensors, layouts, size, capacity, cut)
     valid = arrays.concatenate([PaddedRows(layout).valid for layout in layouts], first.axis)
     source = Layout(Kind.MASK, first.batch, arrays.shape(valid), valid, first.axis)
-    target = _output("lengths", lengths_of(source), source, size, capacity)
-    return paired(move(arrays.concatenate(tensors, first.axis), source, target), target)
+    totals = lengths_of(source)
+    target = _output("lengths", totals, source, size, capacity)
+    values = move(arrays.concatenate(tensors, first.axis), source, target)
+    return cuts.paired(values, target, totals, size)
 
 
 def read_limit(limit: Any) -> int:
@@ -233,7 +236,9 @@ def _read_parts(xs: Any, lengths: Any, mask: Any, offsets: Any, axis: int) -> li
     return parts
 
 
-def _concat_packed(xs: list[Tensor], layouts: list[Layout], size: int | None, rows: Size) -> Packed:
+def _concat_packed(
+    xs: list[Tensor], layouts: list[Layout], size: int | None, rows: Size, cut: Tensor
+) -> Padded | Packed:
     """Stacks the inputs, and moves their pieces from input order to sequence order."""
     batch, parts = layouts[0].batch, len(xs)
     offsets, shift = [], 0
@@ -242,7 +247,8 @@ def _concat_packed(xs: list[Tensor], layouts: list[Layout], size: int | None, ro
         shift = shift + arrays.as_index(layout.capacity)
     old = arrays.stack(offsets, 0)  # (parts, batch + 1)
     counts = arrays.transpose(old[:, 1:] - old[:, :-1], (1, 0))  # (batch, parts)
-    target = packed_output("lengths", arrays.sum(counts, 1), batch, size, rows)
+    totals = arrays.sum(counts, 1)
+    target = packed_output("lengths", totals, batch, size, rows)
 
     def flat(table: Tensor, transposed: bool = False) -> Tensor:
         first, second = arrays.shape(table)
@@ -269,7 +275,7 @@ def _concat_packed(xs: list[Tensor], layouts: list[Layout], size: int | None, ro
         Layout(Kind.TABLE, 1, (rows,), targets),
         Layout(Kind.TABLE, 1, target.shape, sources),
     )
-    return Packed(values, as_int32(target.tensor))
+    return cuts.paired(values, target, totals, size, cut)
 
 
 def _output(name: str, lengths: Tensor, source: Layout, size: int | None, capacity: Size) -> Layout:

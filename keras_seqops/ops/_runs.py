@@ -3,10 +3,10 @@
 from typing import Any
 
 from keras_seqops._backends import arrays, tracing
-from keras_seqops._core import arguments, rules
+from keras_seqops._core import arguments, cuts, rules
 from keras_seqops._core.arguments import is_symbolic
 from keras_seqops._core.pairs import Packed
-from keras_seqops._core.results import as_int32, offsets_spec, packed_spec
+from keras_seqops._core.results import offsets_spec, packed_spec
 from keras_seqops._core.sequences import read_sequences, require_steps
 from keras_seqops._core.sizes import cut, exact_size, packed_output
 from keras_seqops._core.symbolic import op
@@ -57,12 +57,19 @@ def pack_runs(x: Any, ids: Any, *, size: int | None = None, count: int | None = 
     fits = count is None or arguments.verify(rules.runs_in_count, "ids", found, count)
     count = exact_size("pack_runs", found[0], "count") if count is None else count
     capacity = source.batch * source.capacity
-    target = packed_output("lengths", lengths_of(source), source.batch, size, capacity)
+    lengths = lengths_of(source)
+    target = packed_output("lengths", lengths, source.batch, size, capacity)
     offsets = clamp(_true_places(move(begins, source, target), count + 1), target.tensor[-1])
     if not fits:
         end = arrays.take(offsets, cut(found, count, Overflow.COUNT))[0]
         offsets, target = clamp(offsets, end), target._replace(tensor=clamp(target.tensor, end))
-    return Packed(move(given.x, source, target), as_int32(offsets))
+    overflows = cuts.either(
+        cuts.beyond(arrays.offsets_from(lengths)[-1:], size),
+        None if fits else cuts.beyond(found, count),
+    )
+    if overflows is not None:  # the runs that reach the last row stand for those after it
+        overflows = overflows & (offsets[1:] >= offsets[-1]) & (arrays.arange(count) < found)
+    return cuts.marked(move(given.x, source, target), offsets, overflows)
 
 
 def _marks(ids: Tensor) -> tuple[Tensor, Tensor]:

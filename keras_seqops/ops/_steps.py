@@ -76,7 +76,7 @@ def sequence_first(
     [2, 0]
     """
     given = read_sequences(x, lengths, mask, offsets, axis, any_axis=True)
-    return row_each_spec(given) if is_symbolic(x) else given.apply(_first)
+    return row_each_spec(given) if is_symbolic(x) else given.reduce(_first)
 
 
 @op
@@ -105,7 +105,7 @@ def sequence_last(
     [2, 0, 3]
     """
     given = read_sequences(x, lengths, mask, offsets, axis, any_axis=True)
-    return row_each_spec(given) if is_symbolic(x) else given.apply(_last)
+    return row_each_spec(given) if is_symbolic(x) else given.reduce(_last)
 
 
 @op
