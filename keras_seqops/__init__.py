@@ -8,7 +8,7 @@ if _sys.argv[:1] != ["-m"] or _sys.orig_argv[-len(_sys.argv)] != __name__:
     from keras_seqops._audit.audit import audit
     from keras_seqops._models.stream import stream
     from keras_seqops._models.unpad import unpad
-    from keras_seqops._predict import predict
+    from keras_seqops._predict.predict import predict
 
 __version__ = "0.1.0"
 __all__ = ["audit", "data", "kernels", "layers", "ops", "predict", "stream", "unpad"]

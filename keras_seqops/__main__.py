@@ -20,13 +20,17 @@ def _architectures(text: str) -> list[int]:
     return [int("".join(match.groups())) for match in matches if match]
 
 
-def _build(architectures: list[int]) -> None:
+def _build(architectures: list[int] | None) -> None:
+    """None is for the CPU alone."""
     targets, built = [target_for(framework) for framework in installed_frameworks()], []
     if not targets:
         print("Nothing to build: none of TensorFlow, torch and JAX is installed.")
         return
     with building(architectures if any(target.takes_cuda for target in targets) else ()) as builder:
         for target in targets:
+            print(
+                f"{target.framework}: compiling the kernels, which may take minutes...", flush=True
+            )
             try:
                 manifest = builder.build(target)
             except Unavailable as problem:
@@ -37,14 +41,14 @@ def _build(architectures: list[int]) -> None:
             else:
                 built.append(target.framework)
                 print(f"{target.framework}: built for {describe(manifest)}, in {target.folder}")
-    sys.stdout.flush()
-    _check(built, quick=True)
+    print("Checking them against the portable path...", flush=True)
+    _check(built, quick=True, with_gpus=architectures is not None)
 
 
-def _check(frameworks: list[str], quick: bool) -> None:
+def _check(frameworks: list[str], quick: bool, with_gpus: bool = True) -> None:
     if not frameworks:
         print("There are no kernels to check.")
-    elif not check(frameworks, quick):
+    elif not check(frameworks, quick, with_gpus):
         sys.exit("The check failed. KERAS_SEQOPS_KERNELS=off turns all kernels off.")
 
 
@@ -52,7 +56,9 @@ def _main() -> None:
     parser = argparse.ArgumentParser(prog="python -m keras_seqops")
     commands = parser.add_subparsers(dest="command", required=True)
     builder = commands.add_parser("build", help="compile the kernels for the installed frameworks")
-    builder.add_argument(
+    devices = builder.add_mutually_exclusive_group()
+    devices.add_argument("--cpu", action="store_true", help="leave out the CUDA kernels")
+    devices.add_argument(
         "--arch",
         type=_architectures,
         action="extend",
@@ -63,10 +69,10 @@ def _main() -> None:
     checker.add_argument("--quick", action="store_true", help="fewer sizes, and no times")
     commands.add_parser("info", help="say what is built, what is in use, and if not, why")
     arguments = parser.parse_args()
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     try:
         if arguments.command == "build":
-            _build(arguments.arch)
+            _build(None if arguments.cpu else arguments.arch)
         elif arguments.command == "check":
             _check(installed_frameworks(), arguments.quick)
         else:

@@ -10,10 +10,10 @@ from keras_seqops._audit.reading import read_model, read_padding
 from keras_seqops._audit.replay import Replay, flattened
 from keras_seqops._audit.report import Report
 from keras_seqops._core.pairs import Padded
-from keras_seqops._models.graph.calls import is_graph_model, runs_as
+from keras_seqops._models.graph.calls import is_converted, shows_its_graph
 from keras_seqops._models.graph.quiet import quietly
-from keras_seqops._models.inplace import SubclassedCall, call_of
 from keras_seqops._models.plan.account import Entry
+from keras_seqops._text import is_text, preprocessed
 
 
 def audit(
@@ -28,6 +28,7 @@ def audit(
     Args:
         model: A built Keras model. A subclassed one gets the verdict, without the layers.
         x: One batch, as the model takes it. A few sequences of different lengths are enough.
+            With a preprocessor, it may be strings.
         mask: As for `unpad`, or the mask itself.
         lengths: As for `unpad`, or the lengths themselves.
         value: As for `unpad`.
@@ -58,10 +59,14 @@ def audit(
         raise ValueError(f"`audit` needs a built model, and {model.name!r} is not. Call it once.")
     if isinstance(x, Padded) and len(getattr(model, "inputs", [x])) == 1:
         x, lengths = x
+    if is_text(x):
+        x, named = preprocessed(model, x)
+        is_told = is_converted(model) or not (mask is None and lengths is None and value is None)
+        mask = mask if is_told else named or None
     options = {"mask": mask, "lengths": lengths, "value": value}
-    given, model, call = model, runs_as(model), call_of(model)
-    if isinstance(call, SubclassedCall) and all(setting is None for setting in options.values()):
-        options = call.options.padding
+    has_layers = shows_its_graph(model)
+    if is_converted(model) and all(x is None for x in options.values()):
+        options = model._unpad_options.padding
     with quietly():
         graph, inputs, data = read_model(model, x)
         groups = read_padding(graph, inputs, data, options)
@@ -75,21 +80,19 @@ def audit(
         )
         alone = {row: batches.alone(data, groups, row, copies) for row in rows}
         is_fixed = any(x.shape[1] is not None for group in groups for x in group.fills)
-        replay = Replay(
-            batches.variants(data, groups), alone, is_fixed or not is_graph_model(model)
-        )
+        replay = Replay(batches.variants(data, groups), alone, is_fixed or not has_layers)
         for each in graph.calls:
             replay.run(each)
-        layers = entries_of(given, graph, replay.stock[0])
+        layers = entries_of(model, graph, replay.stock[0])
     difference = max(replay.difference(y, replay.stock, replay.tolerance) for y in graph.outputs)
     fill = float(sum(g.real.sum() for g in groups) / sum(g.real.size for g in groups))
     if not (difference and replay.findings):
         return Report(True, fill, [], layers=layers)
-    findings = list(replay.findings.values()) if is_graph_model(model) else []
-    return Report(False, fill, findings, difference, _cure(model, options, layers), layers)
+    findings = list(replay.findings.values()) if has_layers else []
+    return Report(False, fill, findings, difference, _cure(options, layers), layers)
 
 
-def _cure(model: keras.Model, options: dict[str, Any], layers: list[Entry]) -> str:
+def _cure(options: dict[str, Any], layers: list[Entry]) -> str:
     if layers:
         doubts = [f"{entry.layer}: {entry._doubt.cure}" for entry in layers if entry._doubt]
         return " ".join(doubts) or "Convert the whole model, and with `exact=True`."
@@ -98,5 +101,4 @@ def _cure(model: keras.Model, options: dict[str, Any], layers: list[Entry]) -> s
         for option, setting in options.items()
         if setting is not None
     )
-    shown += "" if is_graph_model(model) else ", inplace=True"
     return f"model = keras_seqops.unpad(model{shown})"

@@ -8,10 +8,20 @@ import keras
 import numpy as np
 
 from keras_seqops._audit.batches import Sequences
-from keras_seqops._audit.converted import stock_of
 from keras_seqops._backends import arrays
 from keras_seqops._core import arguments
-from keras_seqops._models.graph.calls import Call, Graph, Value, is_graph_model, map_values, record
+from keras_seqops._models.functional import structures_of
+from keras_seqops._models.graph.calls import (
+    Call,
+    Graph,
+    Value,
+    describer,
+    is_converted,
+    map_values,
+    record,
+    shows_its_graph,
+    stock_of,
+)
 from keras_seqops._models.plan.conversion import Conversion
 from keras_seqops._models.plan.padding import NO_PADDING, Padding, Uses, declared_padding
 from keras_seqops._primitives.rows import PaddedRows
@@ -20,9 +30,9 @@ from keras_seqops._primitives.rows import PaddedRows
 def read_model(
     model: keras.Model, x: Any
 ) -> tuple[Graph, dict[str, Value], dict[Value, np.ndarray]]:
-    """The graph, its inputs by name, and their arrays. A subclassed model is one call."""
-    if is_graph_model(model):
-        graph, names = record(model.inputs, model.outputs), [x.name for x in model.inputs]
+    """The graph, its inputs by name, and their arrays. A model without a graph is one call."""
+    if shows_its_graph(model):
+        graph, names = _graph_of(model), [x.name for x in model.inputs]
         parts = (
             [x[name] for name in names]
             if isinstance(x, dict) and set(names) <= set(x)
@@ -51,6 +61,14 @@ def read_model(
     )
     graph = Graph(values, [Call(model, (given,), {}, outputs)], keras.tree.flatten(outputs))
     return graph, dict(zip(names, values, strict=True)), dict(zip(values, parts, strict=True))
+
+
+def _graph_of(model: keras.Model) -> Graph:
+    if not is_converted(model):
+        return record(model.inputs, model.outputs)
+    inputs, outputs = describer()(structures_of(model))
+    call = Call(model, (inputs,), {}, outputs)
+    return Graph(keras.tree.flatten(inputs), [call], keras.tree.flatten(outputs))
 
 
 def _outputs(model: keras.Model, given: Any, data: dict[Value, np.ndarray]) -> Any:

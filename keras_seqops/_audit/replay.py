@@ -8,10 +8,11 @@ import keras
 import numpy as np
 
 from keras_seqops._audit.batches import Batch
-from keras_seqops._audit.converted import stock_of
+from keras_seqops._audit.converted import unconverted
 from keras_seqops._audit.report import Finding
 from keras_seqops._backends import arrays, tracing
 from keras_seqops._layout import Tensor
+from keras_seqops._models import private
 from keras_seqops._models.fallback.refusals import raise_unless_refusal
 from keras_seqops._models.graph.calls import (
     Call,
@@ -20,7 +21,6 @@ from keras_seqops._models.graph.calls import (
     is_graph_model,
     map_values,
     record,
-    runs_as,
     values_in,
 )
 from keras_seqops._models.graph.masks import mask_of, with_mask
@@ -38,7 +38,7 @@ def flattened(graph: Graph) -> Graph:
     calls: list[Call] = []
     same: dict[Value, Value] = {}
     for call in graph.calls:
-        call, model = call.mapped(lambda x: same.get(x, x)), runs_as(call.operation)
+        call, model = call.mapped(lambda x: same.get(x, x)), call.operation
         given = keras.tree.flatten(call.x) if is_graph_model(model) else []
         if not given or [(x.rank, x.dtype) for x in given] != [
             (len(x.shape), x.dtype) for x in model.inputs
@@ -128,7 +128,7 @@ class Replay:
             tensors[i][x] = with_mask(arrays.convert(array, arrays.dtype(old)), mask_of(old))
 
     def _run_alone(self, call: Call) -> None:
-        call = dataclasses.replace(call, operation=stock_of(call.operation))
+        call = dataclasses.replace(call, operation=unconverted(call.operation))
         failed = [
             row
             for row, tensors in self.alone.items()
@@ -164,7 +164,7 @@ class Replay:
 
     def _tolerance(self, call: Call) -> float:
         tensors = [self.stock[0][x] for x in (*call.inputs, *values_in(call.outputs))]
-        layers = [call.operation, *getattr(call.operation, "layers", ())]
+        layers = private.layers_in(call.operation)
         dtypes = [*map(arrays.dtype, tensors), *(getattr(x, "compute_dtype", "") for x in layers)]
         on_cpu = tracing.host_values(tensors[-1], wait=False) is not None
         return max(

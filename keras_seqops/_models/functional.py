@@ -1,14 +1,70 @@
-"""Builds the converted model around a functional or `Sequential` one."""
+"""Runs a converted functional or `Sequential` model."""
 
 from typing import Any
 
 import keras
 
-from keras_seqops._models import private
-from keras_seqops._models.graph.calls import is_graph_model
-from keras_seqops._models.graph.quiet import quietly
+from keras_seqops._layout import Tensor
+from keras_seqops._models.graph.calls import Value, record
+from keras_seqops._models.graph.flag import current_flag
+from keras_seqops._models.keras_versions import with_symbolic_mask
+from keras_seqops._models.plan import account
+from keras_seqops._models.plan.conversion import Conversion
 from keras_seqops._models.plan.options import Options
-from keras_seqops._models.unpadded import Output, Unpadded, UnpaddedModel
+from keras_seqops._models.rules.planner import without_fixed_training
+from keras_seqops._models.training import lengths
+from keras_seqops._models.training.inputs import Inputs, in_order_of
+
+
+class GraphRunner:
+    """Stands for the `call` of `stock`."""
+
+    def __init__(self, stock: keras.Model, options: Options, warns_of_xla: bool) -> None:
+        self.stock, self._last = stock, stock.outputs[-1]
+        given, self._results = structures_of(stock)
+        self._reader = _reader_of(stock, given)
+        graph = without_fixed_training(record(stock.inputs, stock.outputs))
+        self.conversion = Conversion(graph, options.exact)
+        self.inputs: dict[str, Value] = {
+            x.name: own for x, own in zip(stock.inputs, graph.inputs, strict=True)
+        }
+        options.start(self.conversion, self.inputs)
+        account.check(self.conversion, self.inputs, options)
+        account.warn(self.conversion, warns_of_xla and account.predicts_under_xla(stock))
+
+    def is_outdated(self) -> bool:
+        """A `Sequential` may get or lose a layer."""
+        return getattr(self.stock, "outputs", [None])[-1] is not self._last
+
+    @property
+    def has_second_axis(self) -> bool:
+        return bool(self.conversion.second_axes)
+
+    def __call__(
+        self, inputs: Any, training: bool | None = None, mask: Any = None, **_: Any
+    ) -> Any:
+        tensors = keras.tree.flatten(self._reader.call(inputs))
+        known = lengths.of_inputs()
+        known = in_order_of(self.stock, mask if known is None else known)
+        results = self.conversion(tensors, current_flag() if training is None else training, known)
+        results = keras.tree.pack_sequence_as(self._results, results)
+        return results[0] if isinstance(results, (list, tuple)) and len(results) == 1 else results
+
+    def read(self, x: Any, like: Any) -> Inputs | None:
+        """Matches the leaves of `x` with the inputs. `like` is a batch of that structure."""
+        leaves = in_order_of(self.stock, x)
+        if leaves is None:
+            return None
+        return Inputs(self.conversion, dict(zip(self.inputs.values(), leaves, strict=True)))
+
+    def with_masks(self, specs: Any) -> Any:
+        """Symbolic outputs, with the Keras masks that the real ones will have."""
+        slots = self.conversion.plan_for(False).program.outputs
+        masked = [
+            with_symbolic_mask(x, 2) if list(slot.times) == [1] else x
+            for x, slot in zip(keras.tree.flatten(specs), slots, strict=True)
+        ]
+        return keras.tree.pack_sequence_as(specs, masked)
 
 
 def structures_of(model: keras.Model) -> tuple[Any, Any]:
@@ -18,10 +74,16 @@ def structures_of(model: keras.Model) -> tuple[Any, Any]:
     return model.inputs[0], model.outputs[0] if len(model.outputs) == 1 else model.outputs
 
 
-def converted(model: keras.Model, options: Options) -> UnpaddedModel:
-    given, results = structures_of(model)
-    graph = plain_graph(model)
-    core = Unpadded(graph, **options.config(), name=unused_name("unpadded", model))
+class _Inputs(keras.Operation):
+    def call(self, inputs: list[Tensor]) -> list[Tensor]:
+        return inputs
+
+    def compute_output_spec(self, inputs: list[Tensor]) -> list[Tensor]:
+        return [keras.KerasTensor(x.shape, x.dtype) for x in inputs]
+
+
+def _reader_of(model: keras.Model, given: Any) -> keras.Model:
+    """A model that only gives its inputs, matched, cast and reshaped as `model` would have them."""
     optional = {x.name for x in model.layers if getattr(x, "optional", False)}
 
     def like(x: Any) -> Any:
@@ -29,42 +91,4 @@ def converted(model: keras.Model, options: Options) -> UnpaddedModel:
         return keras.Input(batch_shape=x.shape, dtype=x.dtype, name=x.name, **extra)
 
     inputs = keras.tree.map_structure(like, given)
-    # Losses and metrics find an output by the name of its layer.
-    taken = {x.name for x in model.inputs}
-    names = [f"{name}_output" if name in taken else name for name in graph.output_names]
-    layers = {name: Output(name=name) for name in names}
-    outputs = [
-        layers[name](x) for name, x in zip(names, core(keras.tree.flatten(inputs)), strict=True)
-    ]
-    result = UnpaddedModel(inputs, keras.tree.pack_sequence_as(results, outputs), name=model.name)
-    result.dtype_policy = model.dtype_policy  # by which `compile` decides to scale the loss
-    result._made_from = lambda: model  # a function, which Keras neither tracks nor saves
-    return result
-
-
-def plain_graph(model: keras.Model) -> keras.Model:
-    """Subclasses such as keras-hub's backbones are saved as their constructor's arguments.
-
-    That would untie a layer that one of them shares with the graph around it.
-    """
-    graph = keras.Model(model.inputs, model.outputs, name="stock")
-    outer = {id(layer) for layer in graph.layers}
-
-    def is_tied(layer: keras.Layer) -> bool:
-        is_subclass = is_graph_model(layer) and not type(layer).__module__.startswith("keras.")
-        return is_subclass and any(id(part) in outer for part in private.layers_in(layer)[1:])
-
-    def inline(layer: Any, *args: Any, **kwargs: Any) -> Any:
-        return layer.call(*args[:1]) if is_tied(layer) else layer(*args, **kwargs)
-
-    if not any(map(is_tied, graph.layers)):
-        return graph
-    with quietly():
-        return keras.models.clone_model(
-            graph, graph.input, clone_function=lambda layer: layer, call_function=inline
-        )
-
-
-def unused_name(name: str, model: keras.Model) -> str:
-    taken = {layer.name for layer in model.layers} | {x.name for x in model.inputs}
-    return unused_name(f"{name}_again", model) if name in taken else name
+    return keras.Model(inputs, _Inputs()(keras.tree.flatten(inputs)), name=model.name)

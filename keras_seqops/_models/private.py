@@ -1,9 +1,13 @@
-"""All that we use of Keras's layers that is not public. Any of it may go away.
+"""All that we use of Keras's layers and models that is not public. Any of it may go away.
 
-A layer then runs padded, or as unknown code, and the error of a `size` may come too early.
+Without the parts of a layer, that layer runs as code without a rule. Without those of a compiled
+model, training raises.
 """
 
 import functools
+import inspect
+import sys
+import traceback
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -62,8 +66,7 @@ def _bookkeeping() -> frozenset[str]:
     later += " optimizer loss history stop_training stop_evaluating stop_predicting"
     later += " _jax_state _jax_state_synced _compile_loss _compile_metrics _compile_config"
     later += " _compiled_trainable_state _eval_epoch_iterator _loss_tracker _initial_step"
-    later += " compute_loss compute_metrics fit evaluate predict make_train_function"
-    later += " make_test_function make_predict_function train_on_batch"
+    later += " _unpad_options _unpad_runner"
     kept = {"_dtype_policy", "_trainable", "activity_regularizer", "_remat_mode"}
     return frozenset({*vars(model), *later.split(), "training"} - kept)
 
@@ -105,19 +108,23 @@ def with_logits(x: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
 
 
 def compiled_loss(model: keras.Model) -> Any:
-    return getattr(model, "_compile_loss", None)
+    return model._compile_loss
 
 
 def compiled_metrics(model: keras.Model) -> Any:
-    return getattr(model, "_compile_metrics", None)
+    return model._compile_metrics
 
 
 def loss_tracker(model: keras.Model) -> Any:
-    return getattr(model, "_loss_tracker", None)
+    return model._loss_tracker
+
+
+def compile_arguments(model: keras.Model) -> Any:
+    return getattr(model, "_compile_config", None)
 
 
 def wrap_losses(compiled: Any, wrapper: type) -> None:
-    for i, entry in enumerate(getattr(compiled, "_flat_losses", ())):
+    for i, entry in enumerate(compiled._flat_losses):
         if not isinstance(entry.loss, wrapper):
             compiled._flat_losses[i] = entry._replace(loss=wrapper(entry.loss))
 
@@ -149,3 +156,83 @@ def wrapped_function(metric: Any) -> Callable[[Tensor, Tensor], Tensor] | None:
     if type(metric).update_state is not keras.metrics.MeanMetricWrapper.update_state:
         return None
     return functools.partial(metric._fn, **metric._fn_kwargs) if hasattr(metric, "_fn") else None
+
+
+def takes_mask(layer: keras.Layer) -> bool:
+    return "mask" in inspect.signature(layer.call).parameters
+
+
+# Copying a model.
+
+
+def belongs_to_one_model(name: str) -> bool:
+    """Whether a second model on the same layers must not get this attribute."""
+    return name in ("_unpad_runner", "_jax_state", "_eval_epoch_iterator", "_ddp_model", "history")
+
+
+def start_anew(model: keras.Model) -> None:
+    """A copy has compiled no step, and stands in no graph but its own."""
+    own = model._inbound_nodes[:1] if isinstance(model, keras.Function) else []
+    vars(model).update(_inbound_nodes=list(own), _outbound_nodes=[])
+    for name in "train_function", "test_function", "predict_function", "generate_function":
+        if name in vars(model):
+            vars(model)[name] = None
+    count_tracked(model)
+
+
+def is_tracker(x: Any) -> bool:
+    """What lists the layers and variables of a layer, an optimizer or a metric."""
+    return type(x).__name__ == "Tracker" and is_from_keras(type(x))
+
+
+def count_tracked(owner: Any) -> None:
+    """A tracker knows its objects by their identity, which copies do not share."""
+    if is_tracker(tracker := vars(owner).get("_tracker")):
+        tracker.stored_ids = {name: set(map(id, x)) for name, (_, x) in tracker.config.items()}
+
+
+def with_referent(x: Any, function: Callable[[Any], Any]) -> Any:
+    """`x`; or, if it is a checkpoint's reference on TensorFlow, one to `function` of its object."""
+    is_reference = type(x).__name__ == "TrackableReference"
+    return type(x)(x.name, function(x.ref)) if is_reference else x
+
+
+# What Keras is doing, where it tells a model nothing.
+
+
+def is_saving_hdf5() -> bool:
+    frames = traceback.walk_stack(inspect.currentframe())
+    return any(frame.f_code.co_name == "save_model_to_hdf5" for frame, _ in frames)
+
+
+def clone_being_made(model: keras.Model) -> keras.Model | None:
+    """Call it in a property of `model`. It gives the finished clone, if `clone_model` is asking."""
+    caller = sys._getframe(2)
+    if caller.f_globals.get("__name__") != keras.models.clone_model.__module__:
+        return None
+    models = (x for x in caller.f_locals.values() if isinstance(x, keras.Model))
+    return next((x for x in models if x is not model), None)
+
+
+# The graph behind a symbolic tensor.
+
+
+def maker_of(x: Tensor) -> Any:
+    """The call that made it, with its `operation`, `arguments`, `input_tensors` and `outputs`."""
+    operation, number, _ = getattr(x, "_keras_history", None) or (None, 0, 0)
+    return None if operation is None else operation._inbound_nodes[number]
+
+
+def place_of(x: Tensor) -> int:
+    """Among the outputs of its maker."""
+    return x._keras_history.tensor_index
+
+
+def calls_around(x: Tensor) -> list[Any]:
+    """Its maker, and the calls that take it."""
+    maker = maker_of(x)
+    return [maker, *maker.operation._outbound_nodes] if maker else []
+
+
+def symbolic_mask(x: Tensor) -> Tensor:
+    return getattr(x, "_keras_mask", None)

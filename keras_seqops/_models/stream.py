@@ -5,10 +5,12 @@ from typing import Any
 import keras
 
 from keras_seqops._dtypes import INTEGER_RANGE
-from keras_seqops._models import functional, inplace
-from keras_seqops._models.graph.calls import is_graph_model
+from keras_seqops._models import private
+from keras_seqops._models.functional import structures_of
+from keras_seqops._models.graph.calls import is_converted, is_graph_model, shows_its_graph, stock_of
+from keras_seqops._models.graph.quiet import quietly
 from keras_seqops._models.streamed import Streamed, StreamModel, free_shape
-from keras_seqops._models.unpadded import UnpaddedModel, core_of
+from keras_seqops._stock import is_from_keras
 
 
 def stream(model: keras.Model, *, history: int | None = None) -> keras.Model:
@@ -41,9 +43,8 @@ def stream(model: keras.Model, *, history: int | None = None) -> keras.Model:
     [1. 3.]
     [5. 7.]
     """
-    call = inplace.call_of(model) if isinstance(model, keras.Model) else None
-    converted = getattr(call, "converted", model)
-    if not is_graph_model(converted):
+    stock = stock_of(model)
+    if not shows_its_graph(model):
         raise TypeError(
             "`stream` takes a built functional or `Sequential` model; received "
             f"{type(model).__name__}. Start a `Sequential` with `keras.Input`, and wrap a "
@@ -53,18 +54,47 @@ def stream(model: keras.Model, *, history: int | None = None) -> keras.Model:
         isinstance(history, bool) or int(history) != history or history < 1
     ):
         raise ValueError(f"`history` must be a number of steps, at least 1; received {history!r}.")
-    if isinstance(converted, UnpaddedModel):
-        graph, (axes, masks) = core_of(converted).model, _steps_by_padding(converted)
+    graph = _plain_graph(stock)
+    if is_converted(model):
+        axes, masks = _steps_by_padding(model)
     else:
-        graph = functional.plain_graph(model)
         axes, masks = _steps_by_shape(graph.inputs), [False] * len(graph.inputs)
-    name = functional.unused_name("stream", graph)
-    core = Streamed(graph, axes, masks, history and int(history), name=name)
-    return _around(core, *functional.structures_of(converted), f"{model.name}_step")
+    core = Streamed(
+        graph, axes, masks, history and int(history), name=_unused_name("stream", graph)
+    )
+    return _around(core, *structures_of(stock), f"{model.name}_step")
 
 
-def _steps_by_padding(model: UnpaddedModel) -> tuple[list[int | None], list[bool]]:
-    conversion = core_of(model)._conversion
+def _plain_graph(model: keras.Model) -> keras.Model:
+    """Subclasses such as keras-hub's backbones are saved as their constructor's arguments.
+
+    That would untie a layer that one of them shares with the graph around it.
+    """
+    graph = keras.Model(model.inputs, model.outputs, name="stock")
+    outer = {id(layer) for layer in graph.layers}
+
+    def is_tied(layer: keras.Layer) -> bool:
+        is_subclass = is_graph_model(layer) and not is_from_keras(type(layer))
+        return is_subclass and any(id(part) in outer for part in private.layers_in(layer)[1:])
+
+    def inline(layer: Any, *args: Any, **kwargs: Any) -> Any:
+        return layer.call(*args[:1]) if is_tied(layer) else layer(*args, **kwargs)
+
+    if not any(map(is_tied, graph.layers)):
+        return graph
+    with quietly():
+        return keras.models.clone_model(
+            graph, graph.input, clone_function=lambda layer: layer, call_function=inline
+        )
+
+
+def _unused_name(name: str, model: keras.Model) -> str:
+    taken = {layer.name for layer in model.layers} | {x.name for x in model.inputs}
+    return _unused_name(f"{name}_again", model) if name in taken else name
+
+
+def _steps_by_padding(model: keras.Model) -> tuple[list[int | None], list[bool]]:
+    conversion = model._runner().conversion
     found = [(x, conversion.padding.get(x)) for x in conversion.graph.inputs]
     if not any(padding for _, padding in found):  # a later layer marks it
         return _steps_by_shape(model.inputs), [False] * len(found)

@@ -1,4 +1,4 @@
-"""Converts a subclassed model, whose inputs only a call shows, as one piece of unknown code."""
+"""Runs a converted subclassed model, whose inputs only a call shows, as code without a rule."""
 
 import warnings
 from collections.abc import Hashable
@@ -8,31 +8,77 @@ import keras
 
 from keras_seqops._backends import arrays, tracing
 from keras_seqops._layout import Tensor
+from keras_seqops._models import private
 from keras_seqops._models.fallback import doubts
-from keras_seqops._models.graph.calls import Call, Graph, Value, is_tensor
+from keras_seqops._models.graph.calls import Call, Graph, Value, has_graph, is_tensor
+from keras_seqops._models.graph.flag import current_flag
 from keras_seqops._models.graph.settings import describe
-from keras_seqops._models.plan import account
+from keras_seqops._models.graph.twins import fixed, twin
+from keras_seqops._models.plan import account, outputs
 from keras_seqops._models.plan.conversion import Conversion
 from keras_seqops._models.plan.options import Options
+from keras_seqops._models.training import lengths
 from keras_seqops._models.training.inputs import Inputs
 
 
-class Subclassed:
-    def __init__(self, stock: keras.Model, options: Options) -> None:
-        self._stock, self._options = stock, options
-        self._conversions: dict[Hashable, Conversion | None] = {}
+class SubclassedRunner:
+    """Stands for the `call` of `stock`."""
 
-    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any], training: bool | None) -> Any:
+    has_second_axis = False  # it declares no axes
+
+    def __init__(self, stock: keras.Model, options: Options) -> None:
+        # The outer call has seen to the regularizer.
+        self._stock, self._options = twin(stock, activity_regularizer=fixed(None)), options
+        self._conversions: dict[Hashable, Conversion | None] = {}
+        self._has_run = False
+
+    def is_outdated(self) -> bool:
+        """A `Sequential` gets its graph when it is built."""
+        return has_graph(self._stock)
+
+    def with_masks(self, specs: Any) -> Any:
+        return specs
+
+    def _is_built(self) -> bool:
+        return self._has_run or all(layer.built for layer in private.layers_in(self._stock)[1:])
+
+    @tracing.as_written
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        leaves = keras.tree.flatten((args, kwargs))
+        is_symbolic = any(isinstance(x, keras.KerasTensor) for x in leaves)
+        is_first = private.is_building() and not self._is_built()
+        if is_symbolic or is_first or not any(map(is_tensor, leaves)):
+            self._has_run |= is_first
+            return self._stock.call(*args, **kwargs)
+        flag = kwargs.get("training", current_flag())
+        if not self._is_built():
+            with keras.StatelessScope():  # a probe needs the layers built
+                self._stock.call(*args, **kwargs)
+        self._has_run = True
+        kwargs.pop("training", None)
+        if not any(map(is_tensor, keras.tree.flatten(kwargs.get("mask")))):
+            kwargs.pop("mask", None)  # Keras's own, which says nothing
+        return self._run(_as_tensors(args), _as_tensors(kwargs), flag)
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any], training: bool | None) -> Any:
         conversion = tracing.uncompiled(self.conversion_for)(args, kwargs)
         if conversion is not None:
-            return conversion(list(filter(is_tensor, keras.tree.flatten((args, kwargs)))), training)
+            tensors = list(filter(is_tensor, keras.tree.flatten((args, kwargs))))
+            pairs = zip(*map(keras.tree.flatten, (args[:1], lengths.of_inputs())), strict=False)
+            return conversion(tensors, training, [known for x, known in pairs if is_tensor(x)])
         text = doubts.UNSEEN.about(self._stock.name)
         if self._options.exact:
             raise ValueError(f"`unpad(exact=True)` cannot go on. {text}")
         warnings.warn(f"`unpad`: {text}", stacklevel=2)
+        outputs.record([])
         return self._stock(*args, **kwargs)
 
     def read(self, x: Any, like: Any) -> Inputs | None:
+        """Matches the leaves of `x` with the inputs. `like` is a batch of that structure."""
+        like = _as_tensors(like)
+        if not self._is_built():  # without the weights, which JAX may be holding elsewhere
+            keras.Model.compute_output_spec(self._stock, keras.tree.map_structure(_spec, like))
+            self._has_run = True
         conversion = self.conversion_for((like,), {})
         pairs = zip(keras.tree.flatten(x), keras.tree.flatten(like), strict=True)
         leaves = [leaf for leaf, own in pairs if is_tensor(own)]
@@ -60,7 +106,8 @@ class Subclassed:
             self._options.start(conversion, inputs)
             is_known = conversion.plan_for(False).program.outputs is not None
             if is_known:
-                account.warn(conversion, inputs, under_xla=False)
+                account.check(conversion, inputs, self._options)
+                account.warn(conversion, under_xla=False)
             self._conversions[key] = conversion if is_known else None
         return self._conversions[key]
 
@@ -87,7 +134,7 @@ class Subclassed:
             }
         if len(found) > 1:  # one number for each sequence is none
             found = {name for name in found if shapes[name][1:] != (1,)} or found
-        return found | named
+        return (found | named) - self._options.without_padding
 
 
 def _name(path: tuple[Any, ...]) -> str:
@@ -100,3 +147,11 @@ def _value(x: Tensor, is_sequence: bool) -> Value:
     shape = arrays.static_shape(x)
     free = (0, 1) if is_sequence else (0,)
     return Value(tuple(None if a in free else n for a, n in enumerate(shape)), arrays.dtype(x))
+
+
+def _as_tensors(tree: Any) -> Any:
+    return keras.tree.map_structure(lambda x: arrays.convert(x) if is_tensor(x) else x, tree)
+
+
+def _spec(x: Any) -> Any:
+    return keras.KerasTensor(tuple(x.shape), arrays.dtype(x)) if is_tensor(x) else x

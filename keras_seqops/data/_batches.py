@@ -3,7 +3,7 @@
 import inspect
 import traceback
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 import keras
@@ -13,8 +13,16 @@ from keras_seqops._backends import tracing
 from keras_seqops._core import arguments
 from keras_seqops._core.pairs import PAIRS
 from keras_seqops.data import _arrange, _budget
-from keras_seqops.data._read import is_arrow, is_arrow_list, is_ragged_tensor, read_ragged, to_array
-from keras_seqops.data._tables import is_groupby
+from keras_seqops.data._labels import aligned, map_named
+from keras_seqops.data._read import (
+    Strings,
+    is_arrow,
+    is_arrow_list,
+    is_ragged_tensor,
+    read_ragged,
+    to_array,
+)
+from keras_seqops.data._tables import Groups
 
 Arrange = Literal["given", "balanced", "similar"]
 _ARRANGEMENTS: dict[str, Callable[..., _arrange.Arrangement]] = {
@@ -31,7 +39,7 @@ class Batches(keras.utils.PyDataset):
 
     Args:
         x: Sequences as `pad` takes them, an ordinary array, or a dict or tuple of those, such as
-            a tokenizer's output.
+            a tokenizer's output. pandas objects are matched by their labels.
         y: Targets, in the same forms. Those with a target for each step are padded like `x`.
         sample_weight: Weights, in the same forms. Their padding is 0.
         batch_size: Samples in a batch.
@@ -49,7 +57,8 @@ class Batches(keras.utils.PyDataset):
             ones. Each epoch has the same number of batches.
         limit: Keeps this many first steps of a longer sequence, with their targets and weights.
         y_value: What the padding of the targets holds, if not `value`.
-        **pydataset_options: `workers`, `use_multiprocessing` and `max_queue_size`.
+        **pydataset_options: Those of a `PyDataset`. Batches are made in one thread whatever they
+            say, since Keras's workers carry batches over from one epoch to the next.
 
     Attributes:
         size: Rows that no batch of any epoch exceeds, for `Pack` or an export. If `x` has
@@ -84,7 +93,7 @@ class Batches(keras.utils.PyDataset):
         y_value: Any = None,
         **pydataset_options: Any,
     ) -> None:
-        super().__init__(**pydataset_options)
+        super().__init__(**{**pydataset_options, "workers": 1, "use_multiprocessing": False})
         self._batch_size = _read_count("batch_size", batch_size)
         self._shuffle = arguments.read_flag("shuffle", shuffle)
         arrange = ("balanced" if shuffle else "given") if arrange is None else arrange
@@ -95,6 +104,7 @@ class Batches(keras.utils.PyDataset):
         value = arguments.read_number(value)
         if y_value is None:
             y_value = 0 if np.isnan(value) else value
+        x, y, sample_weight = aligned({"x": x, "y": y, "sample_weight": sample_weight})
         self._parts = (
             _read("x", x, value),
             _read("y", y, arguments.read_number(y_value)),
@@ -104,7 +114,8 @@ class Batches(keras.utils.PyDataset):
             _cut(self._parts, _read_count("limit", limit))
         self._lengths = _lengths_by_group(self._parts)
         self._arrangement = self._arranged(arrange, max_steps)
-        self._epoch = -1
+        self._epochs = 0
+        self._predicted: np.ndarray | None = None  # the order in which a converted model gave rows
         self._next_epoch()
 
     def _arranged(self, arrange: str, max_steps: int | None) -> _arrange.Arrangement:
@@ -126,23 +137,24 @@ class Batches(keras.utils.PyDataset):
     @property
     def size(self) -> Any:
         x, sizes = self._parts[0], self._arrangement.sizes.tolist()
-        groups = {leaf.group for leaf in keras.tree.flatten(x) if isinstance(leaf, _Sequences)}
+        groups = {leaf.group for leaf in keras.tree.flatten(x) if isinstance(leaf, Sequences)}
         if len(groups) < 2:
             return sizes[groups.pop()] if groups else None
-        each = _map(lambda leaf: sizes[leaf.group] if isinstance(leaf, _Sequences) else None, x)
+        each = _map(lambda leaf: sizes[leaf.group] if isinstance(leaf, Sequences) else None, x)
         return {n: s for n, s in each.items() if s is not None} if isinstance(x, dict) else each
 
     @property
     def order(self) -> np.ndarray:
-        return self._order
+        return self._epoch.order if self._predicted is None else self._predicted
 
     def __len__(self) -> int:
-        return len(self._widths)
+        return len(self._epoch.widths)
 
     def __getitem__(self, index: int) -> Any:
-        index = range(len(self))[index]
-        samples = self._order[self._starts[index] : self._starts[index + 1]]
-        x, y, weights = self._padded(samples, self._widths[index])
+        samples = self._samples(index)
+        if isinstance(self._parts[0], Sequences) and _keras_loop() == "adapt":
+            return self._parts[0].end_to_end(samples)  # a layer's statistics must skip the padding
+        x, y, weights = self._padded(samples, self._epoch.widths[index])
         if weights is not None:
             return x, y, weights
         if y is not None:
@@ -150,59 +162,49 @@ class Batches(keras.utils.PyDataset):
         return (x,) if isinstance(x, tuple) else x  # Keras would read a tuple as (x, y)
 
     def on_epoch_begin(self) -> None:
-        if _is_predicting() and (np.diff(self._order) < 0).any():
+        self._predicted = None
+        if _keras_loop() == "predict" and (np.diff(self.order) < 0).any():
             warnings.warn(
-                "These batches are not in the order of their samples, so `model.predict` returns "
-                "its rows in another order, that of `Batches.order`. `keras_seqops.predict` "
-                "gives them in order.",
+                "These batches are not in the order of their samples, so a stock model's `predict` "
+                "returns its rows in another order, that of `Batches.order`. A converted model and "
+                "`keras_seqops.predict` give them in order.",
                 stacklevel=2,
             )
 
     def on_epoch_end(self) -> None:
-        if not _is_predicting():  # whose caller has yet to read `order`
+        if _keras_loop() != "predict":  # whose caller has yet to read `order`
             self._next_epoch()
 
     def _next_epoch(self) -> None:
-        self._epoch += 1
-        rng = np.random.default_rng([self._seed % 2**63, self._epoch]) if self._shuffle else None
-        self._order, self._widths, starts = self._arrangement.epoch(rng)
-        self._order.flags.writeable = False
-        count = len(self._order)
-        self._starts = np.append(
-            np.arange(0, count, self._batch_size) if starts is None else starts, count
-        )
+        rng = np.random.default_rng([self._seed % 2**63, self._epochs]) if self._shuffle else None
+        order, widths, starts = self._arrangement.epoch(rng)
+        order.flags.writeable = False
+        starts = np.arange(0, len(order), self._batch_size) if starts is None else starts
+        self._epoch = _arrange.Epoch(order, widths, np.append(starts, len(order)))
+        self._epochs += 1
+        self._predicted = None
+
+    def _samples(self, index: int) -> np.ndarray:
+        (order, _, starts), index = self._epoch, range(len(self))[index]
+        assert starts is not None
+        return order[starts[index] : starts[index + 1]]
 
     def _padded(self, samples: np.ndarray, widths: np.ndarray) -> tuple[Any, ...]:
         def take(leaf: Any) -> np.ndarray:
-            if isinstance(leaf, _Sequences):
+            if isinstance(leaf, Sequences):
                 return leaf.padded(samples, max(widths[leaf.group], 1))
             return leaf[samples]
 
         return tuple(_map(take, part) for part in self._parts)
 
-    def _fills(self) -> Any:
-        """Like `x`: what each input is padded with, or None if its sequences have one length."""
-        return _map(
-            lambda leaf: (
-                leaf.value if isinstance(leaf, _Sequences) and np.ptp(leaf.lengths) else None
-            ),
-            self._parts[0],
-        )
 
-    def _groups(self) -> Any:
-        """Like `x`: the column of `_lengths` for each input with sequences."""
-        return _map(lambda leaf: getattr(leaf, "group", None), self._parts[0])
-
-
-def _is_predicting() -> bool:
+def _keras_loop() -> str | None:
     """Keras does not tell a dataset what it is used for. The nearest of its loops decides."""
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
-        name = frame.f_code.co_name
-        if name in ("fit", "evaluate", "predict") and str(
-            frame.f_globals.get("__name__")
-        ).startswith("keras."):
-            return name == "predict"
-    return False
+        name, module = frame.f_code.co_name, str(frame.f_globals.get("__name__"))
+        if name in ("fit", "evaluate", "predict", "adapt") and module.startswith("keras."):
+            return name
+    return None
 
 
 def _read_count(name: str, given: Any) -> int:
@@ -211,8 +213,8 @@ def _read_count(name: str, given: Any) -> int:
     return count
 
 
-def _sequences_in(part: Any) -> list["_Sequences"]:
-    return [leaf for leaf in keras.tree.flatten(part) if isinstance(leaf, _Sequences)]
+def _sequences_in(part: Any) -> list["Sequences"]:
+    return [leaf for leaf in keras.tree.flatten(part) if isinstance(leaf, Sequences)]
 
 
 def _cut(parts: tuple[Any, ...], limit: int) -> None:
@@ -223,16 +225,34 @@ def _cut(parts: tuple[Any, ...], limit: int) -> None:
             leaf.lengths = np.minimum(leaf.lengths, limit)
 
 
-class _Sequences:
+class Sequences:
     def __init__(self, name: str, sequences: Any, value: Any) -> None:
         ragged = read_ragged(name, sequences)
         self.rows, self.lengths, self.starts = *ragged, ragged.offsets[:-1]
         is_mask = self.rows.dtype == bool or name.endswith("mask']")
         self.value = 0 if is_mask else arguments.read_fill(value, self.rows.dtype.name)
-        self.group = 0
+        self.name, self.group = name, 0
 
     def __len__(self) -> int:
         return len(self.lengths)
+
+    @property
+    def is_padded(self) -> bool:
+        return bool(np.ptp(self.lengths)) or not self.lengths.all()
+
+    def ends_hold(self, value: Any) -> np.ndarray:
+        """(2, sequences that are not empty): whether the first and the last step hold only this."""
+        starts, lengths = self.starts[self.lengths > 0], self.lengths[self.lengths > 0]
+        ends = self.rows[np.stack([starts, starts + lengths - 1])]
+        ends = ends.astype("float32") if ends.dtype == "float64" else ends  # as the model sees them
+        return (ends != ends if value != value else ends == value).all(tuple(range(2, ends.ndim)))
+
+    def end_to_end(self, samples: np.ndarray) -> np.ndarray:
+        """Their steps as a batch of one sequence."""
+        lengths = self.lengths[samples]
+        return self.padded(samples, lengths.max())[np.arange(lengths.max()) < lengths[:, None]][
+            None
+        ]
 
     def padded(self, samples: np.ndarray, width: int) -> np.ndarray:
         batch = np.full((len(samples), width, *self.rows.shape[1:]), self.value, self.rows.dtype)
@@ -242,21 +262,20 @@ class _Sequences:
 
 
 def _read(name: str, given: Any, value: Any) -> Any:
-    """The same structure, with `_Sequences` and ordinary arrays as its leaves."""
-    if given is None:
-        return None
-    if isinstance(given, Mapping):
-        return {key: _read(f"{name}[{key!r}]", part, value) for key, part in given.items()}
-    if isinstance(given, tuple) and not isinstance(given, PAIRS):
-        return tuple(_read(f"{name}[{i}]", part, value) for i, part in enumerate(given))
-    if isinstance(given, Iterator):
-        given = list(given)
-    return _Sequences(name, given, value) if _holds_sequences(given) else to_array(name, given)
+    """The same structure, with `Sequences` and ordinary arrays as its leaves."""
+
+    def read(name: str, given: Any) -> Any:
+        given = list(given) if isinstance(given, Iterator) else given
+        return Sequences(name, given, value) if _holds_sequences(given) else to_array(name, given)
+
+    return map_named(read, name, given)
 
 
 def _holds_sequences(given: Any) -> bool:
-    if isinstance(given, PAIRS) or is_ragged_tensor(given) or is_groupby(given):
+    if isinstance(given, (*PAIRS, Groups)) or is_ragged_tensor(given):
         return True
+    if isinstance(given, Strings):
+        return False
     if is_arrow(given):
         return is_arrow_list(given)
     if len(getattr(given, "shape", ())) > 1:
@@ -266,11 +285,7 @@ def _holds_sequences(given: Any) -> bool:
 
 
 def _map(function: Callable[[Any], Any], part: Any) -> Any:
-    if isinstance(part, dict):
-        return {key: _map(function, child) for key, child in part.items()}
-    if isinstance(part, tuple):
-        return tuple(_map(function, child) for child in part)
-    return None if part is None else function(part)
+    return map_named(lambda _, leaf: function(leaf), "", part)
 
 
 def _lengths_by_group(parts: tuple[Any, ...]) -> np.ndarray:
@@ -284,7 +299,7 @@ def _lengths_by_group(parts: tuple[Any, ...]) -> np.ndarray:
         )
     columns: list[np.ndarray] = []
     for leaf in leaves:
-        if isinstance(leaf, _Sequences):
+        if isinstance(leaf, Sequences):
             same = [np.array_equal(column, leaf.lengths) for column in columns]
             leaf.group = [*same, True].index(True)
             columns[leaf.group : leaf.group + 1] = [leaf.lengths]

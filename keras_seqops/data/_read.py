@@ -8,7 +8,17 @@ import numpy as np
 from keras_seqops._core import arguments, rules
 from keras_seqops._core.pairs import Packed, Padded
 from keras_seqops._core.sequences import read_mask, read_offsets, require_at_most_one
-from keras_seqops.data._tables import is_groupby, is_table, read_groups, table_rows
+from keras_seqops.data._labels import with_columns_alike
+from keras_seqops.data._tables import Groups, is_groupby, is_table, read_groups, table_rows
+
+_NUMBERS = np.ndarray, list, tuple, int, float, np.generic
+
+
+class Strings:
+    """An input of a model that takes strings. Anywhere else they are a mistake."""
+
+    def __init__(self, strings: Iterable[Any]) -> None:
+        self.strings = list(strings)
 
 
 class Ragged(NamedTuple):
@@ -26,8 +36,9 @@ def read_ragged(name: str, sequences: Any) -> Ragged:
     if isinstance(sequences, Packed):
         return read_described(sequences.values, offsets=sequences.offsets)
     if is_groupby(sequences):
-        groups = read_groups(name, sequences)
-        return Ragged(groups.rows(name), groups.lengths)
+        sequences = read_groups(name, sequences)
+    if isinstance(sequences, Groups):
+        return Ragged(sequences.rows(name), sequences.lengths)
     if hasattr(getattr(sequences, "dtype", None), "pyarrow_dtype"):  # pandas, backed by Arrow
         sequences = getattr(sequences, "array", sequences).__arrow_array__()
     if is_arrow(sequences):
@@ -78,6 +89,8 @@ def read_described(
 
 def to_array(name: str, x: Any) -> np.ndarray:
     """A rectangular array of numbers, from a list or from the tensor of any framework."""
+    if isinstance(x, Strings):
+        return np.array(x.strings, object)
     if is_table(x):
         return table_rows(name, x)
     if hasattr(x, "detach"):
@@ -85,12 +98,14 @@ def to_array(name: str, x: Any) -> np.ndarray:
         if "bfloat16" in str(x.dtype):  # which torch cannot hand to NumPy
             return x.float().numpy().astype("bfloat16")
         return x.numpy()
-    if getattr(x, "dtype", None) == np.dtype(object):  # Parquet's steps come as arrays in one
-        x = list(x)
     if np.ma.is_masked(x):
         raise TypeError(f"`{name}` is a masked array. Drop or fill its masked steps first.")
     try:
         array = np.asarray(x)
+        while array.dtype == object and array.size and isinstance(array.flat[0], _NUMBERS):
+            array, nested = np.asarray(array.tolist()), array  # as Parquet and polars give steps
+            if array.shape == nested.shape:
+                break
     except ValueError as error:
         raise ValueError(f"`{name}` must have steps of one shape.") from error
     if array.dtype.kind in "OSU" and array.size:
@@ -108,7 +123,7 @@ def is_arrow(x: Any) -> bool:
 
 def _from_items(name: str, sequences: Iterable[Any]) -> Ragged:
     items = []
-    for i, item in enumerate(sequences):
+    for i, item in enumerate(with_columns_alike(name, sequences)):
         # The checks below would take seconds for a million arrays.
         if type(item) is np.ndarray and item.ndim and item.dtype.kind in "biuf":
             items.append(item)

@@ -1,6 +1,8 @@
 """Reads pandas tables and groups, without importing pandas."""
 
-from typing import Any, NamedTuple
+import copy
+import dataclasses
+from typing import Any
 
 import numpy as np
 
@@ -9,21 +11,32 @@ def is_groupby(x: Any) -> bool:
     return hasattr(x, "ngroup")
 
 
+def is_pandas(x: Any) -> bool:
+    return hasattr(x, "iloc")
+
+
 def is_table(x: Any) -> bool:
     return hasattr(x, "columns") and hasattr(x, "iloc")
 
 
-class Groups(NamedTuple):
+@dataclasses.dataclass
+class Groups:
     table: Any  # or one column
     order: np.ndarray  # of its rows, group by group
     lengths: np.ndarray
+    keys: Any  # an index
 
     def rows(self, name: str, start: int = 0, stop: int | None = None) -> np.ndarray:
         return table_rows(name, self.table.iloc[self.order[start:stop]])
 
+    def taken(self, numbers: np.ndarray) -> "Groups":
+        lengths, starts = self.lengths[numbers], (self.lengths.cumsum() - self.lengths)[numbers]
+        rows = np.repeat(starts - (lengths.cumsum() - lengths), lengths) + np.arange(lengths.sum())
+        return Groups(self.table, self.order[rows], lengths, self.keys[numbers])
+
 
 def read_groups(name: str, groups: Any) -> Groups:
-    """In the order in which pandas goes through them. The keys are no features."""
+    """Those of `groups.size()`, in its order. A key is no feature, unless it is selected."""
     keys = groups.keys if isinstance(groups.keys, list) else [groups.keys]
     numbers = groups.ngroup().to_numpy(dtype="float64", na_value=-1)
     if (missing := int((numbers < 0).sum())) > 0:
@@ -35,12 +48,25 @@ def read_groups(name: str, groups: Any) -> Groups:
     table = groups.obj
     if is_table(table):
         columns = list(groups.head(0).columns)
-        if columns == list(table.columns):
-            named = [key if np.isscalar(key) else getattr(key, "key", None) for key in keys]
-            columns = [column for column in columns if column not in named]
+        if getattr(groups, "_selection", None) is None and columns == list(table.columns):
+            own = [next((x for x in columns if _is_key(key, x, table[x])), None) for key in keys]
+            columns = [column for column in columns if column not in own]
         table = table[columns]
-    numbers = numbers.astype("int64")
-    return Groups(table, np.argsort(numbers, kind="stable"), np.bincount(numbers))
+    indexed = copy.copy(groups)
+    indexed.as_index = True
+    sizes = indexed.size()
+    # `ngroup` skips the empty groups, but numbers the others in the same order.
+    return Groups(table, np.argsort(numbers, kind="stable"), sizes.to_numpy("int64"), sizes.index)
+
+
+def _is_key(key: Any, label: Any, column: Any) -> bool:
+    """A key is a label, a `Grouper`, or values for each row."""
+    if not hasattr(key, "shape") or key.shape == ():
+        return bool(getattr(key, "key", key) == label)
+    if is_pandas(key):
+        same = key if key.index.equals(column.index) else key.reindex(column.index)
+        return key.name == label and np.array_equal(same, column)
+    return np.array_equal(key, column)
 
 
 def table_rows(name: str, table: Any) -> np.ndarray:

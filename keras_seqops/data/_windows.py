@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from keras_seqops._core.pairs import PAIRS, Packed
+from keras_seqops.data._labels import with_columns_alike
 from keras_seqops.data._read import is_arrow, is_ragged_tensor, read_ragged
-from keras_seqops.data._tables import is_groupby, read_groups
+from keras_seqops.data._tables import Groups, is_pandas
 
 _END = object()
 
@@ -24,13 +25,9 @@ def count_of(x: Any) -> int | None:
         return next(filter(None, map(count_of, children)), None)
     if isinstance(x, PAIRS):
         return len(x[1]) - isinstance(x, Packed)
-    return (
-        x.ngroups
-        if is_groupby(x)
-        else len(x)
-        if hasattr(x, "__len__") and not is_ragged_tensor(x)
-        else None
-    )
+    if isinstance(x, Groups):
+        return len(x.lengths)
+    return len(x) if hasattr(x, "__len__") and not is_ragged_tensor(x) else None
 
 
 def windows(x: Any, size: int) -> Iterator[Any]:
@@ -48,17 +45,21 @@ def windows(x: Any, size: int) -> Iterator[Any]:
 
 
 def _leaf_windows(x: Any, size: int) -> Iterator[Any]:
-    if is_groupby(x):
-        groups = read_groups("x", x)
-        yield from _packed_windows(lambda *ends: groups.rows("x", *ends), groups.lengths, size)
+    if isinstance(x, Groups):
+        yield from _packed_windows(lambda *ends: x.rows("x", *ends), x.lengths, size)
     elif isinstance(x, PAIRS) or is_ragged_tensor(x):
         rows, lengths = read_ragged("x", x)
         yield from _packed_windows(lambda start, stop: rows[start:stop], lengths, size)
-    elif isinstance(x, (list, np.ndarray)) or hasattr(x, "shape") or is_arrow(x):
+    elif hasattr(x, "shape") or is_arrow(x):
         for start in range(0, len(x), size):
-            yield getattr(x, "iloc", x)[start : start + size]
+            # Labels have been matched by now.
+            yield (
+                x.iloc[start : start + size].reset_index(drop=True)
+                if is_pandas(x)
+                else x[start : start + size]
+            )
     else:
-        items = iter(x)
+        items = with_columns_alike("x", x)
         while window := list(itertools.islice(items, size)):
             yield window
 

@@ -27,15 +27,15 @@ class Builder:
     """Builds for one framework after another, and compiles the core that they share once.
 
     Given `architectures`, CUDA is required. Without them, a problem with nvcc leaves a library
-    for the CPU, whose manifest says why.
+    for the CPU, whose manifest says why. With None it leaves CUDA out.
     """
 
-    def __init__(self, architectures: Sequence[int], objects: Path) -> None:
+    def __init__(self, architectures: Sequence[int] | None, objects: Path) -> None:
         self._architectures, self._objects = architectures, objects
         self._cuda: Cuda | None = None
-        self._no_cuda = ""
+        self._no_cuda = "built with --cpu"
         try:
-            self._cuda = find_cuda(architectures)
+            self._cuda = None if architectures is None else find_cuda(architectures)
         except Unavailable as problem:
             self._do_without_cuda(problem)
 
@@ -143,7 +143,7 @@ class Builder:
 
 
 @contextlib.contextmanager
-def building(architectures: Sequence[int] = ()) -> Iterator[Builder]:
+def building(architectures: Sequence[int] | None = ()) -> Iterator[Builder]:
     with tempfile.TemporaryDirectory(prefix="keras-seqops-") as objects:
         yield Builder(architectures, Path(objects))
 

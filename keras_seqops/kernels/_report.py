@@ -9,7 +9,7 @@ from keras_seqops.kernels._info import gpu_problem
 from keras_seqops.kernels._library import load
 
 
-def check(frameworks: Sequence[str], quick: bool) -> bool:
+def check(frameworks: Sequence[str], quick: bool, with_gpus: bool = True) -> bool:
     """Whether all kernels agree with the portable path. It records a verdict for each GPU."""
     passed = True
     for framework in frameworks:
@@ -19,7 +19,7 @@ def check(frameworks: Sequence[str], quick: bool) -> bool:
             passed = False
             continue
         passed &= _print(f"{framework} on the CPU", *_timed(framework, "cpu:0", quick))
-        if not library.takes_cuda:
+        if not (library.takes_cuda and with_gpus):
             continue
         if problem := gpu_problem(library):
             print(f"{framework} on a GPU: not checked. {problem}")

@@ -11,6 +11,7 @@ from keras_seqops._core import arguments
 from keras_seqops._core.arguments import is_symbolic
 from keras_seqops._core.symbolic import errors_named
 from keras_seqops._layout import Tensor
+from keras_seqops._models import lost_masks, private
 
 LayerClass = TypeVar("LayerClass", bound=type)
 
@@ -57,7 +58,26 @@ class OpLayer(keras.layers.Layer):
         if isinstance(mask := kwargs.get("mask"), (list, tuple)) and _holds_numbers(mask):
             kwargs["mask"] = arguments.read_data("mask", mask)
         inputs, kwargs = self._read_call(inputs, kwargs)
+        if kwargs.get("mask") is None and any(map(is_symbolic, keras.tree.flatten(inputs))):
+            kwargs |= self._lost_masks(inputs)
         return super().__call__(inputs, **kwargs)
+
+    def _under_keras_masks(self, inputs: Any) -> list[tuple[Tensor, int]]:
+        """The inputs whose padding only a Keras mask can tell, each with its time axis."""
+        return []
+
+    def _lost_masks(self, inputs: Any) -> dict[str, Any]:
+        """`mask`, as Keras would pass it if no earlier layer had dropped one."""
+        name = f"{type(self).__name__} {self.name!r}"
+        with errors_named(type(self).__name__):
+            wanted = self._under_keras_masks(inputs)
+        found = {id(x): lost_masks.mask_for(x, name, axis == 1) for x, axis in wanted if axis}
+        if all(mask is None for mask in found.values()):
+            return {}
+        for x, _ in wanted:  # `mask` now has to bring the others too
+            if found[id(x)] is None and private.symbolic_mask(x) is not None:
+                found[id(x)] = lost_masks.KerasMask()(x)
+        return {"mask": keras.tree.map_structure(lambda x: found.get(id(x)), inputs)}
 
     def _read_call(self, inputs: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         """The call as a model records it."""

@@ -95,6 +95,9 @@ class Unpack(SequenceLayer):
             inputs = [*inputs, read_inputs(places)]
         return inputs, kwargs
 
+    def _under_keras_masks(self, inputs: Any) -> list[tuple[Any, int]]:
+        return []
+
     def _unpack(self, inputs: Any, to_mask: bool) -> Any:
         has_places = isinstance(inputs, list) and len(inputs) == 3
         given = self._given(inputs[:2] if has_places else inputs, None)

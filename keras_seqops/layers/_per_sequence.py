@@ -1,4 +1,4 @@
-"""The wrapper that makes a stock layer obey the one law."""
+"""The wrapper that gives each sequence the result that a stock layer gives it alone."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import keras
 
 from keras_seqops import ops
 from keras_seqops._backends import arrays, tracing
-from keras_seqops._core import arguments
+from keras_seqops._core import arguments, cuts
 from keras_seqops._core.results import as_int32, offsets_spec, spec
 from keras_seqops._core.sequences import Sequences, read_sequences
 from keras_seqops._core.sizes import packed_output, padded_output
@@ -21,7 +21,7 @@ from keras_seqops._models.program.steps import Slot
 from keras_seqops._models.program.timelines import Timeline
 from keras_seqops._models.rules.own import all_options
 from keras_seqops._primitives.move import move
-from keras_seqops._primitives.rows import rows_of
+from keras_seqops._primitives.rows import offsets_of, rows_of
 from keras_seqops._stock import Layer
 from keras_seqops.layers._base import detached, read_inputs, register, stand_ins
 from keras_seqops.layers._sequences import Given, SequenceLayer
@@ -109,6 +109,7 @@ class PerSequence(SequenceLayer):
         plan, run = self._plan(given, inputs, kwargs), Run()
         sequences = _sequences(given.x, given)
         run.start(plan.root, sequences.layout())
+        run.spoil(sequences.cut())
         frame = run[plan.root]
 
         def pack(x: Tensor) -> Tensor:
@@ -135,18 +136,16 @@ class PerSequence(SequenceLayer):
                     run[timeline].places = None
             return placed(run, slot, x)
         frame = run[slot.timeline]
+        size = self.size if frame.places is None else None  # which holds only for new lengths
         if frame.places is None and given.is_packed:
-            frame.places = packed_output(
-                "lengths", frame.lengths, frame.batch, self.size, frame.rows
-            )
-        elif frame.places is None and self.size is not None:
-            frame.places = padded_output("lengths", frame.lengths, frame.batch, self.size, 1)
+            frame.places = packed_output("lengths", frame.lengths, frame.batch, size, frame.rows)
+        elif size is not None:
+            frame.places = padded_output("lengths", frame.lengths, frame.batch, size, 1)
         if frame.places is not None and frame.places.kind is Kind.OFFSETS:
-            if run.spoilt is not None and keras.backend.is_float_dtype(x.dtype):
-                ones = arrays.full((frame.batch, *[1] * (len(x.shape) - 1)), 1, arrays.dtype(x))
-                x = x * frame.spread(run.marked(ones))
             values = move(to_rows(x), frame.layout, frame.places)
-            return ops.Packed(values, as_int32(rows_of(frame.places).offsets))  # type: ignore[union-attr]
+            places = frame.places._replace(tensor=offsets_of(frame.places))
+            return cuts.paired(values, places, frame.lengths, size, run.spoilt)
+        run.spoil(cuts.beyond(frame.lengths, size))
         values = placed(run, slot, x)
         rows = rows_of(frame.places or frame.at_the_end())
         if given.where.get("lengths") is not None:

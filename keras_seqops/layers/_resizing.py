@@ -16,9 +16,6 @@ from keras_seqops.ops._resizing import Keep, read_limit
 class ResizingLayer(SizedLayer):
     """A subclass finds its sequences, and writes `_apply`, which also moves their masks."""
 
-    def _parts(self, inputs: Any, mask: Any) -> list[Given]:
-        return [self._given(inputs, mask)]
-
     def _apply(self, parts: list[Given], inputs: Any) -> Any:
         raise NotImplementedError
 

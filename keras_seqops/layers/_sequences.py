@@ -83,6 +83,12 @@ class SequenceLayer(OpLayer):
             inputs = {"values": inputs}  # its Keras mask then comes in a dict, unlike a `mask=`
         return inputs, kwargs
 
+    def _parts(self, inputs: Any, mask: Any) -> list[Given]:
+        return [self._given(inputs, mask)]
+
+    def _under_keras_masks(self, inputs: Any) -> list[tuple[Tensor, int]]:
+        return [(part.x, part.axis) for part in self._parts(inputs, None) if part.is_whole]
+
     def _recorded(self, inputs: Any) -> Any:
         """One input's sequences, as a model records them."""
         if isinstance(inputs, PAIRS):

@@ -262,6 +262,9 @@ class SequenceLengths(OpLayer):
         is_pair = isinstance(inputs, (ops.Packed, ops.Padded))
         return read_inputs(inputs._asdict() if is_pair else inputs), kwargs
 
+    def _under_keras_masks(self, inputs: Any) -> list[tuple[Tensor, int]]:
+        return [] if isinstance(inputs, (list, dict)) else [(inputs, 1)]
+
     def call(self, inputs: Any, mask: Any = None) -> Tensor:
         if isinstance(inputs, dict) and "offsets" in inputs:
             return ops.offsets_to_lengths(inputs["offsets"])

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 
 from keras_seqops import data, layers
-from tests.frameworks import needs_autodiff, once_per_backend
+from tests.frameworks import IS_OLDEST_KERAS, needs_autodiff, once_per_backend
 
 pytestmark = once_per_backend
 
@@ -145,3 +145,35 @@ def test_fit_and_predict(arrange, workers):
     np.testing.assert_allclose(
         model.predict(batches, verbose=0)[:, 0], 2 * lengths[batches.order], 0.01
     )
+
+
+@needs_autodiff
+def test_each_epoch_of_fit_holds_every_sample_once_with_workers():
+    class Seen(keras.metrics.Metric):
+        def __init__(self):
+            super().__init__(name="seen")
+            self.counts = self.add_variable((64,), "zeros")
+
+        def update_state(self, y, y_pred, sample_weight=None):
+            self.counts.assign_add(keras.ops.sum(y, 0))
+
+        def result(self):
+            return keras.ops.sum(keras.ops.cast(keras.ops.equal(self.counts, 1), "float32"))
+
+    model = keras.Sequential(
+        [keras.Input((None, 1)), keras.layers.GlobalMaxPooling1D(), keras.layers.Dense(64)]
+    )
+    model.compile("sgd", "mse", metrics=[Seen()])
+    x, y = [np.ones((n % 9 + 1, 1), "float32") for n in range(64)], np.eye(64, dtype="float32")
+    batches = data.Batches(x, y, batch_size=8, shuffle=True, seed=0, workers=2)
+    assert model.fit(batches, epochs=3, verbose=0).history["seen"] == [64] * 3
+
+
+@pytest.mark.skipif(IS_OLDEST_KERAS, reason="it adapts to the first batch only")
+def test_a_layer_adapts_to_the_real_steps():
+    x = [np.float32([[1, 2]]), np.float32([[3, 4], [5, 9], [7, 1]]), np.float32([[0, 0], [8, 8]])]
+    layer = keras.layers.Normalization()
+    layer.adapt(data.Batches(x, [0, 1, 0], batch_size=2))
+    steps = np.concatenate(x)
+    found = keras.ops.convert_to_numpy(layer(x[1][None]))[0]
+    np.testing.assert_allclose(found, (x[1] - steps.mean(0)) / steps.std(0), atol=1e-5)

@@ -1,4 +1,4 @@
-"""Seeded random models, and the three laws as a check against the stock model.
+"""Seeded random models, and a check against the stock model.
 
 `python -m tests.models.random_models 2000` checks that many, and prints the counts.
 """

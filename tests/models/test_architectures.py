@@ -20,6 +20,8 @@ from tests.models.alone import (
 )
 from tests.models.architectures import ON_FLOATS, ON_TOKENS, AddedTable
 
+pytestmark = pytest.mark.sample(3)
+
 LENGTHS = [6, 0, 3, 6]
 
 

@@ -9,7 +9,7 @@ from tests.frameworks import once_per_backend
 from tests.models.alone import floats, pad, randomize, real_steps, tokens
 from tests.models.architectures import ON_FLOATS, ON_TOKENS
 
-pytestmark = once_per_backend
+pytestmark = [once_per_backend, pytest.mark.sample(3)]
 
 LENGTHS = [3, 0, 5]
 TOKENS = pad(tokens(LENGTHS), real_steps(LENGTHS, 5))
@@ -63,7 +63,7 @@ def test_attention_erases_the_mask_of_its_input():
     x = keras.Input((None,), dtype="int32")
     y = kl.Embedding(20, 3, mask_zero=True)(x)
     attended = kl.MultiHeadAttention(1, 2, name="heads")(y, y)
-    total = layers.SequencePool(name="pool")(y) + layers.SequencePool()(attended)[:, :1]
+    total = kl.GlobalAveragePooling1D(name="pool")(y) + layers.SequencePool()(attended)[:, :1]
     model = keras.Model(x, kl.Dense(1)(kl.Dense(1)(kl.Dense(1)(attended)))[:, 0] * 0 + total)
     found = dict(blamed(audit(randomize(model), TOKENS)))
     assert found["pool"] == "its mask was dropped by heads"

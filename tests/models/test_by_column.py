@@ -8,6 +8,8 @@ from keras_seqops import unpad
 from keras_seqops._primitives import by_column
 from tests.frameworks import assert_same, numpy, only, tensor, vjp
 
+pytestmark = pytest.mark.sample(3)
+
 LENGTHS = [9, 0, 1, 14, 6]
 
 

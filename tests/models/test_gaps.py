@@ -13,7 +13,11 @@ from tests.models import random_models as laws
 from tests.models.alone import assert_row, floats, pad, randomize, real_steps, run_alone
 from tests.models.test_own_code import model_of
 
-pytestmark = [needs_autodiff, pytest.mark.filterwarnings("ignore:The structure of `inputs`")]
+pytestmark = [
+    needs_autodiff,
+    pytest.mark.filterwarnings("ignore:The structure of `inputs`"),
+    pytest.mark.sample(3),
+]
 LENGTHS = [9, 1, 14, 2]
 
 

@@ -11,7 +11,7 @@ import keras
 import numpy as np
 import pytest
 
-from keras_seqops import audit, layers, unpad
+from keras_seqops import audit, layers, predict, unpad
 from tests.frameworks import BACKEND, tensor
 from tests.models.alone import assert_row, flat, pad, randomize, real_steps, run_alone, tokens
 from tests.models.test_architectures import converted, whole
@@ -100,9 +100,9 @@ def test_positions_that_come_with_the_batch_count_the_padded_places(side):
 
 def test_tied_embeddings_survive_saving_a_copy(tmp_path):
     task = keras_hub.models.GPT2CausalLM(randomize(families.backbone("GPT2", 8)))
-    with pytest.warns(UserWarning, match="inplace=True"):
-        unpad(task, mask="padding_mask").save(tmp_path / "model.keras")
+    unpad(task, mask="padding_mask").save(tmp_path / "model.keras")
     loaded = keras.saving.load_model(tmp_path / "model.keras")
+    assert isinstance(loaded, keras_hub.models.GPT2CausalLM)
     assert len(loaded.weights) == len(task.weights)
     assert_alone(loaded, task, "pre", loaded.predict_on_batch)
 
@@ -120,11 +120,39 @@ def test_a_task_in_place_keeps_its_methods(change, tmp_path):
     if change == "lora":
         task.backbone.enable_lora(2, ["query", "value"])
         randomize(task, 1).save_to_preset(str(tmp_path))
+        assert "keras_seqops" not in (tmp_path / "task.json").read_text()
         backbone = keras_hub.models.Backbone.from_preset(str(tmp_path))
     else:
         task.quantize("int8")
         backbone = task.backbone
     assert_alone(task, keras_hub.models.LlamaCausalLM(backbone), "pre", task.predict_on_batch)
+
+
+def test_a_copy_of_a_task_generates_and_leaves_the_task_as_it_is():
+    task = keras_hub.models.LlamaCausalLM(randomize(families.backbone("Llama", 8)))
+    prompt = families.inputs_of(task, pad(tokens([3]), real_steps([3], 6)), None)
+    task.compile(sampler="greedy")
+    ours = converted(task, mask="padding_mask")
+    assert ours.backbone is task.backbone
+    assert type(task) is keras_hub.models.LlamaCausalLM
+    found, expected = (x.generate(prompt, stop_token_ids=None)["token_ids"] for x in (ours, task))
+    np.testing.assert_array_equal(found, expected)
+
+
+@pytest.mark.parametrize("is_converted", [False, True])
+def test_strings_go_through_the_preprocessor(is_converted):
+    vocabulary = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "b", "c"]
+    tokenizer = keras_hub.models.BertTokenizer(vocabulary=vocabulary)
+    preprocessor = keras_hub.models.BertTextClassifierPreprocessor(tokenizer, sequence_length=8)
+    backbone = keras_hub.models.BertBackbone(20, **SIZES)
+    task = randomize(keras_hub.models.BertTextClassifier(backbone, 2, preprocessor))
+    model, texts = converted(task, mask="padding_mask") if is_converted else task, ["a b c", "b"]
+    found = predict(model, texts, verbose=0)
+    for y, ids in zip(found, [[2, 5, 6, 7, 3], [2, 6, 3]], strict=True):
+        ids = np.int32([ids])
+        x = {"token_ids": ids, "segment_ids": 0 * ids, "padding_mask": np.ones_like(ids)}
+        np.testing.assert_allclose(y, flat(task(x))[0][0], atol=1e-4)
+    assert audit(model, texts).fill == 0.5
 
 
 def test_an_encoder_and_a_decoder_under_keras_masks():

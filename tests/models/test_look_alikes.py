@@ -16,6 +16,8 @@ from tests.models.alone import randomize
 from tests.models.test_architectures import converted
 from tests.models.test_own_code import assert_alone, model_of
 
+pytestmark = pytest.mark.sample(3)
+
 
 class Holds(own.Own):
     def __init__(self, held, use):

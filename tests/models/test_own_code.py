@@ -1,4 +1,4 @@
-"""The three laws for code that no rule knows."""
+"""Code that no rule knows stays live, and gives each sequence its own result."""
 
 import concurrent.futures
 import warnings
@@ -35,6 +35,8 @@ from tests.models.alone import (
 )
 from tests.models.architectures import Block
 from tests.models.test_architectures import converted, whole
+
+pytestmark = pytest.mark.sample(3)
 
 HAS_XLA = only("tensorflow", "jax")
 
@@ -82,7 +84,10 @@ def ways(model, lengths=(5, 9), features=(4,)):
 @needs_autodiff
 @pytest.mark.parametrize("seed", range(12 if BACKEND == "jax" else 48))
 def test_random_models(seed):
-    assert random_models.check(seed).startswith(("right", "warned under XLA", "the stock"))
+    """These seeds give the stock model no NaN. Any other fault raises in `check`."""
+    is_under_xla = seed % (4 if BACKEND == "jax" else 8) == (0 if BACKEND == "jax" else 4)
+    may_warn = is_under_xla and BACKEND != "torch"
+    assert random_models.check(seed).startswith(("right", *["warned"] * may_warn))
 
 
 NO_RULE = {
@@ -568,13 +573,76 @@ def test_token_blocks_mark_their_own_padding():
 
 @only("torch")
 def test_threads_may_run_the_stock_and_the_converted_model_at_once():
+    """From the first call on, while the converted one still learns how to run the layer."""
     model = randomize(model_of(own.Wraps(kl.Conv1D(4, 3, padding="same"))))
-    ours, x = converted(model, value=0), tensor(pad(floats([2, 9], 4), real_steps([2, 9], 9)))
-    first = {each: numpy(each(x)) for each in (ours, model)}
+    sequences, mask = floats([2, 9], 4), real_steps([2, 9], 9)
+    x = tensor(pad(sequences, mask))
+    expected = {model: numpy(model(x))}
+    alone = pad([run_alone(model, sequence)[0] for sequence in sequences], mask)
+    assert abs(alone - expected[model])[mask].max() > 0.01
+    ours = converted(model, value=0)
+    expected[ours] = alone
     with concurrent.futures.ThreadPoolExecutor(4) as threads:
         for each, y in threads.map(lambda each: (each, numpy(each(x))), [ours, model] * 40):
-            np.testing.assert_array_equal(y, first[each])
+            np.testing.assert_allclose(y, expected[each], atol=1e-5)
     assert type(model.layers[1].inner) is kl.Conv1D
+
+
+def test_an_error_on_one_sequence_is_raised():
+    def call(_, x):
+        if x.shape[1] == 6:
+            raise MemoryError if fails_for_memory else IndexError("no such step")
+        return x / own.width_of(x)
+
+    ours = converted(model_of(layer_of(call)), True, value=0)
+    x = tensor(pad(floats([6, 9], 4), real_steps([6, 9], 9)))
+    for fails_for_memory, kind in (True, MemoryError), (False, ValueError):
+        with pytest.raises(
+            kind, match=None if fails_for_memory else "own fails on a sequence of 6"
+        ):
+            ours(x)
+
+
+@keras.saving.register_keras_serializable(package="tests")
+class NoRecurrence(kl.Layer):
+    """Has what `Bidirectional` asks for, but no cell."""
+
+    def __init__(self, go_backwards=False, **kwargs):
+        super().__init__(**kwargs)
+        self.go_backwards, self.window = go_backwards, kl.Conv1D(2, 2, padding="causal")
+        self.return_sequences, self.return_state, self.stateful = True, False, False
+
+    def build(self, shape):
+        self.window.build(shape)
+
+    def compute_output_shape(self, shape):
+        return (*shape[:2], 2)
+
+    def call(self, x, training=None, **_):
+        return self.window(ko.flip(x, 1) if self.go_backwards else x)
+
+
+def test_bidirectional_around_a_layer_without_a_cell():
+    layer = kl.Bidirectional(NoRecurrence(), backward_layer=NoRecurrence(True))
+    model = randomize(model_of(layer))
+    assert_alone(converted(model, True, value=0), model, training=False)
+
+
+def test_functions_without_a_module():
+    space = {"ko": ko}
+    exec("def call(self, x): return x - ko.max(x, 1, keepdims=True)", space)
+    exec("def compute_mask(self, x, mask): return mask", space)
+    assert space["call"].__module__ is None
+    model = model_of(layer_of(None, call=space["call"], compute_mask=space["compute_mask"]))
+    assert_alone(converted(model, True, value=0), model, training=False)
+
+
+def test_a_package_may_rebind_the_base_class_of_layers(monkeypatch):
+    monkeypatch.setattr(keras, "Layer", type("Layer", (kl.Layer,), {}))
+    window = type("Window", (kl.Conv1D,), {})(4, 3, padding="same", name="window")
+    ours = converted(model_of(window), value=0)
+    report = audit(ours, pad(floats([2, 5], 4), real_steps([2, 5], 5)))
+    assert [(entry.runs, entry.reason) for entry in report.layers] == [("packed", "has a rule")]
 
 
 @pytest.mark.slow

@@ -1,7 +1,5 @@
 """How `unpad` finds the padding, and what it says when it cannot go on."""
 
-import warnings
-
 import keras
 import numpy as np
 import pytest
@@ -31,7 +29,7 @@ from tests.models.alone import (
 )
 from tests.models.test_architectures import converted
 
-pytestmark = once_per_backend
+pytestmark = [once_per_backend, pytest.mark.sample(3)]
 
 
 def steps(*rows):
@@ -179,13 +177,11 @@ def test_a_branch_beside_a_later_masking_layer_shares_its_padding():
     assert [show(y) for y in converted(model)(steps([-1, -3, 0]))] == [[[-1]], [[-4]]]
 
 
-def test_a_step_that_a_sequence_lacks_gets_a_warning():
+def test_a_step_that_a_sequence_lacks_is_an_error():
     x = keras.Input((None, 1))
     ours = converted(keras.Model(x, x[:, 2]), value=0)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "`unpad`")
-        assert show(ours(steps([1, 2, 3, 0]))) == [[3]]
-    with pytest.warns(UserWarning, match="takes step 2, which a sequence of under 3 steps"):
+    assert show(ours(steps([1, 2, 3, 0], [0, 0, 0, 0]))) == [[3], [0]]
+    with pytest.raises(ValueError, match="1 steps too short for the step that is taken"):
         ours(steps([1, 2, 0, 0]))
 
 
@@ -209,15 +205,32 @@ def test_an_optional_input_stays_optional():
 
 
 @pytest.mark.parametrize("width", [None, 4])
-def test_an_input_without_known_padding_is_named(width):
+def test_an_input_without_known_padding_is_refused_unless_it_is_said_to_have_none(width):
     a, b = keras.Input((width, 1), name="a"), keras.Input((width, 1), name="b")
-    with pytest.warns(UserWarning, match=r"no padding for the inputs \['b'\]"):
-        unpad(keras.Model([a, b], kl.GRU(1)(kl.Masking()(a)) + kl.GRU(1)(b)))
+    model = keras.Model([a, b], ko.mean(kl.Masking()(a), 1) + ko.mean(b, 1))
+    with pytest.raises(ValueError, match=r"no padding for the inputs \['b'\].*'b': None"):
+        unpad(model)
+    assert show(converted(model, value={"b": None})([steps([2, 0, 0, 0])] * 2)) == [[2.5]]
 
 
-class Subclassed(keras.Model):
-    def call(self, x):
-        return x
+def test_a_layer_that_mixes_steps_before_the_padding_is_marked_is_refused():
+    def model(first):
+        return keras.Sequential(
+            [keras.Input((None, 1)), first, kl.Masking(), kl.GlobalAveragePooling1D()]
+        )
+
+    with pytest.raises(ValueError, match="early mixes steps before the layer that marks"):
+        unpad(model(kl.AveragePooling1D(2, 1, name="early")))
+    assert show(converted(model(kl.ReLU()))(steps([2, 4, 0]))) == [[3]]
+
+
+def test_a_step_that_the_model_masks_is_padding_beside_the_same_value():
+    assert show(converted(mean_model(first=kl.Masking()), value=0)(steps([2, 0, 4, 0]))) == [[3]]
+
+
+def test_a_keras_mask_wins_over_the_value():
+    ours, x = converted(mean_model(), value=0), steps([0, 3, 9, 9])
+    assert show(ours(x, mask=tensor(np.array([[True, True, False, False]])))) == [[1.5]]
 
 
 def stateful():
@@ -229,7 +242,6 @@ def stateful():
     [
         (lambda: kl.Dense(1), {}, "PerSequence"),
         (lambda: keras.Sequential([kl.Dense(1)]), {}, "built"),
-        (Subclassed, {}, "subclassed.*inplace=True"),
         (mean_model, {}, "(?s)mask=.*lengths=.*value="),
         (mean_model, {"mask": "m"}, r"names 'm', but the inputs are \['x'\]"),
         (mean_model, {"mask": np.ones((1, 2))}, "name of an input"),

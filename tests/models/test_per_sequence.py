@@ -23,6 +23,8 @@ from tests.frameworks import (
 from tests.models.alone import assert_row, flat, floats, pad, randomize, real_steps, run_alone
 from tests.models.architectures import Block
 
+pytestmark = pytest.mark.sample(3)
+
 
 def window(kind, rng):
     size, stride = map(int, rng.integers(1, 5, 2))

@@ -1,5 +1,7 @@
 """`keras_seqops.predict` gives each sequence its own result, in order."""
 
+import warnings
+
 import keras
 import numpy as np
 import pytest
@@ -13,7 +15,7 @@ from tests.models.alone import floats, randomize, run_alone
 from tests.models.test_architectures import converted
 from tests.models.test_own_code import model_of
 
-pytestmark = once_per_backend
+pytestmark = [once_per_backend, pytest.mark.sample(3)]
 
 LENGTHS = [9, 2, 7, 3, 2]
 X = floats(LENGTHS, 4)
@@ -40,7 +42,7 @@ def test_outputs_with_and_without_steps(inplace):
 
 
 def test_a_long_generator_is_read_a_window_at_a_time(monkeypatch):
-    monkeypatch.setattr("keras_seqops._predict._BATCHES_AT_ONCE", 2)
+    monkeypatch.setattr("keras_seqops._predict.predict._BATCHES_AT_ONCE", 2)
     ours, taken, seen = converted(model_of(kl.GlobalMaxPooling1D()), value=0), [], []
     monkeypatch.setattr(keras.utils.Progbar, "update", lambda *_, **__: seen.append(len(taken)))
     found = predict(ours, (taken.append(x) or x for x in X * 2))
@@ -64,21 +66,94 @@ def test_a_stock_model_whose_output_is_as_wide_as_its_input(width):
         np.testing.assert_allclose(y, 2 * x)
 
 
-@pytest.mark.parametrize("width", [None, 9])
-def test_a_stock_model_that_changes_the_lengths_is_refused(width):
-    with pytest.raises(ValueError, match=r"cannot tell which steps.*unpad"):
-        predict(model_of(kl.MaxPooling1D(2), shape=(width, 4)), X)
+class Halves(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.window = kl.Conv1D(2, 2, 2, "same")
+
+    def call(self, x):
+        return {"mean": ko.mean(y := self.window(x), 1), "steps": y}
+
+
+STOCK_MODELS = {
+    "rules": lambda: model_of(lambda x: [ko.mean(y := kl.Conv1D(2, 2, 2, "same")(x), 1), y]),
+    "alone": lambda: model_of(lambda x: [ko.median(x, 1), ko.sort(x, 1)]),
+    "subclassed": Halves,
+}
+
+
+@pytest.mark.parametrize("name", STOCK_MODELS)
+def test_a_stock_model_gives_each_sequence_its_own_result(name):
+    model, sequences = STOCK_MODELS[name](), floats([5, 2, 5], 4)
+    sequences[0][-1] = 0
+    alone = [run_alone(model.predict_on_batch, x) for x in sequences]
+    kind = type(model)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "`unpad`")
+        found = predict(model, sequences)
+    pooled, steps = found.values() if isinstance(found, dict) else found
+    np.testing.assert_allclose(pooled, [each[0] for each in alone], atol=1e-5)
+    for y, (_, expected) in zip(steps, alone, strict=True):
+        np.testing.assert_allclose(y, expected, atol=1e-5)
+    assert type(model) is kind
+
+
+def test_a_stock_model_that_changes_between_calls():
+    model = keras.Sequential([keras.Input((None, 1)), kl.GlobalMaxPooling1D()])
+    x = [[[-1.0]], [[-2.0], [-3.0]]]
+    assert predict(model, x).tolist() == [[-1], [-2]]
+    model.add(kl.Dense(1, kernel_initializer="ones"))
+    model.set_weights([np.float32([[2]]), np.float32([1])])
+    assert predict(model, x).tolist() == [[-1], [-3]]
+
+
+def test_a_stock_model_with_the_output_of_a_tokenizer():
+    ids, real = (keras.Input((None,), dtype="int32", name=x) for x in ("ids", "padding_mask"))
+    model = keras.Model(
+        {"ids": ids, "padding_mask": real}, ko.mean(ko.cast(ids * real, "float32"), 1)
+    )
+    x = {"ids": [[4, 0], [1, 2, 3]], "padding_mask": [[1, 1], [1, 1, 1]]}
+    assert predict(model, x).tolist() == [2, 2]
+
+
+@only("tensorflow")
+@pytest.mark.parametrize("mask_zero", [False, True])
+def test_strings_for_a_model_that_takes_them(mask_zero):
+    model = keras.Sequential(
+        [
+            keras.Input((), dtype="string"),
+            kl.TextVectorization(vocabulary=["a", "b"]),
+            kl.Embedding(4, 1, mask_zero=mask_zero, weights=[np.arange(4.0)[:, None] - 9]),
+            kl.GlobalMaxPooling1D(),
+        ]
+    )
+    model = converted(model) if mask_zero else model
+    assert predict(model, ["a b b", "c", "a"]).tolist() == [[-6], [-8], [-7]]
+
+
+def test_strings_need_a_preprocessor():
+    with pytest.raises(TypeError, match=r"holds strings.*no `preprocessor`"):
+        predict(model_of(kl.Dense(1)), ["a"])
+
+
+@pytest.mark.parametrize("place", [0, 2])
+def test_a_window_of_empty_sequences(place, monkeypatch):
+    monkeypatch.setattr("keras_seqops._predict.predict._BATCHES_AT_ONCE", 1)
+    x = [[[1.0] * 4], [[2.0] * 4]]
+    x[place:place] = [[], []]
+    found = predict(converted(model_of(kl.GlobalMaxPooling1D()), value=0), iter(x))
+    assert found[:, 0].tolist() == [own[0][0] if own else 0 for own in x]
 
 
 def test_padding_that_the_model_would_take_for_steps_is_refused():
-    ours = converted(model_of(kl.GlobalAveragePooling1D()), value=np.nan)
+    ours = converted(model_of(kl.Masking(-1), kl.GlobalAveragePooling1D()))
     for run in lambda: predict(ours, X), lambda: ours.predict(data.Batches(X), verbose=0):
-        with pytest.raises(ValueError, match=r"padded with 0.*`value=nan`"):
+        with pytest.raises(ValueError, match=r"padded with 0.*`value=-1`"):
             run()
-    np.testing.assert_allclose(predict(ours, X, value=np.nan), [x.mean(0) for x in X], atol=1e-6)
+    np.testing.assert_allclose(predict(ours, X, value=-1), [x.mean(0) for x in X], atol=1e-6)
 
 
-def test_keras_predict_says_when_its_rows_are_in_another_order():
+def test_a_stock_models_predict_says_when_its_rows_are_in_another_order():
     model, batches = (
         model_of(lambda x: x[:, 0]),
         data.Batches(X, batch_size=2, shuffle=True, seed=1),

@@ -24,7 +24,7 @@ from tests.frameworks import (
 from tests.models.alone import flat, floats, pad, randomize, real_steps
 from tests.models.test_architectures import converted
 
-pytestmark = needs_autodiff
+pytestmark = [needs_autodiff, pytest.mark.sample(3)]
 
 # In lanes of 6 rows, the second and the last sequence are cut.
 LENGTHS = [4, 6, 0, 1, 5]

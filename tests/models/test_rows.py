@@ -12,7 +12,7 @@ from tests.models.alone import floats, pad, randomize, real_steps
 from tests.models.test_architectures import converted
 from tests.models.test_own_code import model_of
 
-pytestmark = [needs_autodiff, once_per_backend]
+pytestmark = [needs_autodiff, once_per_backend, pytest.mark.sample(3)]
 
 LENGTHS = [2, 3, 1, 2, 2, 30, 28, 29]
 X = pad(floats(LENGTHS, 4), real_steps(LENGTHS, 32))

@@ -12,7 +12,7 @@ from tests.models.alone import floats, pad, randomize, real_steps, run_alone
 from tests.models.test_architectures import converted
 from tests.models.test_own_code import model_of
 
-pytestmark = [needs_autodiff, once_per_backend]
+pytestmark = [needs_autodiff, once_per_backend, pytest.mark.sample(3)]
 
 LENGTHS, CLASSES = [1, 7, 0, 4], 3
 MASK = real_steps(LENGTHS, 8, "pre")
@@ -217,13 +217,13 @@ def test_the_users_own_keep_their_shapes_and_see_repeats_of_real_steps():
     assert found == pytest.approx(expected, rel=1e-4)
 
 
-def test_the_users_own_mean_over_time_is_refused_as_a_loss_and_warned_of_as_a_metric():
+def test_the_users_own_mean_over_time_is_refused():
     def overall(y_true, y_pred):
         return ko.mean(ko.square(y_true - y_pred))
 
     with pytest.raises(Exception, match="'overall' takes the steps together"):
         evaluated(tagger(), garbage(TARGETS["reals"]), loss=overall)
-    with pytest.warns(UserWarning, match="'overall' takes the steps together"):
+    with pytest.raises(Exception, match="'overall' takes the steps together"):
         evaluated(tagger(), garbage(TARGETS["reals"]), loss="mse", metrics=[overall])
 
 
@@ -286,6 +286,31 @@ def test_a_copy_scales_its_loss_like_the_stock_model():
     assert ours.train_on_batch(pad(X, MASK), garbage(y))[0] == pytest.approx(
         float(expected), rel=1e-2
     )
+
+
+def test_outputs_with_and_without_steps_beside_a_regularizer_and_a_short_last_batch():
+    x = keras.Input((None, 1))
+    steps = kl.Dense(1, kernel_initializer="ones", kernel_regularizer=keras.regularizers.L1(5))(x)
+    ours = converted(keras.Model(x, [steps, kl.GlobalMaxPooling1D()(x)]), value=0)
+    ours.compile(loss=["mae", "mae"])
+    x = np.float32([[1, 1, 1], [2, 0, 0], [9, 0, 0]])[..., None]
+    found = ours.evaluate(x, [0 * x, np.zeros((3, 1))], batch_size=2, verbose=0)
+    assert found == pytest.approx([14 / 5 + 4 + 5, 14 / 5, 4])
+
+
+def test_class_weights_by_output_are_refused():
+    ours = converted(tagger(), value=0)
+    ours.compile("sgd", "sparse_categorical_crossentropy")
+    with pytest.raises(ValueError, match=r"one output.*\['tags'\].*`sample_weight`"):
+        ours.fit(pad(X, MASK), garbage(NUMBERS), class_weight={"tags": {0: 2.0}}, verbose=0)
+
+
+def test_without_keras_compiled_loss_it_raises(monkeypatch):
+    ours = converted(tagger(), value=0)
+    ours.compile(loss="mse")
+    monkeypatch.delitem(vars(ours), "_compile_loss")
+    with pytest.raises(AttributeError, match="_compile_loss"):
+        ours.compute_loss(None, np.ones((4, 8, 3)), ours(pad(X, MASK)))
 
 
 def test_in_place_too():

@@ -11,7 +11,7 @@ from tests.models.alone import assert_row, floats, pad, randomize, real_steps, r
 from tests.models.test_architectures import converted, whole
 from tests.models.test_own_code import model_of
 
-pytestmark = needs_autodiff
+pytestmark = [needs_autodiff, pytest.mark.sample(3)]
 COMPILED = [False, True] if BACKEND == "tensorflow" else [BACKEND == "jax"]
 # The second has as many steps as the first, and does not fit the rows that the first gets.
 BATCHES = [[24, 12, 12, 12, 12, 0], [24, 16, 16, 16, 0, 0]]

@@ -12,7 +12,7 @@ from tests.models.alone import assert_row, flat, floats, pad, randomize, real_st
 from tests.models.test_architectures import converted
 from tests.models.test_own_code import assert_alone, model_of, without_xla
 
-pytestmark = once_per_backend
+pytestmark = [once_per_backend, pytest.mark.sample(3)]
 
 
 class Unscaled(kl.MultiHeadAttention):

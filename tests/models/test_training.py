@@ -23,6 +23,8 @@ from tests.models.alone import (
 from tests.models.architectures import ON_FLOATS, ON_TOKENS, AddedTable, Block, Positions, Scaled
 from tests.models.test_architectures import converted
 
+pytestmark = pytest.mark.sample(3)
+
 LENGTHS = [4, 2, 0, 3]
 
 

@@ -18,14 +18,13 @@ _watch = Primitive("seqops_watch")
 
 
 def watched(counts: Tensor, limit: int, kind: str) -> Tensor:
-    _overflow.rearm(kind, limit)
+    _overflow.note_traced(kind)
     return _watch.bind(counts, limit=limit, kind=kind)
 
 
 def _loud(counts: Tensor, limit: int, kind: str) -> Tensor:
     def report(needed: np.ndarray) -> np.ndarray:
         _overflow.report(kind, limit, int(needed))
-        return np.zeros((), bool)
 
     # The result depends on the callback's, so that it is not optimized away.
     needed, flag = jax.lax.reduce_max(counts, range(counts.ndim)), jax.ShapeDtypeStruct((), bool)

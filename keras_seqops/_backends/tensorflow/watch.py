@@ -14,7 +14,7 @@ from keras_seqops._layout import Tensor
 
 
 def watched(counts: Tensor, limit: int, kind: str) -> Tensor:
-    _overflow.rearm(kind, limit)
+    _overflow.note_traced(kind)
     with tf.init_scope():
         quiet, _ = _twins(counts.dtype, limit, kind)
     result = quiet(counts)

@@ -6,7 +6,7 @@ import functools
 import inspect
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import keras
 
@@ -33,7 +33,7 @@ def handled(
         for layer in layers:
             _users[id(layer)] += 1
             if _users[id(layer)] == 1:
-                object.__setattr__(layer, "__class__", _hooked(type(layer)))
+                object.__setattr__(layer, "__class__", _hooked(cast(Any, type(layer))))
     try:
         with _handling(level, {id(vars(layer)): handler for layer in layers}):
             yield

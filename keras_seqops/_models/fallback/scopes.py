@@ -58,12 +58,12 @@ class Held(keras.StatelessScope):
             if is_seed(variable) or not seeds_only:
                 variable.assign(value)
 
-    def commit(self, layers: Sequence[keras.Layer]) -> None:
-        """Applies the updates, and hands each loss to the one of `layers` that added it."""
+    def commit(self, layers: Sequence[keras.Layer], share: float = 1) -> None:
+        """Applies the updates, and hands a `share` of each loss to the layer that added it."""
         self.apply_updates()
         for loss in self.losses:
             owner = next((x for x in layers if private.has_added(x, loss)), layers[0])
-            Layer.add_loss(owner, loss)
+            Layer.add_loss(owner, loss if share == 1 else loss * share)
 
 
 class Shaken(Held):
@@ -127,6 +127,8 @@ class Shaken(Held):
         elif not is_float:
             is_signed = variable.dtype.startswith("int") and len(shape) > 1
             noise = np.round(noise) if is_signed else (noise > 0).astype("float32")
+        elif variable.name.endswith(("bias", "beta")):  # a large one would outweigh zero padding
+            noise = 0.2 * noise
         elif len(shape) < 2 or "scale" in variable.name:  # it may be a variance or a divisor
             noise = 0.8 + 0.4 * np.tanh(noise)
         elif "embedding" not in variable.name:

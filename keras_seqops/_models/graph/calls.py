@@ -11,7 +11,6 @@ import keras
 from keras_seqops._layout import Tensor
 from keras_seqops._models.graph.masks import MaskOf, WithMask
 from keras_seqops._models.graph.quiet import quietly
-from keras_seqops._models.graph.twins import class_behind
 from keras_seqops._stock import is_from_keras
 
 Shape = tuple[int | None, ...]
@@ -96,20 +95,34 @@ def map_values(function: Callable[[Any], Any], tree: Any) -> Any:
 
 def has_graph(model: Any) -> bool:
     """Whether its class does nothing but run its graph."""
-    kind = class_behind(type(model))
-    is_stock = issubclass(kind, keras.Model) and is_from_keras(kind.call)
+    kind = type(model)
+    is_stock = (
+        issubclass(kind, keras.Model) and is_from_keras(kind.call) and "call" not in vars(model)
+    )
     return is_stock and bool(getattr(model, "outputs", None))
 
 
 def is_graph_model(model: Any) -> bool:
     """Whether its graph is all that it does."""
-    is_stock = has_graph(model) and is_from_keras(type(model).__call__)
-    return is_stock and "call" not in vars(model)
+    return has_graph(model) and is_from_keras(type(model).__call__)
 
 
-def runs_as(operation: Any) -> Any:
-    """A functional model that was converted in place stands for its converted copy."""
-    return getattr(getattr(operation, "__dict__", {}).get("call"), "converted", operation)
+def shows_its_graph(model: Any) -> bool:
+    """Whether it is a graph model, or the conversion of a model's graph."""
+    return has_graph(stock_of(model)) if is_converted(model) else is_graph_model(model)
+
+
+def is_converted(operation: Any) -> bool:
+    return hasattr(type(operation), "_stock_class")
+
+
+def stock_of(operation: Any, kind: type | None = None) -> Any:
+    """A converted model as an instance of its stock class, on the same attributes."""
+    if kind is None and not is_converted(operation):
+        return operation
+    result = object.__new__(kind or operation._stock_class)
+    object.__setattr__(result, "__dict__", operation.__dict__)
+    return result
 
 
 def is_tensor(x: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Says how each layer of a conversion runs, and warns where a result may be wrong."""
+"""Says how each layer of a conversion runs, and refuses or warns where a result may be wrong."""
 
 import dataclasses
 import warnings
@@ -6,10 +6,13 @@ import warnings
 import keras
 
 from keras_seqops._backends import tracing
+from keras_seqops._models import private
 from keras_seqops._models.fallback.doubts import TOO_EARLY, Doubt
 from keras_seqops._models.fallback.step import Fallback
 from keras_seqops._models.graph.calls import Value
 from keras_seqops._models.plan.conversion import Conversion
+from keras_seqops._models.plan.effects import mixes_steps
+from keras_seqops._models.plan.options import Options
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,15 +24,17 @@ class Entry:
 
 
 def predicts_under_xla(model: keras.Model) -> bool:
-    if not model.compiled or keras.config.backend() not in ("jax", "tensorflow"):
-        return tracing.compiles_with_xla()
-    return bool(model.jit_compile)
+    if model.compiled and keras.config.backend() in ("jax", "tensorflow"):
+        return bool(model.jit_compile) and not model.run_eagerly
+    # A layer may turn XLA off, as an LSTM that can use cuDNN does on TensorFlow.
+    return tracing.compiles_with_xla() and all(x.supports_jit for x in private.layers_in(model))
 
 
 def entries(conversion: Conversion, under_xla: bool, with_gradients: bool = True) -> list[Entry]:
     """For inference, in the order of the graph."""
     planner = conversion.plan_for(False).planner
-    found = [Entry(name, "padded", TOO_EARLY.reason, TOO_EARLY) for name in planner.before_padding]
+    early = [call.name for call in planner.before_padding if mixes_steps(call) is not False]
+    found = [Entry(name, "padded", TOO_EARLY.reason, TOO_EARLY) for name in early]
     for name, how, why in planner.decisions:
         if isinstance(how, Fallback):
             runs, more, doubt = how.outlook(under_xla, with_gradients)
@@ -39,32 +44,51 @@ def entries(conversion: Conversion, under_xla: bool, with_gradients: bool = True
     return list(dict.fromkeys(found))
 
 
-def warn(conversion: Conversion, inputs: dict[str, Value], under_xla: bool) -> None:
-    """With `exact`, what holds for every batch is an error."""
+def check(conversion: Conversion, inputs: dict[str, Value], options: Options) -> None:
+    """Raises if padding would count as steps because nothing says where it is."""
+    if not options.is_checked:
+        return
+    planner = conversion.plan_for(False).planner
+    whole = {inputs[name] for name in options.without_padding}
+    widths = {(x.shape[1], 3) for x in planner.described} | {(None, 2), (None, 3)}
+    missed = [
+        name
+        for name, x in inputs.items()
+        if x.dtype != "bool"
+        and x in conversion.used_inputs
+        and (*x.shape[1:2], x.rank) in widths
+        and x not in planner.described | whole
+    ]
+    if missed:
+        raise ValueError(
+            f"`unpad` found no padding for the inputs {missed}. Say where it is, in a dict by "
+            "input for `mask`, `lengths` or `value`. For an input without any, pass "
+            f"`value={{{missed[0]!r}: None}}`."
+        )
+    for call, origins in planner.before_padding.items():
+        if not origins <= whole and mixes_steps(call):
+            raise ValueError(
+                f"{call.name} mixes steps before the layer that marks the padding, so it would "
+                "read the padding. Say where that is with `mask`, `lengths` or `value`; for an "
+                "input without any, `value={name: None}`."
+            )
+
+
+def warn(conversion: Conversion, under_xla: bool) -> None:
+    """Of code without a rule. With `exact`, what holds for every batch is an error."""
     planner, names = conversion.plan_for(False).planner, dict[Doubt, list[str]]()
-    if under_xla and not conversion.exact:
-        doubts = [(entry.layer, entry._doubt) for entry in entries(conversion, True, False)]
-    else:
-        doubts = [(name, TOO_EARLY) for name in planner.before_padding]
-        doubts += [
-            (name, how.doubt) for name, how, _ in planner.decisions if isinstance(how, Fallback)
-        ]
+    doubts: list[tuple[str, Doubt | None]] = [
+        (call.name, TOO_EARLY) for call in planner.before_padding if mixes_steps(call) is None
+    ]
+    for name, how, _ in planner.decisions:
+        if isinstance(how, Fallback):
+            is_tried = under_xla and not conversion.exact
+            doubts.append((name, how.outlook(True).doubt if is_tried else how.doubt))
     for name, doubt in dict.fromkeys(doubts):
         if doubt is not None:
             names.setdefault(doubt, []).append(name)
     notes = [doubt.about(" and of ".join(layers)) for doubt, layers in names.items()]
     if notes and conversion.exact:
         raise ValueError(f"`unpad(exact=True)` cannot go on. {' '.join(notes)}")
-    widths = {(x.shape[1], 3) for x in planner.described} | {(None, 2), (None, 3)}
-    missed = [
-        name
-        for name, x in inputs.items()
-        if (*x.shape[1:2], x.rank) in widths and x not in planner.described
-    ]
-    if missed:
-        notes.append(
-            f"It found no padding for the inputs {missed}, so all their steps count. If they have "
-            "some, name them in a dict for `mask`, `lengths` or `value`."
-        )
     if notes:
         warnings.warn(f"`unpad`: {' '.join(notes)}", stacklevel=4)

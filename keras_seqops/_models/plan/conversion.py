@@ -4,12 +4,12 @@ import contextlib
 import dataclasses
 import functools
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Container, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import keras
 
-from keras_seqops._backends import tracing
+from keras_seqops._backends import arrays, tracing
 from keras_seqops._layout import Tensor
 from keras_seqops._models import private
 from keras_seqops._models.fallback.scopes import Held
@@ -18,6 +18,7 @@ from keras_seqops._models.fallback.ways import SIDE_BY_SIDE
 from keras_seqops._models.graph.calls import Graph, Value, map_values, values_in
 from keras_seqops._models.graph.quiet import DROPPED_MASK, quietly
 from keras_seqops._models.graph.settings import Watch, describe_code
+from keras_seqops._models.plan import second_axis
 from keras_seqops._models.plan.outputs import Output, record
 from keras_seqops._models.plan.padding import Padding, Uses
 from keras_seqops._models.plan.placing import follow_input, placed, places_of
@@ -26,6 +27,7 @@ from keras_seqops._models.program.frames import Run
 from keras_seqops._models.program.steps import Program
 from keras_seqops._models.rules import every  # noqa: F401
 from keras_seqops._models.rules.table import has_rule
+from keras_seqops._overflow import Overflow
 
 MODES = False, None, True
 
@@ -40,6 +42,7 @@ class Conversion:
         self.graph = graph
         self._memory = Memory(exact)
         self._plans: dict[Hashable, Plan] = {}
+        self.second_axes: second_axis.Axes = {}
         self._every_layer = [x for call in graph.calls for x in private.layers_in(call.operation)]
         self._layers = list(filter(has_rule, self._every_layer))
         self._watch, self._settings = Watch(lambda: self._layers), list[Any]()
@@ -60,6 +63,24 @@ class Conversion:
             for padding in self.padding.values()
         }
         return {padding: size for padding, size in found.items() if size is not None}
+
+    def padding_for(self, slots: Sequence[Any]) -> dict[Value, Padding]:
+        """Its padding, for the plain tensors of an outer model that it is called on."""
+        given = dict(zip(self.graph.inputs, slots, strict=True))
+        return {
+            given[x].source: dataclasses.replace(
+                padding,
+                carrier=given[padding.carrier].source,
+                also=tuple(given[other].source for other in padding.also),
+            )
+            for x, padding in self.padding.items()
+            if given.get(x) and not given[x].times
+        }
+
+    @property
+    def used_inputs(self) -> list[Value]:
+        graph = self.graph
+        return graph.inputs if graph.outputs is None else graph.pruned(graph.outputs).inputs
 
     @functools.cached_property
     def uses_shelves(self) -> bool:
@@ -88,6 +109,7 @@ class Conversion:
         self._plans.clear()
         for training in modes:
             self.plan_for(training)
+        self.second_axes = second_axis.second_axes(self.graph, self.padding)
         self._settings_changed()
 
     def plan_for(self, training: bool | None, absent: tuple[bool, ...] = ()) -> Plan:
@@ -123,8 +145,37 @@ class Conversion:
         before, self._settings = self._settings, list(map(describe_code, self._layers))
         return before != self._settings
 
-    def __call__(self, inputs: Sequence[Tensor], training: bool | None) -> Any:
-        """The results, structured like the graph's."""
+    def __call__(
+        self, inputs: Sequence[Tensor], training: bool | None, known: Sequence[Tensor] | None = None
+    ) -> Any:
+        """The results, structured like the graph's. `known` has an input's lengths or mask."""
+        pairs = zip(self.graph.inputs, known or (), strict=False)
+        steps = {x: own for x, own in pairs if own is not None and len(own.shape) <= 2}
+        real = self.real_on_second_axes(dict(zip(self.graph.inputs, inputs, strict=True)), steps)
+        if not real or private.is_building():
+            return self._run(inputs, training, steps)
+        flags = arrays.as_index(second_axis.is_padded(real))
+        on_host = tracing.eager_counts(flags)
+        if on_host is None or not on_host.any():
+            return self._run(inputs, training, steps, flags)
+        given = dict(zip(self.graph.inputs, inputs, strict=True))
+        run = functools.partial(self._run, training=training, known={})
+        results = second_axis.by_size(run, given, real, self._every_layer)
+        record([])
+        return results
+
+    def real_on_second_axes(self, given: dict[Value, Tensor], known: Container[Value]) -> Any:
+        """Sequences whose lengths are `known` come from `Batches`, which pads only time."""
+        axes = {x: own for x, own in self.second_axes.items() if x not in known}
+        return second_axis.real_places(axes, self.padding, given)
+
+    def _run(
+        self,
+        inputs: Sequence[Tensor],
+        training: bool | None,
+        known: dict[Value, Tensor],
+        has_second_padding: Tensor = None,
+    ) -> Any:
         if tracing.can_probe() and self._settings_changed():
             self._plans.clear()
         training, absent = (
@@ -133,6 +184,9 @@ class Conversion:
         )
         while True:
             (program, planner), run = self.plan_for(training, absent), Run()
+            run.known = {x: own for x, own in known.items() if self._is_over_time(x)}
+            if has_second_padding is not None:
+                run.limit(has_second_padding, 0, Overflow.SECOND_AXIS)
             # Only unknown code can show a plan to be stale, and that run must leave no trace.
             scope = Held() if planner.has_unknown_code and tracing.can_probe() else None
             quiet = quietly(DROPPED_MASK) if tracing.can_probe() else contextlib.nullcontext()
@@ -150,14 +204,8 @@ class Conversion:
         record([_described(run, planner, *pair) for pair in zip(slots, results, strict=True)])
         return keras.tree.pack_sequence_as(program.outputs, results)
 
-    def as_stock(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        """The graph as it stands, at any width that its layers take."""
-        tensors = dict(zip(self.graph.inputs, inputs, strict=True))
-        for call in self.graph.calls:
-            args, kwargs = map_values(tensors.__getitem__, (call.args, call.kwargs))
-            results = keras.tree.flatten(call.operation(*args, **kwargs))
-            tensors.update(zip(keras.tree.flatten(call.outputs), results, strict=True))
-        return [tensors[x] for x in self.graph.outputs]
+    def _is_over_time(self, x: Value) -> bool:
+        return x in self.padding and self.padding[x].axis_of(x) == 1
 
 
 def _described(run: Run, planner: ModelPlanner, slot: Any, x: Tensor) -> Output:

@@ -11,17 +11,33 @@ from keras_seqops._models.plan.padding import NO_PADDING, Uses, declared_padding
 class Options:
     """Not a dict, which Keras would track."""
 
-    def __init__(self, mask: Any, lengths: Any, value: Any, size: Any, exact: bool) -> None:
+    def __init__(
+        self,
+        mask: Any = None,
+        lengths: Any = None,
+        value: Any = None,
+        size: Any = None,
+        exact: bool = False,
+        is_checked: bool = True,
+    ) -> None:
+        """A model that is not `is_checked` may leave padding unknown, as older files do."""
         self.mask, self.lengths, self.exact = mask, lengths, bool(exact)
         self.value = _each(arguments.read_number, value)
         self.size = _each(arguments.read_size, size)
+        self.is_checked = is_checked
 
     @property
     def padding(self) -> dict[str, Any]:
         return {"mask": self.mask, "lengths": self.lengths, "value": self.value}
 
     def config(self) -> dict[str, Any]:
-        return {**self.padding, "size": self.size, "exact": self.exact}
+        return dict(vars(self))
+
+    @property
+    def without_padding(self) -> set[str]:
+        """The inputs that are said to have none."""
+        settings = [x for x in self.padding.values() if isinstance(x, dict)]
+        return {name for setting in settings for name, x in setting.items() if x is None}
 
     def start(self, conversion: Conversion, inputs: dict[str, Value]) -> None:
         has_choice = sum(x.rank > 1 for x in inputs.values()) > 1 + isinstance(self.mask, str)

@@ -16,6 +16,7 @@ class Output(NamedTuple):
 
 
 _thread = threading.local()
+_NONE: list[Output] = []
 
 
 def record(outputs: list[Output]) -> None:
@@ -23,4 +24,4 @@ def record(outputs: list[Output]) -> None:
 
 
 def last() -> list[Output]:
-    return getattr(_thread, "outputs", [])
+    return getattr(_thread, "outputs", _NONE)

@@ -42,8 +42,11 @@ class Padding:
         is_fixed = self.kind == "anywhere" or (self.kind == "mask" and self.carrier.shape[1])
         return free[0] if len(free) == 1 and not is_fixed else 1
 
-    def places(self, carrier: Tensor, x: Tensor, *others: Tensor) -> Layout:
-        """All have time on axis 1."""
+    def places(self, carrier: Tensor, x: Tensor, *others: Tensor, known: Tensor = None) -> Layout:
+        """All have time on axis 1. `known` lengths, or a mask, win over a value at the ends."""
+        if known is not None and self.kind == "ends":
+            lengths, mask = (known, None) if len(known.shape) == 1 else (None, known)
+            return read_sequences(x, lengths, mask, None, 1).layout()
         if self.kind == "lengths":
             return read_sequences(x, carrier, None, None, 1).layout()
         if self.kind == "mask":
@@ -86,6 +89,8 @@ def declared_padding(
             setting = dict.fromkeys(_sequence_inputs(inputs, uses, option, carrier), setting)
         for name, entry in setting.items():
             data = named_input(inputs, option, name)
+            if entry is None:  # it has no padding
+                continue
             if data.rank < 2 or data in result:
                 raise ValueError(
                     f"`{option}` needs an input of shape (batch, time, ...) that no other option "

@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from keras_seqops._dtypes import INTEGER_RANGE
 from keras_seqops._layout import Tensor
 from keras_seqops._models import private
@@ -56,7 +58,8 @@ class ModelPlanner(LivePlanner):
         self.inputs: dict[Value, Slot] = {}  # before packing
         self.described: set[Value] = set()  # the inputs whose padding is known, now or later
         self.looked_up: set[Value] = set()
-        self.before_padding: list[str] = []  # the calls that may mix steps before it is known
+        # The calls that may mix steps before it is known, with the inputs behind them.
+        self.before_padding: dict[Call, frozenset[Value]] = {}
 
     def enter(self, inputs: list[Value]) -> list[Slot]:
         """The slots that a program is given."""
@@ -87,9 +90,9 @@ class ModelPlanner(LivePlanner):
         if origins and not self.found and not has_rule(call.operation):
             self._look_inside(call, key)
         results = self.run(call)
-        history = [name for x in inputs for name in x.history]
+        history = [earlier for x in inputs for earlier in x.history]
         if origins and kind not in _KEEP_STEPS:
-            history.append(call.name)
+            history.append(call)
         for slot in values_in(results):
             if slot.rank > 1 and kind != "RepeatVector" and (kind, slot.rank) != ("Dense", 2):
                 slot.origins, slot.history = origins, tuple(dict.fromkeys(history))
@@ -114,6 +117,23 @@ class ModelPlanner(LivePlanner):
         self.looked_up.update(slot.origins)
         if marks is not None and slot.source is not None and not self.found:
             self.found[slot.source] = Padding("anywhere", slot.source, marks)
+
+    def marks_again(self, slot: Slot, value: Any) -> None:
+        """Steps that the model's own layer masks are padding, wherever they are."""
+        own = self.padding.get(slot.source) if slot.source else None
+        is_carrier = own and own.kind == "ends" and own.carrier is slot.source
+        if own and is_carrier and np.array_equal(own.value, value) and not self.found:
+            marked = Padding("anywhere", own.carrier, value)
+            self.found = {x: marked for x, other in self.padding.items() if other == own}
+
+    def takes_over(self, found: dict[Value, Padding]) -> bool:
+        if any(
+            padding.carrier not in self.inputs and (padding.carrier is not x or padding.also)
+            for x, padding in found.items()
+        ):
+            return False
+        self.found = self.found or found
+        return True
 
     def adopts(self, slot: Slot, timeline: Timeline) -> bool:
         """The inputs behind `slot` have the padding of `timeline`."""
@@ -181,7 +201,7 @@ class ModelPlanner(LivePlanner):
             self._start(padding, slot)
         root, is_carrier = self.roots[padding], slot.source is padding.carrier
         axis = padding.axis_of(slot)
-        self.before_padding.extend(slot.history)
+        self.before_padding.update(dict.fromkeys(slot.history, slot.origins))
         self.described.update(slot.origins)
 
         def pack(run: Run, x: Tensor) -> Tensor:
@@ -214,7 +234,8 @@ class ModelPlanner(LivePlanner):
                 x if axis is None else moved_axis(x, axis, 1)
                 for x, axis in zip(tensors, axes, strict=True)
             ]
-            places = padding.places(*given)
+            known = next((run.known[x] for x in described if x in run.known), None)
+            places = padding.places(*given, known=known)
             rows = rows_for(padding, places, size)
             run.start(root, places, rows)
             run[root].fits_shelves = rows is not None and fit_shelves_too()

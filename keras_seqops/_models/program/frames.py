@@ -199,6 +199,7 @@ class Run:
     def __init__(self) -> None:
         self.frames: dict[Timeline, Frame] = {}
         self.shelves: dict[Timeline, Any] = {}
+        self.known: dict[Any, Tensor] = {}  # by input: its lengths or mask, if the caller has them
         self.spoilt: Tensor = None
         self.is_stale = False  # the batch has shown a step that its plan does not hold
 

@@ -35,7 +35,7 @@ class Slot(Value):
     # For a plain slot:
     source: Value | None = None  # the tensor of the graph that it is, but for its dtype
     origins: frozenset[Value] = frozenset()  # the inputs whose steps it may have
-    history: tuple[str, ...] = ()  # the calls since then that may have mixed those
+    history: tuple[Call, ...] = ()  # the calls since then that may have mixed those
     offsets_of: Timeline | None = None
 
     def stands_for(self, x: Value) -> None:

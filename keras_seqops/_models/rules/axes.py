@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +9,6 @@ import keras
 
 from keras_seqops._backends import arrays
 from keras_seqops._layout import Tensor, padded
-from keras_seqops._models import private
 from keras_seqops._models.graph.calls import Call
 from keras_seqops._models.program.frames import Frame, Run, from_rows, moved_axis, to_rows
 from keras_seqops._models.program.steps import Slot
@@ -19,6 +17,7 @@ from keras_seqops._models.rules.arithmetic import merged
 from keras_seqops._models.rules.planner import Planner
 from keras_seqops._models.rules.stepwise import as_axes, stepwise
 from keras_seqops._models.rules.table import Refusal, mixes_steps, rule
+from keras_seqops._overflow import Overflow
 from keras_seqops._primitives.move import move, reverse
 from keras_seqops._primitives.rows import lengths_of
 from keras_seqops._stock import Layer
@@ -144,7 +143,7 @@ def _cut(steps: Any) -> tuple[int, int] | None:
 
 
 def _one_step(plan: Planner, call: Call, key: list[Any], entry: int) -> Any:
-    """`x[:, i]`, `x[:, :1]` and `x[:, -1:]`. A sequence without that step gives 0."""
+    """`x[:, i]`, `x[:, :1]` and `x[:, -1:]`. An empty sequence gives 0."""
     step = key[entry]
     if step in (slice(None, 1), slice(0, 1), slice(-1, None)):
         step, key[entry] = step.start or 0, slice(None)
@@ -163,22 +162,14 @@ def picked(plan: Planner, x: Slot, step: int, name: str) -> Slot:
 
     def pick(run: Run, x: Tensor) -> Tensor:
         frame = run[timeline]
-        if skipped and _may_be_missing(frame.known, skipped):
-            warnings.warn(
-                f"`unpad`: {name} takes step {step}, which a sequence of under {skipped + 1} "
-                "steps does not have. It gets 0 there. Leave such sequences out, or pool instead.",
-                stacklevel=2,
-            )
+        if skipped:
+            missing = arrays.select(frame.lengths > 0, skipped + 1 - frame.lengths)
+            run.limit(missing, 0, Overflow.MISSING, where=name)
         skip = arrays.indices((frame.batch,), skipped) if skipped else None
         source = frame.layout._replace(backwards=step < 0, skip=skip)
         return moved_axis(move(to_rows(x, axis), source, padded(frame.batch, 1, 1)), 1, axis)
 
     return plan.emit(pick, x, like=x.with_one_step())
-
-
-def _may_be_missing(known: Any, skipped: int) -> bool:
-    is_short = known is None or ((known > 0) & (known <= skipped)).any()
-    return bool(is_short) and not private.is_building()
 
 
 @rule("op", "Stack", sees_pairs=True)

@@ -7,6 +7,7 @@ import keras
 
 from keras_seqops import ops
 from keras_seqops._backends import arrays
+from keras_seqops._core import cuts
 from keras_seqops._layout import Tensor, packed
 from keras_seqops._models.graph.calls import Call, Value, map_values, values_in
 from keras_seqops._models.program.frames import Run, from_rows, to_rows
@@ -194,6 +195,7 @@ def _unpack(plan: Planner, call: Call) -> Any:
     def back(run: Run, values: Tensor, offsets: Tensor) -> list[Tensor]:
         frame = run[timeline]
         source = packed(frame.batch, arrays.shape(values)[0], offsets)
+        run.spoil(cuts.beyond_rows(offsets, source.capacity))
         return [from_rows(move(values, source, frame.layout)), arrays.cast(frame.lengths, "int32")]
 
     steps, lengths = plan.emit(back, values, offsets, like=call.outputs)

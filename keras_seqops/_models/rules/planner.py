@@ -10,10 +10,11 @@ from keras_seqops._models.graph.calls import (
     Graph,
     StandIns,
     Value,
+    is_converted,
     is_graph_model,
     map_values,
     record,
-    runs_as,
+    stock_of,
     values_in,
 )
 from keras_seqops._models.graph.flag import as_option, current_flag
@@ -69,16 +70,15 @@ class Planner(Builder):
         return self.call(call)
 
     def call(self, call: Call, key: Any = None) -> Any:
-        outer, call = self.training, dataclasses.replace(call, operation=runs_as(call.operation))
+        outer = self.training
         if isinstance(call.operation, Layer):
             given = call.named.get("training")
             self.training = outer if given is None else bool(given)
             if "training" in call.kwargs or "training" not in call.named:
                 kwargs = {**call.kwargs, **as_option(self.training)}
                 call = dataclasses.replace(call, kwargs=kwargs)
-        if self._runs_its_graph(call):
-            results = self._nested(call, key)
-        else:
+        results = self._nested(call, key) if self._runs_its_graph(call) else None
+        if results is None:
             results = self.decided(call, key)
             for index, slot in enumerate(keras.tree.flatten(results)):
                 if isinstance(slot, Slot) and slot not in call.inputs and not slot.is_deferred:
@@ -115,6 +115,13 @@ class Planner(Builder):
         """Plain `slot` meets `timeline` step by step. Says whether its steps count positions."""
         return True
 
+    def takes_over(self, found: dict[Value, Any]) -> bool:
+        """Whether it will plan again with the padding that a converted model inside brings."""
+        return False
+
+    def marks_again(self, slot: Slot, value: Any) -> None:
+        """A layer masks the steps of packed `slot` that hold only `value`."""
+
     def inner_graph(self, call: Call, key: Any) -> Graph:
         graph = record(call.operation.inputs, call.operation.outputs)
         return without_fixed_training(graph)
@@ -123,7 +130,7 @@ class Planner(Builder):
         return self.emit(lambda _: None, like=call.outputs)
 
     def _runs_its_graph(self, call: Call) -> bool:
-        model = call.operation
+        model = stock_of(call.operation)
         if not is_graph_model(model) or model.activity_regularizer is not None:
             return False
         masks = values_in(call.named.get("mask"))
@@ -137,11 +144,19 @@ class Planner(Builder):
         )
 
     def _nested(self, call: Call, key: Any) -> Any:
-        graph = self.inner_graph(call, key)
+        """None for a converted model that must find its padding by itself."""
+        conversion = call.operation._runner().conversion if is_converted(call.operation) else None
+        graph, size = (
+            conversion.graph if conversion else self.inner_graph(call, key),
+            len(self.steps),
+        )
         inputs = [
             slot if slot is None or slot.dtype == x.dtype else self._cast(slot, x.dtype)
             for slot, x in zip(_inputs_of(call), graph.inputs, strict=True)
         ]
+        if found := conversion and conversion.padding_for(inputs):
+            del self.steps[size:]
+            return self.placeholders(call) if self.takes_over(found) else None
         return keras.tree.pack_sequence_as(call.outputs, self.graph(graph, inputs))
 
     def _cast(self, slot: Slot, dtype: str) -> Slot:

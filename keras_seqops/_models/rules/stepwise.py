@@ -199,6 +199,7 @@ def _masking(plan: Planner, call: Call) -> Any:
 
 def require_no_step_of(plan: Planner, x: Slot, value: Any, name: str) -> None:
     if x.never is None or not np.array_equal(x.never, value, equal_nan=True):
+        plan.marks_again(x, value)
         like = Value(x.shape[:2], "bool")
         mask = plan.each_step(lambda _, x: holds_other_than(x, value), x, like=like, times=x.times)
         plan.require_unmasked(mask, name)

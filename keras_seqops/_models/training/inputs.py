@@ -7,6 +7,7 @@ import keras
 import numpy as np
 
 from keras_seqops._models.graph.calls import Value
+from keras_seqops._models.plan import second_axis
 from keras_seqops._models.plan.conversion import Conversion
 from keras_seqops._models.plan.padding import Padding
 
@@ -16,6 +17,14 @@ class Inputs(NamedTuple):
 
     conversion: Conversion
     given: dict[Value, Any]
+    known: dict[Value, Any] | None = None  # the lengths that `Batches` sent, or None for each
+
+    def _known(self) -> dict[Value, Any]:
+        return {x: lengths for x, lengths in (self.known or {}).items() if lengths is not None}
+
+    def has_second_padding(self) -> bool:
+        real = self.conversion.real_on_second_axes(self.given, self._known())
+        return bool(real) and keras.ops.convert_to_numpy(second_axis.is_padded(real)).any()
 
     def counted(self) -> Iterator[tuple[Padding, np.ndarray, tuple[int, ...]]]:
         """For each padding that inputs carry: the lengths, and its (batch, width)."""
@@ -25,7 +34,11 @@ class Inputs(NamedTuple):
             if all(self.given.get(x) is not None for x in needed):
                 shape = self.given[members[0]].shape
                 batch, width = int(shape[0]), int(shape[padding.axis_of(members[0])])
-                yield padding, self._lengths(padding, width), (batch, width)
+                known = [own for x, own in self._known().items() if x in members]
+                if known and padding.kind == "ends" and padding.axis_of(members[0]) == 1:
+                    yield padding, keras.ops.convert_to_numpy(known[0]), (batch, width)
+                else:
+                    yield padding, self._lengths(padding, width), (batch, width)
 
     def _lengths(self, padding: Padding, width: int) -> np.ndarray:
         carrier = self._on_host(padding.carrier)
@@ -55,16 +68,3 @@ def in_order_of(model: keras.Model, x: Any) -> list[Any] | None:
         x = [x[key] for key in keys]
     leaves = keras.tree.flatten(x)
     return leaves if len(leaves) == len(model.inputs) else None
-
-
-def require_same_padding(inputs: Inputs, fills: dict[Value, Any]) -> None:
-    """`fills` has what `Batches` pads each input with, or None where it never does."""
-    for padding in inputs.conversion.padding.values():
-        fill = fills.get(padding.carrier)
-        is_other = fill is not None and not np.array_equal(fill, padding.value or 0, equal_nan=True)
-        if is_other and padding.kind != "lengths":
-            raise ValueError(
-                f"The batches are padded with {fill}, but this model takes {padding.value or 0} "
-                f"for padding, so it would count the padding as steps. Pass "
-                f"`value={padding.value or 0}` to `Batches` or `predict`."
-            )

@@ -18,13 +18,17 @@ _OVERLAPS = "dice", "tversky"
 _NEVER = -1e9  # as a logit
 
 
+def is_ctc(loss: Any) -> bool:
+    return private.function_of(loss) == ("ctc", True)
+
+
 def over_real_steps(
     loss: Any, steps: Steps, target: Tensor, output: Tensor, weights: Tensor
 ) -> tuple[Tensor, Tensor]:
     """And what it is the mean of, or None if that is the sequences."""
     kind, is_stock = private.function_of(loss)
     target = arrays.convert(target)
-    if is_stock and kind == "ctc":
+    if is_ctc(loss):
         return _reduced(loss, _ctc(steps, target, widen(output)), weights), None
     if not is_stock:
         return _own(loss, steps, target, steps.for_losses(output), weights)

@@ -1,7 +1,6 @@
 """A metric over the real steps of an output."""
 
 import inspect
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -42,10 +41,9 @@ def update(
         values = function(target, output)
         if (found := steps.with_time_second(values)) is None:
             if counts_repeats(metric, function, steps, target, output):
-                warnings.warn(
-                    f"`unpad`: The metric {metric.name!r} takes the steps together, so it counts "
-                    "the padding. Have it return a value for each step, (batch, time).",
-                    stacklevel=2,
+                raise ValueError(
+                    f"The metric {metric.name!r} takes the steps together, and would count the "
+                    "padding. Have it return a value for each step, (batch, time)."
                 )
             is_by_sequence = weights is not None and len(weights.shape) < 2
             return keras.metrics.Mean.update_state(

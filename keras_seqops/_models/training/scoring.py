@@ -3,32 +3,39 @@
 import dataclasses
 import functools
 import threading
+import types
 from collections.abc import Callable
 from typing import Any
 
 import keras
 
+from keras_seqops import ops
 from keras_seqops._backends import arrays
 from keras_seqops._layout import Tensor
 from keras_seqops._models import private
 from keras_seqops._models.graph.masks import mask_of, with_mask
 from keras_seqops._models.plan import outputs
-from keras_seqops._models.training import losses, metrics
+from keras_seqops._models.program.frames import sizes_differ
+from keras_seqops._models.training import lengths, losses, metrics
 from keras_seqops._models.training.steps import Steps
 from keras_seqops._primitives.rows import widen
+from keras_seqops._stock import is_from_keras
 
 _thread = threading.local()
 
 
 def compute_loss(model: keras.Model, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     _route_losses(model)
-    _thread.counts, is_stock = [], _is_stock(method)
+    _thread.counts, is_stock = [], is_from_keras(method)
     result = _with_steps(method, args, kwargs, is_stock, remembers=True)
-    counts = _thread.counts
-    _thread.total = next((count for count in counts if count is not None), None)
-    if tracker := private.loss_tracker(model):
-        is_sum = len(counts) > 1 and _thread.total is not None and is_stock and not model.losses
-        vars(tracker)["_is_sum_of_parts"] = is_sum
+    counts, tracker = _thread.counts, private.loss_tracker(model)
+    _thread.total = next((count for count, is_of_steps in counts if is_of_steps), None)
+    if tracker is not None:
+        is_sum = len(counts) > 1 and _thread.total is not None and is_stock
+        vars(tracker)["_parts"] = private.compiled_loss(model) if is_sum else None
+        if is_sum:  # the tracker then keeps only what the layers add
+            added = sum((keras.ops.sum(arrays.cast(x, "float32")) for x in model.losses), 0.0)
+            type(tracker).update_state(tracker, added, _thread.batch)
     return result
 
 
@@ -36,12 +43,8 @@ def compute_metrics(
     model: keras.Model, method: Callable[..., Any], *args: Any, **kwargs: Any
 ) -> Any:
     if compiled := private.compiled_metrics(model):
-        _after_building(compiled, lambda: list(map(_route_metric, compiled.metrics)))
-    return _with_steps(method, args, kwargs, _is_stock(method), remembers=False)
-
-
-def _is_stock(method: Any) -> bool:
-    return str(getattr(method, "__module__", "")).startswith("keras.")
+        _after_building(compiled, _route_metrics)
+    return _with_steps(method, args, kwargs, is_from_keras(method), remembers=False)
 
 
 def _with_steps(
@@ -49,6 +52,8 @@ def _with_steps(
 ) -> Any:
     """On JAX, Keras's training step loses the masks between the loss and the metrics."""
     x = kwargs.get("x", args[0] if args else None)
+    if args:  # Keras builds its losses outside the step, which would take the lengths out
+        args = (lengths.split(x)[0], *args[1:])
     y_pred = args[2] if len(args) > 2 else kwargs.get("y_pred")
     leaves = keras.tree.flatten(y_pred)
     inputs, found = vars(_thread).pop("remembered", (None, None))
@@ -104,39 +109,71 @@ def _prepared(output: Tensor, steps: Any, is_stock: bool) -> Tensor:
     return with_mask(arrays.select(steps, widen(output), 1e-20), steps)
 
 
-def _after_building(compiled: Any, route: Callable[[], Any]) -> None:
+def _bind(owner: Any, name: str, function: Callable[..., Any]) -> None:
+    """As a method, which a copy of `owner` gets for itself."""
+    vars(owner)[name] = types.MethodType(function, owner)
+
+
+def _after_building(compiled: Any, route: Callable[[Any], None]) -> None:
     """Keras makes the lists of losses and metrics when it first uses them."""
+
+    def build(self: Any, *args: Any, **kwargs: Any) -> None:
+        type(self).build(self, *args, **kwargs)
+        route(self)
+
     if compiled.built:
-        route()
+        route(compiled)
     elif "build" not in vars(compiled):
-
-        def build(*args: Any, **kwargs: Any) -> None:
-            type(compiled).build(compiled, *args, **kwargs)
-            route()
-
-        vars(compiled)["build"] = build
+        _bind(compiled, "build", build)
 
 
 def _route_losses(model: keras.Model) -> None:
     compiled, tracker = private.compiled_loss(model), private.loss_tracker(model)
-    if compiled is None or tracker is None:
-        return
+    if compiled is not None and tracker is not None:
+        _after_building(compiled, _route_parts)
+        _bind(tracker, "update_state", _update_total)
+        _bind(tracker, "result", _total)
 
-    def route() -> None:
-        private.wrap_losses(compiled, _Routed)
-        for part in compiled.metrics:
-            _weigh(part, lambda: _thread.counts[-1] if getattr(_thread, "counts", None) else None)
 
-    def result() -> Tensor:
-        """Outputs with other numbers of steps have no common weight."""
-        if not vars(tracker).get("_is_sum_of_parts"):
-            return type(tracker).result(tracker)
-        pairs = zip(compiled.metrics, private.loss_weights(compiled), strict=True)
-        return sum(part.result() * weight for part, weight in pairs)
+def _route_parts(compiled: Any) -> None:
+    private.wrap_losses(compiled, _Routed)
+    for part in compiled.metrics:
+        _bind(part, "update_state", _update_part)
 
-    _after_building(compiled, route)
-    _weigh(tracker, lambda: vars(_thread).pop("total", None))
-    vars(tracker)["result"] = result
+
+def _update_part(tracker: Any, values: Tensor, sample_weight: Tensor = None) -> Any:
+    """Each batch counts by its steps, or else its samples, which Keras loses in a graph."""
+    counts = getattr(_thread, "counts", None)
+    return type(tracker).update_state(tracker, values, counts[-1][0] if counts else sample_weight)
+
+
+def _update_total(tracker: Any, values: Tensor, sample_weight: Tensor = None) -> None:
+    steps = vars(_thread).pop("total", None)
+    if vars(tracker).get("_parts") is None:
+        type(tracker).update_state(tracker, values, sample_weight if steps is None else steps)
+
+
+def _total(tracker: Any) -> Tensor:
+    """Outputs with other numbers of steps have no common weight, so their means are added."""
+    result, compiled = type(tracker).result(tracker), vars(tracker).get("_parts")
+    if compiled is None:
+        return result
+    pairs = zip(compiled.metrics, private.loss_weights(compiled), strict=True)
+    return result + sum(part.result() * weight for part, weight in pairs)
+
+
+def _steps_for(target: Tensor, output: Tensor) -> Steps | None:
+    """The real steps of an output, without those where `Batches` padded its target."""
+    steps = getattr(_thread, "steps", {}).get(id(output))
+    known = lengths.of_target(target, has_steps=steps is not None)
+    if known is None or len(output.shape) < 2 or (steps is not None and steps.axis != 1):
+        return steps
+    if sizes_differ(arrays.static_shape(target)[1], arrays.static_shape(output)[1]):
+        return steps  # its steps are no targets for the output's, as with CTC
+    real = ops.lengths_to_mask(
+        ops.Padded(output, keras.ops.minimum(known, arrays.shape(output)[1]))
+    )
+    return Steps(real if steps is None else real & steps.mask, 1, len(output.shape))
 
 
 class _Routed:
@@ -144,33 +181,31 @@ class _Routed:
         self._loss, self.name = loss, loss.name
 
     def __call__(self, y_true: Tensor, y_pred: Tensor, sample_weight: Tensor = None) -> Tensor:
-        steps = getattr(_thread, "steps", {}).get(id(y_pred))
+        if losses.is_ctc(self._loss):
+            steps = getattr(_thread, "steps", {}).get(id(y_pred))
+            known = lengths.of_target(y_true, has_steps=True)
+            y_true = y_true if known is None else ops.sequence_mask(y_true, known)
+        else:
+            steps = _steps_for(y_true, y_pred)
         if steps is None:
             value, count = self._loss(y_true, y_pred, sample_weight), None
         else:
             value, count = losses.over_real_steps(self._loss, steps, y_true, y_pred, sample_weight)
-        vars(_thread).setdefault("counts", []).append(count)
+        _thread.batch = (*arrays.shape(keras.tree.flatten(y_pred)[0]), 1)[0]
+        counted = (_thread.batch, False) if count is None else (count, True)
+        vars(_thread).setdefault("counts", []).append(counted)
         return value
 
 
-def _weigh(tracker: Any, count: Callable[[], Tensor]) -> None:
-    """The mean of the batches' losses, each with the weight of its steps."""
-
-    def update_state(values: Tensor, sample_weight: Tensor = None) -> Any:
-        own = count()
-        return type(tracker).update_state(tracker, values, sample_weight if own is None else own)
-
-    vars(tracker)["update_state"] = update_state
+def _route_metrics(compiled: Any) -> None:
+    for metric in compiled.metrics:
+        _bind(metric, "update_state", _update_metric)
 
 
-def _route_metric(metric: Any) -> None:
+def _update_metric(metric: Any, y_true: Tensor, y_pred: Tensor, *args: Any, **kwargs: Any) -> Any:
     method = functools.partial(type(metric).update_state, metric)
-
-    def update_state(y_true: Tensor, y_pred: Tensor, *args: Any, **kwargs: Any) -> Any:
-        steps = getattr(_thread, "steps", {}).get(id(y_pred))
-        if steps is None:
-            return method(y_true, y_pred, *args, **kwargs)
-        weights = args[0] if args else kwargs.get("sample_weight")
-        return metrics.update(metric, method, steps, y_true, y_pred, weights)
-
-    vars(metric)["update_state"] = update_state
+    steps = _steps_for(y_true, y_pred)
+    if steps is None:
+        return method(y_true, y_pred, *args, **kwargs)
+    weights = args[0] if args else kwargs.get("sample_weight")
+    return metrics.update(metric, method, steps, y_true, y_pred, weights)

@@ -14,20 +14,22 @@ from keras_seqops import _overflow
 from keras_seqops._backends import tracing
 from keras_seqops._models import keras_versions
 from keras_seqops._models.graph.twins import fixed, twin
-from keras_seqops._models.plan import rows
+from keras_seqops._models.plan import outputs, rows
 from keras_seqops._models.program import shelves
+from keras_seqops._models.training import lengths
 from keras_seqops._models.training.inputs import Inputs
 from keras_seqops._models.training.ladder import Ladder
 
-Reader = Callable[[Any], Inputs | None]
+_BYPASSED = (
+    "The `{}` of {!r} calls no converted model, so the padding would count. Have it call `self`, "
+    "or convert the models that it calls."
+)
 
 
 class Sized:
-    def __init__(
-        self, model: keras.Model, kind: str, make: Callable[[Any], None], read: Reader
-    ) -> None:
+    def __init__(self, model: keras.Model, kind: str, make: Callable[[Any], None]) -> None:
         """`make(model)` gives it the function of this `kind`: "train", "test" or "predict"."""
-        self._model, self._kind, self._make, self._read = model, kind, make, read
+        self._model, self._kind, self._make = model, kind, make
         self._step: Callable[..., Any] = getattr(model, f"{kind}_step")
         self._functions: dict[Hashable, Callable[..., Any]] = {}
         self._ladder = Ladder()
@@ -38,13 +40,13 @@ class Sized:
     def with_step(self, change: Callable[[Callable[..., Any]], Callable[..., Any]]) -> "Sized":
         """The same around another step. It lasts as long as this one."""
         if change not in self.variants:
-            self.variants[change] = Sized(self._model, self._kind, self._make, self._read)
+            self.variants[change] = Sized(self._model, self._kind, self._make)
             self.variants[change]._step = change(self._step)
         return self.variants[change]
 
     def __call__(self, *arguments: Any) -> Any:
         model, (*state, source) = self._model, arguments
-        if model.run_eagerly or not model.jit_compile:
+        if model.run_eagerly or not (model.jit_compile or model._runner().has_second_axis):
             return self._run({}, *arguments)
         if isinstance(source, (list, tuple)):
             return self._run(self._rows_for(source), *state, source)
@@ -55,9 +57,9 @@ class Sized:
         batches = _unstacked(taken[0]) if is_stacked else taken
         return self._run(self._rows_for(batches), *state, iter(taken))
 
-    def _run(self, chosen: rows.Rows, *arguments: Any) -> Any:
+    def _run(self, chosen: rows.Rows | None, *arguments: Any) -> Any:
         """JAX hands the weights to the step, and they are lost if that fails."""
-        is_new = frozenset(chosen.items()) not in self._functions
+        is_new = _key(chosen) not in self._functions
         *state, source = arguments
         if state and is_new:
             # The variables are empty during a loop, and Keras reads their shardings here.
@@ -87,7 +89,8 @@ class Sized:
         groups = zip([*lists, model.metrics_variables], state, strict=False)
         return [pair for group in groups for pair in zip(*group, strict=True)]
 
-    def _rows_for(self, batches: Any) -> rows.Rows:
+    def _rows_for(self, batches: Any) -> rows.Rows | None:
+        """None if a batch must run eagerly."""
         counts: dict[Any, list[tuple[np.ndarray, tuple[int, ...]]]] = {}
         given: rows.Rows = {}
         for batch in batches:
@@ -97,10 +100,21 @@ class Sized:
                 given = inputs.conversion.given_sizes()
                 if parts is None:  # no process sees the whole batch, and all must choose alike
                     return given
+                if inputs.has_second_padding():
+                    return None
                 self._fits_shelves |= not self._functions and inputs.conversion.uses_shelves
-                for padding, lengths, shape in inputs.counted():
-                    counts.setdefault(padding, []).append((lengths, shape))
+                for padding, steps, shape in inputs.counted():
+                    counts.setdefault(padding, []).append((steps, shape))
+        if not self._model.jit_compile:
+            return {}
         return {own: self._size(own, found, given.get(own, -1)) for own, found in counts.items()}
+
+    def _read(self, x: Any) -> Inputs | None:
+        runner, (x, known) = self._model._runner(), lengths.split(x)
+        inputs = runner.read(x, x)
+        if inputs is None or not known:
+            return inputs
+        return inputs._replace(known=runner.read(lengths.like(x, "x", known), x).given)
 
     def _size(self, padding: Any, batches: list[tuple[np.ndarray, Any]], given: int) -> int:
         needed, shapes = max(int(n.sum()) for n, _ in batches), frozenset(s for _, s in batches)
@@ -108,8 +122,8 @@ class Sized:
 
         def fits(size: int) -> bool:
             return not self._fits_shelves or all(
-                size >= batch * width or shelves.fit(lengths, size, width)
-                for lengths, (batch, width) in batches
+                size >= batch * width or shelves.fit(steps, size, width)
+                for steps, (batch, width) in batches
             )
 
         if needed <= given and fits(given):
@@ -118,19 +132,42 @@ class Sized:
             needed = size + 1
         return size
 
-    def _function(self, chosen: rows.Rows) -> Callable[..., Any]:
-        key, name = frozenset(chosen.items()), f"{self._kind}_function"
+    def _function(self, chosen: rows.Rows | None) -> Callable[..., Any]:
+        key, name = _key(chosen), f"{self._kind}_function"
         if key not in self._functions:
 
+            @tracing.as_written
             def step(*arguments: Any) -> Any:
-                with rows.chosen(chosen, self._fits_shelves):
-                    return self._step(*arguments)
+                before = outputs.last()
+                with rows.chosen(chosen or {}, self._fits_shelves):
+                    results = lengths.run_step(self._model, self._step, *arguments)
+                if tracing.can_probe() and outputs.last() is before:
+                    raise ValueError(_BYPASSED.format(f"{self._kind}_step", self._model.name))
+                return results
 
             made: list[Callable[..., Any]] = []
-            slot = property(lambda _: None, lambda _, function: made.append(function))
-            self._make(twin(self._model, **{f"{self._kind}_step": fixed(step), name: slot}))
+            members = {
+                f"{self._kind}_step": _Method(step),
+                name: property(lambda _: None, lambda _, function: made.append(function)),
+                "run_eagerly": fixed(self._model.run_eagerly or chosen is None),
+            }
+            self._make(twin(self._model, **members))
             self._functions[key] = made[-1]
         return self._functions[key]
+
+
+class _Method(property):
+    """Wins over an attribute of the instance, and can be called on the class, as NNX mode does."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(lambda _: function)
+
+    def __call__(self, model: keras.Model, *arguments: Any) -> Any:
+        return self.__get__(model)(*arguments)
+
+
+def _key(chosen: rows.Rows | None) -> Hashable:
+    return None if chosen is None else frozenset(chosen.items())
 
 
 def _unstacked(batch: Any) -> list[Any]:
