@@ -1,8 +1,8 @@
 import collections
 import functools
 import gc
+import hashlib
 import os
-from inspect import getsource
 from pathlib import Path
 from unittest import mock
 
@@ -23,14 +23,14 @@ import pytest
 from keras_seqops.kernels._library import Library, load
 from tests.frameworks import BACKEND, KERNELS_ON
 
-# Whole models take seconds each where they are compiled, so a quick run has fewer of them.
-MODELS_PER_CASE = {"jax": 2, "tensorflow": 2}.get(BACKEND, 1)
-
 
 def pytest_addoption(parser):
-    parser.addoption("--every", type=int, default=1, help="run only every nth quick case")
-    parser.addoption("--rest", action="store_true", help="run all that `--every` would leave out")
-    parser.addoption("--thin", type=int, default=1, help="of each test's rest, only every nth case")
+    parser.addoption(
+        "--cases",
+        choices=["one", "sample", "all"],
+        default="sample",
+        help="of a test marked `sample(n)`: one of its cases, n of them, or all",
+    )
 
 
 def pytest_configure():
@@ -68,49 +68,29 @@ def kernel_calls():
     return count
 
 
-def builds_models(item):
-    return item.path.parent.name in ("models", "streaming")
+def pytest_itemcollected(item):
+    """Each case under torch.compile takes a second or more."""
+    if hasattr(item, "callspec") and item.callspec.params.get("compiler") == "compile":
+        item.add_marker(pytest.mark.slow)
 
 
-def compiles_with_torch(item):
-    """Each such case takes a second or more."""
-    return hasattr(item, "callspec") and item.callspec.params.get("compiler") == "compile"
-
-
-def runs_on_torch(item):
-    """Which takes every case, so that other runs may leave it out."""
-    marks = item.iter_markers("skipif")
-    return all("torch" in mark.kwargs.get("backends", ["torch"]) for mark in marks)
-
-
-@pytest.hookimpl(tryfirst=True)
+@pytest.hookimpl(trylast=True)  # after `-m` and `-k`
 def pytest_collection_modifyitems(config, items):
-    seen = collections.Counter()
-
-    def is_quick(item):
-        if item.get_closest_marker("slow"):
-            return False
-        is_model = builds_models(item)
-        seen[key := item.path if is_model else item.function] += 1
-        every = config.option.every
-        return (seen[key] - 1) % (every * (MODELS_PER_CASE if is_model and every > 1 else 1)) == 0
-
-    def is_kept(item):
-        seen[key := ("rest", item.function, compiles_with_torch(item))] += 1
-        thin, is_slow = config.option.thin, item.get_closest_marker("slow")
-        if (not is_slow or compiles_with_torch(item)) and (seen[key] - 1) % thin:
-            return False
-        if thin == 1 or not (builds_models(item) and runs_on_torch(item)):
-            return True
-        seen[key := ("rest", item.path)] += 1
-        return seen[key] % MODELS_PER_CASE == 0
-
+    """A case's rank follows from its own name, so a new test changes no other's cases."""
+    by_function = collections.defaultdict(list)
     for item in items:
-        if compiles_with_torch(item):
-            item.add_marker(pytest.mark.slow)
-    if config.option.rest:
-        # It runs at the other precision, so the cases that depend on that run again.
-        items[:] = [x for x in items if not is_quick(x) or "64" in x.nodeid + getsource(x.function)]
-        items[:] = filter(is_kept, items)
-    else:  # the markers decide on the slow ones
-        items[:] = [item for item in items if is_quick(item) or item.get_closest_marker("slow")]
+        by_function[item.nodeid.partition("[")[0]].append(item)
+    left_out = set()
+    for cases in by_function.values():
+        marker = cases[0].get_closest_marker("sample")
+        if marker and config.option.cases != "all":
+            count = 1 if config.option.cases == "one" else marker.args[0]
+            left_out.update(sorted(cases, key=rank)[count:])
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
+
+
+def rank(item):
+    """Skipped cases come last. Each run has its own order, so together they cover more."""
+    is_skipped = any(mark.args[0] for mark in item.iter_markers("skipif"))
+    return is_skipped, hashlib.sha1(f"{BACKEND} {KERNELS_ON} {item.nodeid}".encode()).digest()

@@ -30,7 +30,7 @@ COMPILERS = [c for c in ALL_COMPILERS if c == "graph" or not KERNELS_ON]
 
 def only(*backends):
     reason = f"for {' and '.join(backends)}"
-    return pytest.mark.skipif(BACKEND not in backends, reason=reason, backends=backends)
+    return pytest.mark.skipif(BACKEND not in backends, reason=reason)
 
 
 needs_autodiff = only("tensorflow", "jax", "torch")

@@ -19,7 +19,6 @@ jobs:
           - lint
           - test-cuda-build test
           - test-long
-          - test-slow
           - test-install
           - test-oldest
           - test-keras-3.15 test-hub

@@ -14,7 +14,10 @@ from keras_seqops.kernels._library import load
 from tests import processes, reference
 from tests.frameworks import BACKEND, KERNELS_ON, assert_same, numpy, only, tensor, vjp
 
-pytestmark = pytest.mark.skipif(BACKEND != "jax" and not KERNELS_ON, reason="the kernels are off")
+pytestmark = [
+    pytest.mark.skipif(BACKEND != "jax" and not KERNELS_ON, reason="the kernels are off"),
+    pytest.mark.sample(12),
+]
 natively = pytest.mark.parametrize("device", ["native"], indirect=True)
 if BACKEND == "jax":
     import jax

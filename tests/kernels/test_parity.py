@@ -13,7 +13,7 @@ from keras_seqops._primitives.move import move
 from tests import cases, reference
 from tests.frameworks import assert_same, first, has_64_bits, needs_kernels, numpy, tensor, vjp
 
-pytestmark = [needs_kernels, pytest.mark.usefixtures("device")]
+pytestmark = [needs_kernels, pytest.mark.usefixtures("device"), pytest.mark.sample(12)]
 
 # Row sizes for every copy loop and unit; several tiles, chunks, teams and threads.
 SHAPES = [
@@ -56,6 +56,7 @@ def assert_parity(case, tolerance=None):
 
 
 @pytest.mark.parametrize(("op", "layout"), cases.EVERY)
+@pytest.mark.x64
 def test_values_and_gradients(op, layout):
     for seed, (shape, dtype) in enumerate(SHAPES):
         if (op in cases.ARITHMETIC and "float" not in dtype) or (
@@ -84,6 +85,7 @@ def test_skewed_packed_rows_with_ties(mode, row):
 
 
 @pytest.mark.parametrize(("op", "layout"), [pair for pair in cases.DISTINCT if pair[1] != "holes"])
+@pytest.mark.x64
 def test_garbage_indices_are_clamped_alike(op, layout, monkeypatch):
     monkeypatch.setattr(tracing, "host_values", lambda x, wait: None)  # as on an accelerator
     for seed in range(4):

@@ -21,6 +21,8 @@ from tests.frameworks import (
     vjp,
 )
 
+pytestmark = pytest.mark.sample(12)
+
 SEQUENCE_LAYERS = {"".join(word.title() for word in op.split("_")): op for op in cases.LAYOUTS}
 LAYERS = [name for name in layers.__all__ if name != "PerSequence"]  # see tests/models
 WITHOUT_MASK = ("sequence_first", "sequence_last", "sequence_pool", "pack")

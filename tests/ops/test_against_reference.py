@@ -20,6 +20,8 @@ from tests.frameworks import (
     vjp,
 )
 
+pytestmark = pytest.mark.sample(12)
+
 EMPTY_SHAPES = [(0, 3, 2), (3, 0, 2), (0, 0), (2, 3, 0)]
 
 
@@ -57,6 +59,7 @@ def test_empty_axes_that_are_unknown_while_tracing(op, layout):
         *["float16", "bfloat16", "float64", "complex64"],
     ],
 )
+@pytest.mark.x64
 def test_moves_take_every_dtype(dtype):
     if dtype in ("int64", "float64") and not has_64_bits():
         pytest.skip("64-bit types are off")
@@ -69,6 +72,7 @@ def test_moves_take_every_dtype(dtype):
     "dtype", ["float16", "bfloat16", "float64", "int32", "int64", "uint8", "bool"]
 )
 @pytest.mark.parametrize("layout", ["holes", "offsets"])
+@pytest.mark.x64
 def test_reductions_keep_the_dtype(dtype, layout):
     if dtype.endswith("64") and not has_64_bits():
         pytest.skip("64-bit types are off")

@@ -8,6 +8,8 @@ from keras_seqops import layers, ops
 from tests import cases, reference
 from tests.frameworks import COMPILERS, assert_same, compiled, keras_mask, numpy, show, tensor
 
+pytestmark = pytest.mark.sample(12)
+
 OPS = [
     f"sequence_{name}" for name in ("mask", "first", "last", "reverse", "shift", "pool", "softmax")
 ]

@@ -23,6 +23,8 @@ from tests.frameworks import (
     vjp,
 )
 
+pytestmark = pytest.mark.sample(12)
+
 OPTIONS = {
     "plain": {},
     "causal": {"causal": True, "scale": 0.3},

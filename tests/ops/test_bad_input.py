@@ -185,6 +185,7 @@ def test_strings_move_too():
         "float64",
     ],
 )
+@pytest.mark.x64
 def test_lengths_in_every_form(dtype, shape):
     lengths = np.array([2, 3], dtype).reshape(shape)
     forms = [lengths, lengths.tolist(), tuple(lengths.tolist()), list(lengths)]
@@ -227,6 +228,7 @@ def test_variables_are_checked_like_tensors():
             ops.sequence_last(X, lengths)
 
 
+@pytest.mark.x64
 def test_a_list_of_arrays_is_never_narrowed_silently():
     rows = [np.array([1, 2**40 + 5]), np.array([1, 2])]
     for x in rows, [row.tolist() for row in rows]:

@@ -18,7 +18,7 @@ from tests.frameworks import (
     tensor,
 )
 
-pytestmark = once_per_backend
+pytestmark = [once_per_backend, pytest.mark.sample(12)]
 RNG = np.random.default_rng(0)
 
 

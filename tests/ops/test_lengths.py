@@ -4,6 +4,8 @@ import pytest
 from keras_seqops import ops
 from tests.frameworks import COMPILERS, assert_same, compiled, show, tensor
 
+pytestmark = pytest.mark.sample(12)
+
 
 @pytest.mark.parametrize("compiler", ["eager", *COMPILERS])
 @pytest.mark.parametrize("lengths", [[2, 1, 2], [1, 1, 1], [0, 3, 0, 0, 4, 0], [0], []])

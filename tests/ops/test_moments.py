@@ -16,6 +16,8 @@ from tests.frameworks import (
     vjp,
 )
 
+pytestmark = pytest.mark.sample(12)
+
 INF = np.inf
 layouts = pytest.mark.parametrize(
     "where", [{"lengths": [2]}, {"offsets": [0, 2]}], ids=["padded", "packed"]

@@ -18,6 +18,8 @@ from tests.frameworks import (
     tensor,
 )
 
+pytestmark = pytest.mark.sample(12)
+
 compilers = pytest.mark.parametrize("compiler", ["eager", *COMPILERS])
 
 

@@ -16,6 +16,8 @@ from tests.models.alone import floats, randomize, tokens
 from tests.streaming import random_models
 from tests.streaming.cutting import assert_streams
 
+pytestmark = pytest.mark.sample(3)
+
 QUEUES = [floats([13, 7], 4), floats([7], 4, seed=1)]
 
 

@@ -1,0 +1,70 @@
+# The test targets of the Makefile. docs/architecture.md says what each covers.
+.PHONY: test test-long test-ci test-hub test-cuda-build test-install test-oldest test-keras-3.15 test-gpu
+
+PYTEST = $(PY) -m pytest -q -p no:cacheprovider
+# Two runs share the cores, where OpenMP's spinning would slow both.
+TWO_AT_A_TIME = OMP_WAIT_POLICY=passive $(MAKE) -j2 --output-sync --no-print-directory
+KERNELS = KERAS_SEQOPS_KERNELS=always
+PORTABLE = KERAS_SEQOPS_KERNELS=off
+X64 = KERAS_X64_MODE=explicit_x64
+WITH_SLOW = -m 'not large and not install'
+HUB_BACKENDS ?= torch jax tensorflow
+
+# The runs, from the longest. ARGS goes to pytest.
+RUNS = run-jax run-tensorflow run-torch run-tensorflow-portable run-torch-portable
+run-jax:
+	KERAS_BACKEND=jax $(PORTABLE) $(PYTEST) $(ARGS)
+run-tensorflow:
+	KERAS_BACKEND=tensorflow $(KERNELS) $(PYTEST) $(ARGS)
+run-torch:
+	KERAS_BACKEND=torch $(KERNELS) $(PYTEST) --cases all $(ARGS)
+run-tensorflow-portable:
+	KERAS_BACKEND=tensorflow $(PORTABLE) $(X64) $(PYTEST) $(ARGS)
+run-torch-portable:
+	KERAS_BACKEND=torch $(PORTABLE) $(X64) $(PYTEST) $(ARGS)
+run-numpy:
+	KERAS_BACKEND=numpy $(PORTABLE) $(X64) $(PYTEST) --cases all
+run-x64:
+	KERAS_BACKEND=jax $(PORTABLE) $(X64) $(PYTEST) -m x64
+	KERAS_BACKEND=tensorflow $(KERNELS) $(X64) $(PYTEST) -m x64
+	KERAS_BACKEND=torch $(KERNELS) $(X64) $(PYTEST) -m 'x64 and not slow' --cases all
+run-large:
+	KERAS_BACKEND=torch $(KERNELS) $(X64) $(PYTEST) -m large tests/kernels
+run-hub-%: $(VENV)/.has-%+hub+test
+	KERAS_BACKEND=$* $(PORTABLE) $(PYTEST) $(WITH_SLOW) $(ARGS) tests/models/test_keras_hub.py
+
+test: kernels
+	$(TWO_AT_A_TIME) $(RUNS) ARGS="--cases one"
+
+test-long: kernels
+	$(TWO_AT_A_TIME) $(RUNS) run-numpy run-x64 run-large ARGS="$(WITH_SLOW) $(ARGS)"
+
+test-hub:
+	$(IN_HUB_VENV) -j1 $(HUB_BACKENDS:%=run-hub-%)
+
+# Fails, where `kernels` would go on without CUDA, unless nvcc builds the op and TensorFlow loads it.
+test-cuda-build: $(VENV)/.has-cuda kernels
+	$(PY) -m keras_seqops build --arch 75
+	$(MAKE) run-tensorflow ARGS="tests/kernels $(WITH_SLOW) -k cuda_build"
+
+test-install: $(VENV)/.has-torch+test
+	KERAS_BACKEND=torch $(PORTABLE) $(PYTEST) -m install tests/deployment/test_install.py
+
+test-oldest:
+	$(MAKE) test VENV=.venv-oldest CONSTRAINTS=tests/constraints-oldest.txt
+
+test-keras-3.15:
+	$(IN_HUB_VENV) test
+
+# Needs a GPU, a torch built for it, and compute-sanitizer from the CUDA toolkit.
+test-gpu: $(GPU_EXTRAS_tensorflow) kernels
+	$(PY) -c "import torch; assert torch.cuda.is_available(), 'torch sees no GPU'"
+	$(PY) -c "import tensorflow as tf; assert tf.config.list_physical_devices('GPU'), 'TensorFlow sees no GPU'"
+	$(PY) -m keras_seqops check
+	$(X64) $(MAKE) run-torch ARGS="tests/kernels"
+	$(X64) $(MAKE) run-tensorflow ARGS="--cases all tests/kernels/test_parity.py tests/ops/test_against_reference.py"
+	for backend in torch tensorflow; do for tool in memcheck racecheck; do \
+		KERAS_BACKEND=$$backend $(KERNELS) $(X64) \
+		PYTORCH_NO_CUDA_MEMORY_CACHING=1 TF_GPU_ALLOCATOR=cuda_malloc \
+		compute-sanitizer --tool $$tool --error-exitcode 1 $(PYTEST) --cases all tests/kernels/test_parity.py \
+		|| exit; done; done
