@@ -55,6 +55,12 @@ class Converted(Loops):
         with lengths.of_call(self, args) as args:
             return super().__call__(*args, **kwargs)  # type: ignore[misc]
 
+    @tracing.as_written
+    def stateless_call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        """It does not go through `__call__`. Its first two arguments are the variables."""
+        with lengths.of_call(self, args[2:]) as inputs:
+            return super().stateless_call(*args[:2], *inputs, **kwargs)  # type: ignore[misc]
+
     def compute_output_spec(self: Any, *args: Any, **kwargs: Any) -> Any:
         return self._runner().with_masks(super().compute_output_spec(*args, **kwargs))  # type: ignore[misc]
 

@@ -45,7 +45,7 @@ class KerasMask(keras.Operation):
 
 
 @rule("keras_seqops", "KerasMask")
-def _keras_mask(plan: Planner, call: Call) -> Any:
+def _mask_of_steps(plan: Planner, call: Call) -> Any:
     x = call.x
     if list(x.times) == [1] and not x.has_fine_mask:
         return plan.ones(x.timeline, x.shape)

@@ -264,7 +264,8 @@ def test_a_copy_of_a_converted_model_that_has_trained_has_its_own_metrics():
     first.compile(loss="mae", metrics=["mse"])
     assert first.evaluate(X, 0 * X, verbose=0) == pytest.approx([2, 14 / 3])
     assert unpad(first, value=2).evaluate(X, 0 * X, verbose=0) == pytest.approx([4 / 3, 10 / 3])
-    assert first.get_metrics_result() == pytest.approx({"loss": 2, "mse": 14 / 3})
+    results = {name: float(x) for name, x in first.get_metrics_result().items()}
+    assert results == pytest.approx({"loss": 2, "mse": 14 / 3})
 
 
 @needs_autodiff
