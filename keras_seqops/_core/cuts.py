@@ -64,4 +64,6 @@ def paired(
         offsets = layout.tensor if size is None else arrays.offsets_from(lengths)
         return marked(values, offsets, either(cut, beyond_rows(offsets, size)))
     values = with_nan(values, either(cut, beyond(lengths, size)), layout.axis)
+    if size is not None:  # a compiler keeps the check of `size` only if its result is used
+        lengths = arrays.where(lengths > layout.tensor, lengths, layout.tensor)
     return Padded(values, arrays.cast(lengths, "int32"))

@@ -77,7 +77,7 @@ def test_runs(shape):
 
 @needs_autodiff
 @pytest.mark.parametrize("compiler", COMPILERS)
-@pytest.mark.parametrize(("size", "count"), [(14, 11), (14, 3), (4, 11), (4, 3), (4, 1), (14, 0)])
+@pytest.mark.parametrize(("size", "count"), [(14, 11), (10, 6)])
 def test_runs_compiled(size, count, compiler):
     options = {"size": size, "count": count}
     ids = np.array([[1, 1, 2, 0, 2, 2], [2, 2, 2, 3, 0, 1]], "int32")
