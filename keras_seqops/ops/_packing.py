@@ -132,5 +132,7 @@ def _unpack_to(given: Sequences, places: FromMask, value: Any) -> tuple[Tensor, 
     values, cut = places.marked(move(given.x, source, target, value)), given.cut()
     if cut is not None:  # a row of the mask may hold several sequences
         is_short = lengths < lengths_of(target)
-        values = cuts.with_nan(values, is_short & (arrays.offsets_from(arrays.as_index(cut))[-1:] > 0), places.axis)
+        values = cuts.with_nan(
+            values, is_short & (arrays.offsets_from(arrays.as_index(cut))[-1:] > 0), places.axis
+        )
     return values, mask

@@ -30,7 +30,6 @@ _KEEP_ONES = {
     "ConvertToTensor",
     "Copy",
     "LogicalAnd",
-    "LogicalOr",
     "Minimum",
     "Multiply",
     "StopGradient",
@@ -55,7 +54,8 @@ def _elementwise(plan: Planner, call: Call) -> Any:
             return Refusal("may not be finite in the padding")
         operands = map_values(plan.made_safe, operands)
     given = Call(operation, *_with_leaves(call, operands), call.outputs)
-    ones = kind in _KEEP_ONES and all(getattr(x, "ones", False) for x in leaves)
+    are_ones = [getattr(x, "ones", False) for x in leaves]
+    ones = any(are_ones) if kind == "LogicalOr" else kind in _KEEP_ONES and all(are_ones)
     some = _tests_for_padding(kind, leaves)
     facts: dict[str, Any] = {
         "times": times,
@@ -103,7 +103,9 @@ def merged(
     parts, times = found
     if new_axis is not None:
         times = {axis + (axis >= new_axis): timeline for axis, timeline in times.items()}
-    return plan.run(Call(call.operation, (parts,), {}, call.outputs), times=times)
+    # Keras joins the masks of joined features.
+    some = type(call.operation).__name__ == "Concatenate" and any(x.ones for x in parts)
+    return plan.run(Call(call.operation, (parts,), {}, call.outputs), times=times, some=some)
 
 
 def _of_rank(plan: Planner, x: Any, rank: int) -> Any:
