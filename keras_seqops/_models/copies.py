@@ -6,6 +6,7 @@ leaves out parts of what was compiled.
 
 import contextlib
 import copy
+import operator
 import types
 from typing import Any
 
@@ -54,7 +55,9 @@ class _Copier:
             return self._object(x)
         if isinstance(x, tuple):
             parts = list(map(self.copied, x))
-            return type(x)(*parts) if hasattr(x, "_fields") else type(x)(parts)
+            if all(map(operator.is_, parts, x)):
+                return x
+            return x._make(parts) if hasattr(x, "_make") else tuple(parts)
         if isinstance(x, (dict, list, set)):
             return self._container(x)
         return private.with_referent(x, self.copied)
