@@ -180,13 +180,20 @@ def _through_call(
         if not isinstance(tensor, keras.KerasTensor):
             return tensor
         timeline = timelines.get(sources[id(tensor)])  # type: ignore[arg-type]
+        if (
+            timeline is None
+            and len(tensor.shape) < len(x.shape)
+            and not isinstance(call.operation, Layer)
+        ):
+            return Slot((1,) * len(tensor.shape), tensor.dtype)  # such as a table of positions
         return Slot(tuple(tensor.shape), tensor.dtype, times={1: timeline} if timeline else {})
 
     args, kwargs = keras.tree.map_structure(slot, (call.arguments.args, call.arguments.kwargs))
     outputs: list[Value] = describer()(call.outputs)
     own = Call(call.operation, tuple(args), dict(kwargs), outputs if outputs[1:] else outputs[0])
     results = results_in_place(own)
-    times = None if results is None else keras.tree.flatten(results)[private.place_of(x)].times
+    result = None if results is None else keras.tree.flatten(results)[private.place_of(x)]
+    times = None if results is None else getattr(result, "times", {})  # it may be a constant
     if times == {}:
         return None
     for source, timeline in timelines.items():

@@ -30,13 +30,19 @@ def test_released_files_load_and_give_their_results(path):
     check(path, path.with_suffix(".npz"))
 
 
-def test_a_released_converted_model_and_its_weight_file_give_their_results():
-    stem = processes.ROOT / "tests" / "data" / "converted_v2"
+@pytest.mark.sample(3)
+@pytest.mark.parametrize("version", [2, 3, 4])
+def test_a_released_converted_model_and_its_weight_file_give_their_results(version, tmp_path):
+    stem = processes.ROOT / "tests" / "data" / f"converted_v{version}"
     x, *expected = np.load(stem.with_suffix(".npz")).values()
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "`unpad`")
         model = keras.saving.load_model(stem.with_suffix(".keras"))
+        weights = model.get_weights()
         randomize(model, 1).load_weights(stem.with_suffix(".weights.h5"))
+        model.save(tmp_path / "again.keras")
+        model = keras.saving.load_model(tmp_path / "again.keras")
+        assert all(map(np.array_equal, model.get_weights(), weights))
         assert_same(model.predict_on_batch(x), tuple(expected), 1e-4)
 
 

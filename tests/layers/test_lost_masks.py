@@ -11,6 +11,7 @@ from keras import ops as ko
 from keras_seqops import layers, unpad
 from tests.frameworks import once_per_backend
 from tests.models.alone import assert_row, flat, pad, randomize, real_steps, run_alone, tokens
+from tests.models.architectures import Table
 
 pytestmark = [once_per_backend, pytest.mark.sample(3)]
 
@@ -59,6 +60,7 @@ BETWEEN = {
     "merge": lambda x: kl.Add()([x, recurrent()(x)]),
     "attention": lambda x: kl.Add()([x, kl.MultiHeadAttention(1, 2)(x, x)]),
     "causal convolution": lambda x: kl.Conv1D(2, 2, padding="causal")(x),
+    "positions": lambda x: recurrent()(x + Table()(x)),
     "own layer": lambda x: Gate()(x),
     "nested": lambda x: keras.Sequential([kl.Dense(2), recurrent()])(x),
     "our own": lambda x: recurrent()(layers.SequenceReverse()(recurrent()(x))),
