@@ -4,7 +4,7 @@ import importlib
 
 import keras
 
-from keras_seqops._backends.base import Arrays, Autodiff, Loops, Tracing
+from keras_seqops._backends.base import Arrays, Autodiff, Loops, Reader, Tracing
 
 NAME: str = keras.config.backend()
 _module = importlib.import_module(
@@ -15,3 +15,4 @@ arrays: Arrays = _module.Arrays()
 autodiff: Autodiff = _module.Autodiff()
 loops: Loops = _module.Loops()
 tracing: Tracing = _module.Tracing()
+new_reader: type[Reader] = _module.Reader

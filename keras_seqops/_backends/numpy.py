@@ -3,11 +3,11 @@
 import numpy as np
 
 from keras_seqops._backends import base
-from keras_seqops._backends.base import Autodiff, Loops, Tracing
+from keras_seqops._backends.base import Autodiff, Loops, Reader, Tracing
 from keras_seqops._backends.base.arrays import Combination, Extreme
 from keras_seqops._layout import Size, Tensor
 
-__all__ = ["Arrays", "Autodiff", "Loops", "Tracing"]
+__all__ = ["Arrays", "Autodiff", "Loops", "Reader", "Tracing"]
 
 _UFUNCS = {"sum": np.add, "max": np.maximum, "min": np.minimum}
 

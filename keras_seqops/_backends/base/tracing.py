@@ -1,7 +1,9 @@
 """What is known of a tensor that may be traced, and of who traces it."""
 
 import contextlib
+import inspect
 import os
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -74,7 +76,7 @@ class Tracing:
         """Calls `function`, as one program where that beats running it op by op."""
         return function(*arguments)
 
-    def can_probe(self) -> bool:
+    def can_run_eagerly(self) -> bool:
         """Whether a block `outside_traces` could run eagerly here."""
         return True
 
@@ -107,6 +109,12 @@ class Tracing:
     def shapes_only(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """The same, if only the shapes of the results are needed."""
         return function(*arguments)
+
+    def may_run_again(self) -> bool:
+        """Whether the caller is within a checkpoint, whose backward pass calls it once more."""
+        modules = "torch.utils.checkpoint", "tensorflow.python.ops.custom_gradient"
+        frames = traceback.walk_stack(inspect.currentframe())
+        return any(frame.f_globals.get("__name__") in modules for frame, _ in frames)
 
     def compiles_each_op(self) -> bool:
         """Then `run_once` traces its function."""

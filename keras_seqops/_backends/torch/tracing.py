@@ -121,7 +121,7 @@ class Tracing(base.Tracing):
     def infers_shapes_only(self, x: Tensor) -> bool:
         return x.is_meta
 
-    def can_probe(self) -> bool:
+    def can_run_eagerly(self) -> bool:
         return not (torch.compiler.is_compiling() or is_exporting())
 
     def uncompiled(self, function: Function) -> Function:

@@ -1,0 +1,157 @@
+"""The ops of one run of some code, in a form that all backends share."""
+
+import dataclasses
+import enum
+import itertools
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from keras_seqops._symbols import field, mixing
+from keras_seqops._symbols.elementwise import apply
+from keras_seqops._symbols.field import Symbols, Unreadable
+
+Shape = tuple[int, ...]
+Noise = Callable[[int, Shape], Symbols]  # by the number of the draw
+
+
+class Ref(NamedTuple):
+    """A tensor. On torch it is a view, so that writing to it shows in the others."""
+
+    key: Hashable
+    shape: Shape | None  # None if only a run can tell
+    view: tuple[int, int, Shape] | None = None  # the size of the memory, the offset and the strides
+
+
+class Kind(enum.Enum):
+    CONSTANT = enum.auto()
+    ELEMENTWISE = enum.auto()
+    NOISE = enum.auto()
+    OTHER = enum.auto()
+
+
+class Meaning(NamedTuple):
+    """What an op does. Without a `function`, each result depends on all of its inputs."""
+
+    function: Callable[..., Any] | None = None
+    kind: Kind = Kind.OTHER
+    axes: Sequence[int] = ()  # of its first input, along which it combines elements
+    run: Callable[..., Sequence[np.ndarray]] | None = None  # the op itself, for known inputs
+
+
+class Node(NamedTuple):
+    name: str
+    meaning: Meaning
+    inputs: Sequence[Ref]
+    outputs: Sequence[Ref]
+
+
+NOISE = Meaning(kind=Kind.NOISE)
+
+
+def elementwise(name: str | Callable[..., Symbols]) -> Meaning:
+    return Meaning(name if callable(name) else lambda *xs: apply(name, *xs), Kind.ELEMENTWISE)
+
+
+def reduction(name: str, axes: Sequence[int]) -> Meaning:
+    return Meaning(lambda x, *_: mixing.reduced(name, x, axes), axes=axes)
+
+
+def along(name: Hashable, axes: Sequence[int], outputs: Sequence[Ref]) -> Meaning:
+    def function(*xs: Symbols) -> list[Symbols]:
+        return [mixing.along((name, i), axes, _shape(y), *xs) for i, y in enumerate(outputs)]
+
+    return Meaning(function, axes=axes)
+
+
+def _shape(ref: Ref) -> Shape:
+    if ref.shape is None:
+        raise Unreadable("makes a tensor whose shape depends on the data")
+    return ref.shape
+
+
+@dataclasses.dataclass
+class Trace:
+    nodes: list[Node] = dataclasses.field(default_factory=list)
+    inputs: list[Ref] = dataclasses.field(default_factory=list)
+    outputs: list[Ref] = dataclasses.field(default_factory=list)
+    updates: list[Ref] = dataclasses.field(default_factory=list)  # of state that Keras does not own
+
+    def add(self, name: str, meaning: Meaning, inputs: Sequence[Ref], shape: Shape | None) -> Ref:
+        self.nodes.append(Node(name, meaning, inputs, [ref := Ref(object(), shape)]))
+        return ref
+
+    def constant(self, values: Any) -> Ref:
+        x = field.numbers(values)
+        return self.add("constant", Meaning(lambda: x, Kind.CONSTANT), [], x.shape)
+
+    def weights(self, name: Hashable, shape: Sequence[int], axes: Sequence[int] = ()) -> Ref:
+        return self.add(
+            "weights", Meaning(lambda: field.weights(name, shape, axes)), [], tuple(shape)
+        )
+
+    def evaluate(
+        self,
+        inputs: Sequence[Symbols],
+        noise: Noise,
+        watch: Callable[[int, list[Symbols]], None] | None = None,
+    ) -> list[Symbols]:
+        """The outputs and then the updates. `watch` sees the inputs of each node, by its number."""
+        memory, draws = _Memory(), itertools.count()
+        last_use = {x.key: i for i, node in enumerate(self.nodes) for x in node.inputs}
+        last_use |= {x.key: -1 for x in (*self.outputs, *self.updates)}
+        memory.write(self.inputs, inputs)
+        for i, node in enumerate(self.nodes):
+            xs = list(map(memory.read, node.inputs))
+            if watch:
+                watch(i, xs)
+            if node.meaning.kind is Kind.NOISE:
+                results = [noise(next(draws), _shape(y)) for y in node.outputs]
+                if node.meaning.function:
+                    results = [node.meaning.function(y, *xs) for y in results]
+            else:
+                results = _results(node, xs)
+            memory.write(node.outputs, results)
+            for key in {x.key for x in node.inputs if last_use[x.key] == i}:
+                del memory[key]
+        return list(map(memory.read, [*self.outputs, *self.updates]))
+
+
+def _results(node: Node, xs: list[Symbols]) -> list[Symbols]:
+    function, _, _, run = node.meaning
+    with np.errstate(all="ignore"):
+        if run and all(not field.is_weights(x) and field.is_known(x).all() for x in xs):
+            return list(map(field.numbers, run(*xs)))
+        results = function and function(*xs)
+        if results is None:
+            pairs = enumerate(node.outputs)
+            return [mixing.of_everything((node.name, i), _shape(y), *xs) for i, y in pairs]
+    return results if isinstance(results, list) else [results]
+
+
+class _Memory(dict[Hashable, Symbols]):
+    def read(self, ref: Ref) -> Symbols:
+        if ref.view is None:
+            return self[ref.key]
+        size, offset, strides = ref.view
+        if ref.key not in self:
+            self[ref.key] = field.fresh("unwritten", [size]).copy()
+        if 0 in _shape(ref):
+            return np.zeros(_shape(ref))
+        return np.ndarray(
+            _shape(ref), "float64", self[ref.key], 8 * offset, [8 * n for n in strides]
+        )
+
+    def write(self, refs: Sequence[Ref], values: Sequence[Symbols]) -> None:
+        for ref, x in zip(refs, map(np.asarray, values), strict=True):
+            if ref.shape not in (None, x.shape):
+                fits = x.size == math.prod(_shape(ref))
+                x = x.reshape(_shape(ref)) if fits else np.broadcast_to(x, _shape(ref))
+            if ref.view is None:
+                self[ref.key] = x
+                continue
+            if ref.key not in self and x.size == ref.view[0]:
+                self[ref.key] = np.empty(x.size)
+            self.read(ref)[...] = x
