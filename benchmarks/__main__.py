@@ -13,6 +13,7 @@ from benchmarks import (
     attention,
     cases,
     families,
+    first_step,
     fixed_cost,
     indexing,
     loops,
@@ -29,6 +30,7 @@ from benchmarks.workloads import CPU_SHAPES, GPU_SHAPES, OURS, Workload
 OTHER_PARTS = {
     "attention": attention,
     "calls": fixed_cost,
+    "first step": first_step,
     "indexing": indexing,
     "loops": loops,
     "scaling": scaling,

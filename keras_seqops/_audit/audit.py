@@ -12,7 +12,7 @@ from keras_seqops._audit.report import Report
 from keras_seqops._core.pairs import Padded
 from keras_seqops._models.graph.calls import is_converted, shows_its_graph
 from keras_seqops._models.graph.quiet import quietly
-from keras_seqops._models.plan.account import Entry
+from keras_seqops._models.plan.diagnostics import Entry
 from keras_seqops._text import is_text, preprocessed
 
 
@@ -94,8 +94,8 @@ def audit(
 
 def _cure(options: dict[str, Any], layers: list[Entry]) -> str:
     if layers:
-        doubts = [f"{entry.layer}: {entry._doubt.cure}" for entry in layers if entry._doubt]
-        return " ".join(doubts) or "Convert the whole model, and with `exact=True`."
+        caveats = [f"{entry.layer}: {entry._caveat.cure}" for entry in layers if entry._caveat]
+        return " ".join(caveats) or "Convert the whole model, and with `exact=True`."
     shown = "".join(
         f", {option}={setting!r}" if isinstance(setting, (str, dict, int, float)) else ", value=..."
         for option, setting in options.items()

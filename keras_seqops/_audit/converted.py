@@ -13,15 +13,15 @@ from keras_seqops._models.graph.calls import (
     map_values,
     stock_of,
 )
-from keras_seqops._models.graph.twins import fixed, twin
+from keras_seqops._models.graph.overrides import fixed, overridden
 from keras_seqops._models.old_files import Unpadded
-from keras_seqops._models.plan import account
+from keras_seqops._models.plan import diagnostics
 
 
 def unconverted(operation: Any) -> Any:
     """The same operation without its conversion, and for any width that its layers take."""
     if isinstance(operation, Unpadded):
-        return twin(
+        return overridden(
             operation, call=lambda _, x: keras.tree.flatten(unconverted(operation.model)(x))
         )
     if not (is_converted(operation) and has_graph(stock := stock_of(operation))):
@@ -36,17 +36,17 @@ def unconverted(operation: Any) -> Any:
             tensors.update(zip(keras.tree.flatten(each.outputs), results, strict=True))
         return [tensors[x] for x in conversion.graph.outputs]
 
-    return twin(stock, call=call, input_spec=fixed(None))
+    return overridden(stock, call=call, input_spec=fixed(None))
 
 
 def entries_of(
     model: keras.Model, graph: Graph, tensors: dict[Value, Tensor]
-) -> list[account.Entry]:
+) -> list[diagnostics.Entry]:
     """How the layers run in `predict`."""
-    under_xla, found = account.predicts_under_xla(model), list[account.Entry]()
+    under_xla, found = diagnostics.predicts_under_xla(model), list[diagnostics.Entry]()
     for call in graph.calls:
         own = call.operation.model if isinstance(call.operation, Unpadded) else call.operation
         x = map_values(tensors.get, call.args[:1])
         if is_converted(own) and x and (inputs := own._runner().read(*x, *x)):
-            found += account.entries(inputs.conversion, under_xla)
+            found += diagnostics.entries(inputs.conversion, under_xla)
     return found

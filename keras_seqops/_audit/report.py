@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from keras_seqops._models.plan.account import Entry
+from keras_seqops._models.plan.diagnostics import Entry
 
 _CAUTION = "Weights that were trained with padding may rely on it, so evaluate after converting."
 
@@ -25,14 +25,16 @@ class Report:
 
     def __repr__(self) -> str:
         fill = f"{self.fill:.0%} of the steps are real."
-        ways = _table("runs", [(entry.layer, entry.runs, entry.reason) for entry in self.layers])
+        strategies = _table(
+            "runs", [(entry.layer, entry.runs, entry.reason) for entry in self.layers]
+        )
         if self.ok:
             verdict = f"Padding does not change the results. {fill}"
-            return "\n".join([verdict, *ways, *[_CAUTION] * bool(ways)])
+            return "\n".join([verdict, *strategies, *[_CAUTION] * bool(strategies)])
         verdict = f"Padding changes the results, by up to {self._difference:.2g}. {fill}"
         found = [(f.layer, f"{f.difference:.2g}", f.reason) for f in self.findings]
         return "\n".join(
-            [verdict, *_table("difference", found), *ways, _CAUTION, f"Cure: {self._cure}"]
+            [verdict, *_table("difference", found), *strategies, _CAUTION, f"Cure: {self._cure}"]
         )
 
 

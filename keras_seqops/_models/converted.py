@@ -16,7 +16,7 @@ from keras_seqops._backends import tracing
 from keras_seqops._models import private
 from keras_seqops._models.functional import GraphRunner
 from keras_seqops._models.graph.calls import has_graph, stock_of
-from keras_seqops._models.graph.twins import class_behind, fixed, subclass
+from keras_seqops._models.graph.overrides import class_behind, fixed, subclass
 from keras_seqops._models.plan.options import Options
 from keras_seqops._models.subclassed import SubclassedRunner
 from keras_seqops._models.training import lengths
@@ -117,7 +117,7 @@ class Converted(Loops):
     @property
     def compiled(self: Any) -> bool:
         """`clone_model` has no hook, and may not keep the class. It reads this of the original."""
-        if tracing.can_probe() and (clone := private.clone_being_made(self)) is not None:
+        if tracing.can_run_eagerly() and (clone := private.clone_being_made(self)) is not None:
             convert(clone, self._unpad_options)
         return vars(self)["compiled"]
 
@@ -126,15 +126,9 @@ class Converted(Loops):
         vars(self)["compiled"] = value
 
 
-def _runner_for(
-    stock: keras.Model, options: Options, warns_of_xla: bool = False
-) -> GraphRunner | SubclassedRunner:
+def _runner_for(stock: keras.Model, options: Options) -> GraphRunner | SubclassedRunner:
     with tracing.outside_traces():
-        return (
-            GraphRunner(stock, options, warns_of_xla)
-            if has_graph(stock)
-            else SubclassedRunner(stock, options)
-        )
+        return GraphRunner(stock, options) if has_graph(stock) else SubclassedRunner(stock, options)
 
 
 def _with_signature(method: Callable[..., Any], function: Callable[..., Any]) -> Callable[..., Any]:
@@ -161,7 +155,7 @@ def _converted_class(kind: Any) -> type:
     return result
 
 
-def convert(model: keras.Model, options: Options, warns_of_xla: bool = False) -> keras.Model:
+def convert(model: keras.Model, options: Options) -> keras.Model:
     """Converts `model` itself, and gives it. If that raises, the model is as it was."""
     kind: Any = getattr(type(model), "_stock_class", type(model))
     # A method on the instance would hide ours, so it moves to a class behind ours.
@@ -172,7 +166,7 @@ def convert(model: keras.Model, options: Options, warns_of_xla: bool = False) ->
     }
     if own:
         kind = subclass(kind, **{name: staticmethod(x) for name, x in own.items()})
-    runner = _runner_for(stock_of(model, kind), options, warns_of_xla)
+    runner = _runner_for(stock_of(model, kind), options)
     for name in own:
         del vars(model)[name]
     object.__setattr__(model, "__class__", _converted_class(kind))

@@ -8,7 +8,7 @@ from keras_seqops._layout import Tensor
 from keras_seqops._models.graph.calls import Value, record
 from keras_seqops._models.graph.flag import current_flag
 from keras_seqops._models.keras_versions import with_symbolic_mask
-from keras_seqops._models.plan import account
+from keras_seqops._models.plan import diagnostics
 from keras_seqops._models.plan.conversion import Conversion
 from keras_seqops._models.plan.options import Options
 from keras_seqops._models.rules.planner import without_fixed_training
@@ -19,7 +19,7 @@ from keras_seqops._models.training.inputs import Inputs, in_order_of
 class GraphRunner:
     """Stands for the `call` of `stock`."""
 
-    def __init__(self, stock: keras.Model, options: Options, warns_of_xla: bool) -> None:
+    def __init__(self, stock: keras.Model, options: Options) -> None:
         self.stock, self._last = stock, stock.outputs[-1]
         given, self._results = structures_of(stock)
         self._reader = _reader_of(stock, given)
@@ -29,8 +29,8 @@ class GraphRunner:
             x.name: own for x, own in zip(stock.inputs, graph.inputs, strict=True)
         }
         options.start(self.conversion, self.inputs)
-        account.check(self.conversion, self.inputs, options)
-        account.warn(self.conversion, warns_of_xla and account.predicts_under_xla(stock))
+        diagnostics.check(self.conversion, self.inputs, options)
+        diagnostics.warn(self.conversion)
 
     def is_outdated(self) -> bool:
         """A `Sequential` may get or lose a layer."""

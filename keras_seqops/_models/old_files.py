@@ -15,7 +15,7 @@ import keras
 from keras_seqops._layout import Tensor
 from keras_seqops._models.converted import convert
 from keras_seqops._models.graph.calls import Call, has_graph, stock_of
-from keras_seqops._models.graph.twins import fixed, twin
+from keras_seqops._models.graph.overrides import fixed, overridden
 from keras_seqops._models.plan.options import Options
 from keras_seqops._models.rules.planner import Planner
 from keras_seqops._models.rules.table import rule
@@ -79,7 +79,7 @@ class UnpaddedModel(keras.Model):
 
     def _inner(self) -> keras.Model:
         model = next(x for x in self.layers if isinstance(x, Unpadded)).model
-        return twin(stock_of(model), optimizer=fixed(getattr(self, "optimizer", None)))
+        return overridden(stock_of(model), optimizer=fixed(getattr(self, "optimizer", None)))
 
     def get_layer(self, name: str | None = None, index: int | None = None) -> keras.Layer:
         inner = {x.name: x for x in self._inner().layers}
@@ -113,5 +113,5 @@ def load_weights(model: keras.Model, *args: Any, **kwargs: Any) -> None:
         core = Unpadded(keras.Model(model.inputs, model.outputs))
         inputs = [keras.Input(batch_shape=x.shape, dtype=x.dtype) for x in model.inputs]
         optimizer = fixed(getattr(model, "optimizer", None))
-        model = twin(keras.Model(inputs, core(inputs)), optimizer=optimizer)
+        model = overridden(keras.Model(inputs, core(inputs)), optimizer=optimizer)
     keras.Model.load_weights(model, *args, **kwargs)

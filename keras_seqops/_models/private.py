@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import keras
 
 from keras_seqops._layout import Tensor
-from keras_seqops._models.graph.twins import twin
+from keras_seqops._models.graph.overrides import overridden
 from keras_seqops._stock import Layer, is_from_keras
 
 _HOOKS = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
@@ -96,7 +96,7 @@ def attention_scale(layer: Any) -> float | None:
 
 def with_moments(layer: Any, moments: Callable[[Any, Tensor, Tensor], Any]) -> Any:
     """A batch normalization whose statistics are `moments(layer, x, mask)`, or None."""
-    return twin(layer, _moments=moments) if hasattr(layer, "_moments") else None
+    return overridden(layer, _moments=moments) if hasattr(layer, "_moments") else None
 
 
 def with_logits(x: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:

@@ -9,12 +9,12 @@ import keras
 from keras_seqops._backends import arrays, tracing
 from keras_seqops._layout import Tensor
 from keras_seqops._models import private
-from keras_seqops._models.fallback import doubts
+from keras_seqops._models.fallback import caveats
 from keras_seqops._models.graph.calls import Call, Graph, Value, has_graph, is_tensor
 from keras_seqops._models.graph.flag import current_flag
+from keras_seqops._models.graph.overrides import fixed, overridden
 from keras_seqops._models.graph.settings import describe
-from keras_seqops._models.graph.twins import fixed, twin
-from keras_seqops._models.plan import account, outputs
+from keras_seqops._models.plan import diagnostics, outputs
 from keras_seqops._models.plan.conversion import Conversion
 from keras_seqops._models.plan.options import Options
 from keras_seqops._models.training import lengths
@@ -28,7 +28,7 @@ class SubclassedRunner:
 
     def __init__(self, stock: keras.Model, options: Options) -> None:
         # The outer call has seen to the regularizer.
-        self._stock, self._options = twin(stock, activity_regularizer=fixed(None)), options
+        self._stock, self._options = overridden(stock, activity_regularizer=fixed(None)), options
         self._conversions: dict[Hashable, Conversion | None] = {}
         self._has_run = False
 
@@ -52,7 +52,7 @@ class SubclassedRunner:
             return self._stock.call(*args, **kwargs)
         flag = kwargs.get("training", current_flag())
         if not self._is_built():
-            with keras.StatelessScope():  # a probe needs the layers built
+            with keras.StatelessScope():  # reading needs the layers built
                 self._stock.call(*args, **kwargs)
         self._has_run = True
         kwargs.pop("training", None)
@@ -66,7 +66,7 @@ class SubclassedRunner:
             tensors = list(filter(is_tensor, keras.tree.flatten((args, kwargs))))
             pairs = zip(*map(keras.tree.flatten, (args[:1], lengths.of_inputs())), strict=False)
             return conversion(tensors, training, [known for x, known in pairs if is_tensor(x)])
-        text = doubts.UNSEEN.about(self._stock.name)
+        text = caveats.UNSEEN.about(self._stock.name)
         if self._options.exact:
             raise ValueError(f"`unpad(exact=True)` cannot go on. {text}")
         warnings.warn(f"`unpad`: {text}", stacklevel=2)
@@ -106,8 +106,8 @@ class SubclassedRunner:
             self._options.start(conversion, inputs)
             is_known = conversion.plan_for(False).program.outputs is not None
             if is_known:
-                account.check(conversion, inputs, self._options)
-                account.warn(conversion, under_xla=False)
+                diagnostics.check(conversion, inputs, self._options)
+                diagnostics.warn(conversion)
             self._conversions[key] = conversion if is_known else None
         return self._conversions[key]
 

@@ -26,7 +26,7 @@ def unpad(
     The padding is found from the model's own `Embedding(mask_zero=True)` and `Masking` layers, or
     from one of `mask`, `lengths` and `value`. Each of those may be a dict by data input, with
     None for an input that has no padding. Stock layers run on packed rows. All other code runs as
-    it is written, on the cheapest form of the batch that a test shows to be right.
+    it is written, on the cheapest form of the batch that its ops show to be right.
 
     Args:
         model: A built model. In a subclassed one, the options name a key of its dict of inputs,
@@ -39,8 +39,7 @@ def unpad(
             export save little without it, and there a batch that needs more rows raises an error
             where the backend can; elsewhere its cut sequences give NaN.
         inplace: Converts `model` itself. Without this, `model` is left as it is.
-        exact: Trusts no test, so that code without a rule runs on each sequence at its own
-            length. Where that cannot be done, as under XLA, it raises.
+        exact: Runs all code without a rule on each sequence at its own length, whatever its ops.
 
     Returns:
         `model`, if `inplace`. Otherwise a model of its class on the same layers, compiled alike
@@ -65,7 +64,7 @@ def unpad(
     if is_converted(model) and all(setting is None for setting in padding.values()):
         padding, is_checked = model._unpad_options.padding, model._unpad_options.is_checked
     options = Options(**padding, size=_by_name(model, size), exact=exact, is_checked=is_checked)
-    return convert(model if inplace else on_same_layers(model), options, warns_of_xla=True)
+    return convert(model if inplace else on_same_layers(model), options)
 
 
 def _require_convertible(model: Any) -> None:

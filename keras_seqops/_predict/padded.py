@@ -9,9 +9,9 @@ import numpy as np
 
 from keras_seqops._models import keras_versions
 from keras_seqops._models.graph.calls import has_graph, stock_of
-from keras_seqops._models.graph.twins import fixed, twin
+from keras_seqops._models.graph.overrides import fixed, overridden
 from keras_seqops._models.plan import outputs
-from keras_seqops._models.plan.account import predicts_under_xla
+from keras_seqops._models.plan.diagnostics import predicts_under_xla
 from keras_seqops._models.training import feed, lengths
 from keras_seqops._models.training.inputs import in_order_of
 from keras_seqops.data import Batches
@@ -26,7 +26,9 @@ Results = tuple[np.ndarray, Any, list[Cuts]]  # the samples of a batch, its outp
 def run(model: Any, batches: Batches, size: int) -> Iterator[Results]:
     sent = feed.Feed(model, batches, is_predicting=True).sent
     sized = model.make_predict_function().with_step(_with_lengths)
-    runner = twin(model, predict_function=fixed(sized), make_predict_function=fixed(lambda: None))
+    runner = overridden(
+        model, predict_function=fixed(sized), make_predict_function=fixed(lambda: None)
+    )
     for samples, widths in _sorted(model, batches, size):
         x = lengths.joined(batches._padded(samples, widths)[0], feed.lengths_of(sent, samples))
         results, ends = on_batch(runner, x)

@@ -13,7 +13,7 @@ from keras_seqops._models.converted import convert
 from keras_seqops._models.copies import on_same_layers
 from keras_seqops._models.graph.calls import has_graph
 from keras_seqops._models.graph.quiet import quietly
-from keras_seqops._models.plan import account
+from keras_seqops._models.plan import diagnostics
 from keras_seqops._models.plan.options import Options
 from keras_seqops._predict import padded
 from keras_seqops.data import Batches
@@ -30,7 +30,7 @@ def run(model: keras.Model, batches: Batches, size: int) -> Iterator[padded.Resu
 
 
 def _converted(model: keras.Model, sequences: dict[Any, Sequences]) -> keras.Model | None:
-    """None if it would have to run some layer on padding, where the stock model need not."""
+    """None if it would run some layer on padding or alone, which the stock model need not."""
     masks = {
         own.group: x.name
         for x, own in sequences.items()
@@ -47,11 +47,12 @@ def _converted(model: keras.Model, sequences: dict[Any, Sequences]) -> keras.Mod
     if _copies.get(model, [None])[0] != key:
         is_fixed = any(x.shape[1] is not None for x in sequences)
         with contextlib.nullcontext() if is_fixed else quietly():
-            copy = convert(on_same_layers(model, with_state=False), options, warns_of_xla=is_fixed)
-        entries = account.entries(
-            copy._runner().conversion, account.predicts_under_xla(copy), False
+            copy = convert(on_same_layers(model, with_state=False), options)
+        entries = diagnostics.entries(
+            copy._runner().conversion, diagnostics.predicts_under_xla(copy)
         )
-        _copies[model] = key, copy if is_fixed or not any(x._doubt for x in entries) else None
+        saves = not any(x._caveat or x.runs == "alone" for x in entries)
+        _copies[model] = key, copy if is_fixed or saves else None
     return _copies[model][1]
 
 

@@ -109,7 +109,7 @@ class PerSequence(SequenceLayer):
         plan, run = self._plan(given, inputs, kwargs), Run()
         sequences = _sequences(given.x, given)
         run.start(plan.root, sequences.layout())
-        run.spoil(sequences.cut())
+        run.invalidate(sequences.cut())
         frame = run[plan.root]
 
         def pack(x: Tensor) -> Tensor:
@@ -144,8 +144,8 @@ class PerSequence(SequenceLayer):
         if frame.places is not None and frame.places.kind is Kind.OFFSETS:
             values = move(to_rows(x), frame.layout, frame.places)
             places = frame.places._replace(tensor=offsets_of(frame.places))
-            return cuts.paired(values, places, frame.lengths, size, run.spoilt)
-        run.spoil(cuts.beyond(frame.lengths, size))
+            return cuts.paired(values, places, frame.lengths, size, run.invalid)
+        run.invalidate(cuts.beyond(frame.lengths, size))
         values = placed(run, slot, x)
         rows = rows_of(frame.places or frame.at_the_end())
         if given.where.get("lengths") is not None:

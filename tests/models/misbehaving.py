@@ -223,3 +223,41 @@ class Wraps(kl.Layer):
 class OwnConvolution(kl.Conv1D):
     def convolution_op(self, x, kernel):
         return super().convolution_op(x - ko.mean(x, 1, keepdims=True) / 2, kernel)
+
+
+class Does(Own):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def call(self, x):
+        return self.function(self, x)
+
+
+LOUD = 40.0  # the data of a random model may hold one such step
+
+
+def _routed(_, x):
+    chosen = ko.one_hot(ko.argmax(x, -1), 4)
+    return x * ko.cast(ko.sum(ko.cumsum(chosen, 1) * chosen, -1, keepdims=True) <= 9, "float32")
+
+
+def _ranked(_, x):
+    score = ko.sum(x, -1)
+    rank = ko.sum(ko.cast(score[:, None, :] > score[:, :, None] + 0.01, "float32"), -1)
+    return x * ko.cast(rank < 25, "float32")[..., None]
+
+
+# These mix steps only for some data, weights or widths.
+RARELY_MIXING = {
+    "floor": lambda _, x: ko.maximum(x, ko.max(x, (1, 2), keepdims=True) - LOUD / 2),
+    "clip by norm": lambda _, x: x / ko.maximum(ko.sqrt(ko.sum(x * x, (1, 2), True) + 1) / LOUD, 1),
+    "segments": lambda _, x: x + ko.cumsum(ko.cast(ko.abs(x) > LOUD / 4, "float32"), 1),
+    "capacity": _routed,
+    "rank": _ranked,
+    "shut gate": lambda self, x: x + ko.relu(self.gate - 0.3) * ko.flip(x, 1),
+    "over the batch": lambda _, x: ko.where(ko.max(x) > LOUD / 4, x / 2, x),
+    "late steps": lambda _, x: ko.where(positions_of(x)[:, None] < 21, x, ko.roll(x, -1, 1)),
+    "branch on the width": lambda _, x: x / 2 if (x.shape[1] or 0) > 25 else x,
+    "one width": lambda _, x: x * ko.where(ko.equal(width_of(x), 23), 1.5, 1.0),
+}

@@ -4,6 +4,7 @@
 """
 
 import collections
+import importlib
 import sys
 import warnings
 
@@ -17,7 +18,7 @@ from tests.frameworks import BACKEND, IS_OLDEST_KERAS, numpy, tensor, value_and_
 from tests.models import misbehaving as own
 from tests.models.alone import floats, pad, randomize, real_steps
 
-# Few enough that JAX meets most of its programs again. No probe of a conversion has 23 or 30 steps.
+# Few enough that JAX meets most of its programs again. No first reading of code has 23 or 30 steps.
 LENGTHS = [(6, 23, 2), (30, 3, 23), (3, 6, 1)]
 
 
@@ -71,12 +72,42 @@ def conv_lstm(x, rng, _):
     return kl.Reshape((-1, 4))(layer(kl.Reshape((-1, 4, 1))(x)))
 
 
+def rarely_mixing(x, rng, _):
+    return own.Does([*own.RARELY_MIXING.values()][rng.integers(len(own.RARELY_MIXING))])(x)
+
+
+def framework_ops(x, rng, _):
+    module = importlib.import_module({"jax": "jax.numpy"}.get(BACKEND, BACKEND))
+    functions = [
+        lambda _, x: module.tanh(x) + module.sin(x),
+        lambda _, x: module.roll(x, 1, 2),
+        lambda _, x: module.roll(x, 1, 1),
+        lambda _, x: module.cumsum(x, 1) / 4,
+        lambda _, x: x + module.einsum("btf,bsf,bsg->btg", *[module.tanh(x)] * 3) / 50,
+    ]
+    return own.Does(functions[rng.integers(len(functions))])(x)
+
+
+class Whole(keras.Model):
+    """A subclassed model around the layers of a functional one."""
+
+    def __init__(self, body):
+        super().__init__()
+        self.body, self.attend, self.inputs = body, kl.MultiHeadAttention(1, 2), body.inputs
+
+    def call(self, inputs):
+        (x,) = inputs
+        return self.body([x + self.attend(x, x)])
+
+
 def applying(make):
     return lambda x, *_: make()(x)
 
 
 KEEP_LENGTHS = [
     *[stock] * 4,
+    *[rarely_mixing] * 6,
+    *[framework_ops] * 2,
     convolutions,
     shared,
     additive_mask,
@@ -145,7 +176,10 @@ def random_model(rng):
         y, real = pieces[rng.integers(len(pieces))](y, rng, real), None if resizes else real
     y = HEADS[rng.integers(len(HEADS))](y)
     if mask is None:
-        return keras.Model([x], y), {"value": np.nan}
+        model = keras.Model([x], y)
+        if rng.random() < 0.15:
+            (model := Whole(model))([tensor(np.ones((1, 6, 4), "float32"))])
+        return model, {"value": np.nan}
     return keras.Model([x, mask], [y, ko.cast(mask, "float32")]), {"mask": "real"}
 
 
@@ -187,18 +221,27 @@ def assert_gradients(by_input, by_weights, alone, mask):
         assert_close(gradient, sum(each[2][i] for each in alone))
 
 
+def is_unstable(model, sequences, training, alone):
+    """Whether the last bit of the data moves the stock model by a quarter of the tolerance."""
+    moved = reference(model, [np.nextafter(x, np.float32(9)) for x in sequences], training)
+    pairs = zip(*map(keras.tree.flatten, (alone, moved)), strict=True)
+    return any(abs(a - b).max() > 5e-4 * max(abs(a).max(), 1) for a, b in pairs)
+
+
 def check(seed):
-    """Gives "right" or "warned", and raises for a wrong result of which nothing was said."""
+    """Raises for a wrong result, and says how the model was run."""
     rng = np.random.default_rng(seed)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         model, options = random_model(rng)
         ours = unpad(model, **options, size=64 if seed % 8 == 4 else None)
     randomize(model, seed)
-    for layer in model.layers:
+    layers = getattr(model, "body", model).layers
+    for layer in layers:
         getattr(layer, "change", lambda: None)()
     lengths, training = LENGTHS[rng.integers(len(LENGTHS))], bool(rng.integers(2))
     sequences = floats(lengths, 4, seed=seed)
+    sequences[rng.integers(3)][0] += own.LOUD * (rng.random(4) < 0.2)
     mask = real_steps(lengths, max(lengths) + 1, ("post", "pre")[rng.integers(2)])
     inputs = [pad(sequences, mask, np.nan), mask][: len(model.inputs)]
     with warnings.catch_warnings():
@@ -207,11 +250,16 @@ def check(seed):
         if not all(np.isfinite(x).all() for x in keras.tree.flatten(alone)):
             return "the stock model gives NaN"
         (y, loss), by_input, by_weights = measured(ours, inputs, training)
-    assert_rows(y, alone, mask)
-    assert_gradients(by_input, by_weights, alone, mask)
-    regularizes = any(layer.activity_regularizer for layer in model.layers)
+    try:
+        assert_rows(y, alone, mask)
+        assert_gradients(by_input, by_weights, alone, mask)
+    except AssertionError:
+        if is_unstable(model, sequences, training, alone):
+            return "the stock model is unstable"
+        raise
+    regularizes = any(layer.activity_regularizer for layer in layers)
     regularizes = regularizes and not IS_OLDEST_KERAS  # whose regularizers are sums
-    if not (regularizes and any(isinstance(layer, own.Penalizes) for layer in model.layers)):
+    if not (regularizes and any(isinstance(layer, own.Penalizes) for layer in layers)):
         assert_close(loss, sum(each[0][1] for each in alone) / (len(alone) if regularizes else 1))
     if seed % 8 == 1:
         full = [np.stack(floats([6] * 3, 4)), np.ones((3, 6), bool)][: len(inputs)]
@@ -238,14 +286,14 @@ def compiled_gradients(model, inputs, is_xla):
 
 def check_compiled(ours, model, inputs, sequences, mask, is_xla):
     ours.compile(jit_compile=is_xla)
-    with warnings.catch_warnings(record=True) as said:
-        warnings.simplefilter("always")
-        y = keras.tree.flatten(ours.predict_on_batch(inputs))[0]
-        gradients = compiled_gradients(ours, inputs, is_xla)
-    if any("`unpad`" in str(warning.message) for warning in said):
-        assert is_xla, "Only XLA may cost a sequence its own result."
-        return "warned under XLA"
+    y = keras.tree.flatten(ours.predict_on_batch(inputs))[0]
     assert_rows(numpy(y), reference(model, sequences, False), mask)
+    try:
+        gradients = compiled_gradients(ours, inputs, is_xla)
+    except ValueError as error:
+        if not is_xla or "must run at its own length" not in str(error):
+            raise
+        return "right, and refused in a compiled function"
     for found, expected in zip(
         gradients, zip(*(x[2] for x in reference(model, sequences, True)), strict=True), strict=True
     ):

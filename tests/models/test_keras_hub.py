@@ -5,21 +5,23 @@
 
 import importlib
 import re
-import warnings
 
 import keras
 import numpy as np
 import pytest
 
 from keras_seqops import audit, layers, predict, unpad
-from tests.frameworks import BACKEND, tensor
+from tests.frameworks import tensor
 from tests.models.alone import assert_row, flat, pad, randomize, real_steps, run_alone, tokens
 from tests.models.test_architectures import converted, whole
 
 keras_hub = pytest.importorskip("keras_hub")
 families = importlib.import_module("benchmarks.families")  # not on the NumPy backend
+pytestmark = pytest.mark.sample(1)
 
 SIZES = {"num_layers": 2, "num_heads": 2, "hidden_dim": 4, "intermediate_dim": 6}
+SLOWER = {name: {"padded"} for name in ("T5", "Bart", "Whisper", "DebertaV3")}
+SLOWER |= {name: {"padded", "alone"} for name in ("XLNet", "FNet")}
 
 
 def inputs_of(model, ids, mask):
@@ -51,19 +53,21 @@ def assert_alone(ours, stock, side, run=None):
             assert_row(y[i], expected[0], masks["decoder" in (name or "")][i], tolerance=1e-3)
 
 
+@pytest.mark.sample(4)
 @pytest.mark.parametrize("family", families.FAMILIES)
 def test_each_family_of_text_models(family):
     model = randomize(families.backbone(family, 8))
-    has_no_way = family in ("XLNet", "FNet") and BACKEND == "jax"
-    ours = converted(model, has_no_way, **families.padding_of(model))
-    ours.compile(jit_compile=BACKEND == "jax" and not has_no_way)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "`unpad`")
-        for side in "post", "pre":
-            assert_alone(ours, model, side, ours.predict_on_batch)
+    ours = converted(model, **families.padding_of(model))
+    ours.compile()
+    for side in "post", "pre":
+        assert_alone(ours, model, side, ours.predict_on_batch)
+    report = audit(
+        ours, families.inputs_of(model, *[pad(tokens([3, 6]), real_steps([3, 6], 6))] * 2)
+    )
+    assert {entry.runs for entry in report.layers} - {"packed"} <= SLOWER.get(family, set())
 
 
-def test_rotary_positions_that_change_beyond_any_first_probe():
+def test_rotary_positions_that_change_beyond_the_first_reading():
     scaling = {"rope_scaling_short_factor": [1.0, 1.1], "rope_scaling_long_factor": [2.0, 3.0]}
     options = {
         "pretraining_sequence_length": 40,

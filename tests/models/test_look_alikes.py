@@ -1,4 +1,4 @@
-"""A probe holds for equal code with equal settings, and for nothing that only looks equal."""
+"""What was read holds for equal code with equal settings, and for nothing that only looks equal."""
 
 import functools
 import importlib
@@ -108,7 +108,7 @@ def test_the_second_of_two_mixes_steps(name):
     assert_alone(converted(model, value=0), model, training=False)
 
 
-def test_equal_blocks_are_probed_once(monkeypatch):
+def test_equal_blocks_are_read_once(monkeypatch):
     def block():
         inner = keras.Sequential([kl.Dense(4, "gelu"), kl.Dropout(0.1), kl.LayerNormalization()])
         return Holds({"axis": 2, "calls": 0, "inner": inner}, use)

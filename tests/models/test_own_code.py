@@ -1,6 +1,7 @@
 """Code that no rule knows stays live, and gives each sequence its own result."""
 
 import concurrent.futures
+import re
 import warnings
 
 import keras
@@ -85,9 +86,7 @@ def ways(model, lengths=(5, 9), features=(4,)):
 @pytest.mark.parametrize("seed", range(12 if BACKEND == "jax" else 48))
 def test_random_models(seed):
     """These seeds give the stock model no NaN. Any other fault raises in `check`."""
-    is_under_xla = seed % (4 if BACKEND == "jax" else 8) == (0 if BACKEND == "jax" else 4)
-    may_warn = is_under_xla and BACKEND != "torch"
-    assert random_models.check(seed).startswith(("right", *["warned"] * may_warn))
+    assert random_models.check(seed).startswith("right")
 
 
 NO_RULE = {
@@ -99,8 +98,6 @@ NO_RULE = {
     "fft2": lambda x: layer_of(lambda _, x: ko.fft2((x, x))[0])(x),
     "over the batch": lambda x: x - ko.mean(x),
     "joined with the batch": lambda x: x + ko.max(kl.Dense(4)(ko.reshape(x, (-1, 4))), 0),
-    "stft": lambda x: kl.STFTSpectrogram("magnitude", 4, 2, 4)(x),
-    "reflected": lambda x: ko.pad(x, [(0, 0), (1, 2), (0, 0)], "reflect"),
     "padded with ones": lambda x: ko.pad(x, [(0, 0), (0, 2), (0, 0)], constant_values=1),
     "repeated state": lambda x: kl.GRU(2, return_sequences=True)(
         kl.Lambda(lambda a: a[0][:, None] + 0 * a[1][..., :1], (None, 3))([kl.GRU(3)(x), x])
@@ -111,13 +108,9 @@ NO_RULE = {
 
 @pytest.mark.parametrize("name", NO_RULE)
 def test_code_without_a_rule_gives_each_sequence_its_result(name):
-    model = model_of(NO_RULE[name])
-    model = model if name == "stft" else randomize(model)
-    ours = converted(model, may_warn=BACKEND == "jax", value=0)
+    model = randomize(model_of(NO_RULE[name]))
     sequences, mask = floats([5, 9], 4), real_steps([5, 9], 11)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "`unpad`")
-        found = without_xla(ours)(pad(sequences, mask))
+    found = converted(model, value=0).predict_on_batch(pad(sequences, mask))
     for y, x, real in zip(found, sequences, mask, strict=True):
         assert_row(y, *run_alone(model, x), real)
 
@@ -136,21 +129,76 @@ def test_code_without_a_rule_gives_each_sequence_its_result(name):
         lambda: lambda x: x + own.AddsPositions()(x)[:, -1:],
     ],
 )
-def test_what_was_tested_is_right_under_xla_and_gets_no_warning(make):
+def test_what_its_ops_show_to_be_right_runs_in_a_compiled_function(make):
     model = randomize(model_of(make()))
-    assert_alone(under_xla(converted(model, value=0, size=16)), model, side="post")
+    ours = converted(model, value=0, size=16)
+    assert_alone(compiled(ours, "jit" if BACKEND == "jax" else "xla"), model, side="post")
 
 
 @HAS_XLA
-def test_under_xla_other_code_gets_a_warning_and_the_result_of_the_stock_model():
-    model = model_of(layer_of(lambda _, x: x - ko.take(x, ko.shape(x)[1] - 1, axis=1)[:, None]))
-    x, ours = (
-        pad(floats([5, 9], 4), mask := real_steps([5, 9], 9, "pre")),
-        converted(model, True, value=0),
+def test_other_code_leaves_xla_in_the_loops_of_keras_and_raises_elsewhere():
+    model = model_of(layer_of(lambda _, x: x - ko.median(x, 1, keepdims=True)))
+    ours = converted(model, value=0)
+    assert_alone(under_xla(ours), model)
+    x = pad(floats([5, 9], 4), real_steps([5, 9], 9))
+    (entry,) = audit(ours, x).layers
+    assert entry.runs == "alone"
+    assert re.search(
+        "has the op `.*` along time, so the whole model runs without XLA", entry.reason
     )
-    with pytest.warns(UserWarning, match="result of own, which .*XLA.*`jit_compile=False`"):
-        found = under_xla(ours)(x)
-    np.testing.assert_allclose(found[mask], numpy(model(x))[mask], atol=1e-6)
+    with pytest.raises(ValueError, match=r"own has the op .* compiled function or an export"):
+        compiled(ours, "jit" if BACKEND == "jax" else "xla")(tensor(x))
+
+
+SPECTROGRAMS = {
+    "stft": lambda: kl.STFTSpectrogram("magnitude", 8, 3, 8),
+    "same": lambda: kl.STFTSpectrogram("log", 7, 3, 8, padding="same", expand_dims=True),
+    "mel": lambda: kl.MelSpectrogram(16, 3, num_mel_bins=3, top_db=20),
+    "mel in power": lambda: kl.MelSpectrogram(15, 4, num_mel_bins=3, power_to_db=False),
+}
+
+
+@pytest.mark.parametrize("name", SPECTROGRAMS)
+def test_a_spectrogram_runs_packed(name):
+    features, lengths = () if "mel" in name else (2,), [40, 19, 29]
+    ours = converted(model := model_of(SPECTROGRAMS[name](), shape=(None, *features)), value=0)
+    sequences = [x * 100**i for i, x in enumerate(floats(lengths, *features))]
+    x = pad(sequences, real_steps(lengths, 41, "pre"))
+    for y, sequence in zip(ours.predict_on_batch(x), sequences, strict=True):
+        (expected,) = run_alone(whole(model), sequence)
+        tolerance = 1e-3 * abs(expected).max()
+        np.testing.assert_allclose(y[tuple(map(slice, expected.shape))], expected, atol=tolerance)
+    assert {entry.reason for entry in audit(ours, x).layers} == {"has a rule"}
+
+
+@HAS_XLA
+@pytest.mark.parametrize("name", ["cumsum", *["scan"] * (BACKEND == "jax")])
+def test_what_runs_forward_over_time_stays_compiled(name):
+    def scan(_, x):
+        steps = ko.scan(lambda a, b: (ko.tanh(a + b),) * 2, x[:, 0] * 0, ko.swapaxes(x, 0, 1))[1]
+        return ko.swapaxes(steps, 0, 1)
+
+    model = model_of(layer_of(scan) if name == "scan" else lambda x: ko.cumsum(x, 1))
+    assert_alone(compiled(converted(model, value=0), "jit" if BACKEND == "jax" else "xla"), model)
+
+
+def test_the_filters_of_warnings_stay_as_they_were():
+    before = list(warnings.filters)
+    unpad(model_of(own.StepByStep()), value=0)(tensor(np.ones((1, 2, 4), "float32")))
+    assert warnings.filters == before
+
+
+@pytest.mark.parametrize("mode", ["reflect", "symmetric"])
+def test_each_sequence_is_mirrored_at_its_own_ends(mode):
+    widths, sequences, mask = (
+        [(0, 0), (1, 3), (0, 0)],
+        floats([5, 0, 2, 1], 4),
+        real_steps([5, 0, 2, 1], 6),
+    )
+    ours = converted(model_of(lambda x: ko.pad(x, widths, mode)), value=0)
+    expected = [np.pad(x, widths[1:], mode) if len(x) else x for x in sequences]
+    found = ours.predict_on_batch(pad(sequences, mask))
+    np.testing.assert_array_equal(found, pad(expected, real_steps([9, 0, 6, 5], 10)))
 
 
 @HAS_XLA
@@ -167,9 +215,9 @@ def test_an_additive_mask_keeps_its_values_under_xla():
 @pytest.mark.parametrize(
     "make", [own.ChangesWhenWide, own.ChangesAtOneWidth, own.KeepsTheFirstSteps]
 )
-def test_widths_that_the_first_probe_did_not_see(make):
+def test_widths_that_the_first_reading_did_not_see(make):
     model = randomize(model_of(make(), lambda x: ko.mean(x, 1)))
-    run = without_xla(converted(model, BACKEND == "jax", value=0))
+    run = without_xla(converted(model, value=0))
     for lengths in (5, 9), (4, 6), (23, 30):
         assert_alone(run, model, lengths)
 
@@ -243,7 +291,7 @@ def test_a_table_that_is_replaced(make, count):
     assert_alone(ours, model, training=False)
 
 
-def test_a_probe_leaves_nothing_in_a_cache():
+def test_reading_leaves_nothing_in_a_cache():
     def project(self, x):
         if self.cached is None:
             self.cached = ko.tanh(self.kernel)
@@ -254,7 +302,7 @@ def test_a_probe_leaves_nothing_in_a_cache():
         floats([5, 9], 4),
     )
     layer.cached = None
-    found = numpy(converted(model, True, value=0)(pad(x, real_steps([5, 9], 9))))
+    found = numpy(converted(model, value=0)(pad(x, real_steps([5, 9], 9))))
     np.testing.assert_allclose(found[0, :5], x[0] @ np.tanh(numpy(layer.kernel)), atol=1e-5)
 
 
@@ -396,7 +444,7 @@ def test_code_that_runs_alone_trains_its_weights_in_fit():
             return self.table(x) / own.width_of(x)
 
     x, layer = keras.Input((None,), dtype="int32"), Own()
-    ours = converted(keras.Model(x, ko.sum(layer(x), 1)), BACKEND == "jax", value=0)
+    ours = converted(keras.Model(x, ko.sum(layer(x), 1)), value=0)
     ours.compile(keras.optimizers.SGD(1.0), lambda _, y: y, jit_compile=False)
     ours.fit(np.int32([[1, 0, 0, 0], [2, 3, 3, 3]]), np.zeros((2, 1)), verbose=0)
     assert show(layer.table.embeddings)[:4] == [[1], [1 - 1 / 2], [1 - 1 / 8], [1 - 3 / 8]]
@@ -440,7 +488,7 @@ def test_a_loss_sees_only_the_real_steps(loss, expected, mixes):
 
 def test_an_activity_regularizer_of_the_users_sees_only_the_real_steps():
     layer = kl.Activation("linear", activity_regularizer=lambda x: ko.sum(ko.exp(0 * x)))
-    ours = converted(model_of(layer, shape=(None, 1)), BACKEND == "jax", value=0)
+    ours = converted(model_of(layer, shape=(None, 1)), value=0)
     ours(tensor(np.float32([[[6], [0], [0]], [[1], [2], [3]]])))
     assert sum(map(show, ours.losses)) == pytest.approx(4 if IS_OLDEST_KERAS else 4 / 2)
 
@@ -452,7 +500,7 @@ def test_a_counter_counts_each_batch_once():
         return x - ko.min(x, 1, keepdims=True) * own.positions_of(x)[:, None]
 
     layer = layer_of(call, calls=0)
-    ours = converted(model_of(layer), BACKEND == "jax", value=0)
+    ours = converted(model_of(layer), value=0)
     assert layer.calls == 0
     ours(tensor(pad(floats([2, 3, 4], 4), real_steps([2, 3, 4], 4))))
     assert show(layer.gate) == [1] * 4
@@ -467,7 +515,7 @@ def test_batch_statistics_inside_a_block_are_over_the_real_steps():
     np.testing.assert_allclose(numpy(block.inner.moving_mean), steps.mean(0), atol=1e-5)
 
 
-def test_statistics_that_no_way_keeps_whole_get_a_warning():
+def test_statistics_that_no_way_keeps_whole_are_refused():
     class Cell(kl.SimpleRNNCell):
         def build(self, shape):
             super().build(shape)
@@ -479,7 +527,7 @@ def test_statistics_that_no_way_keeps_whole_get_a_warning():
 
     model = model_of(kl.RNN(Cell(2), name="cells", unroll=BACKEND != "torch"), shape=(5, 4))
     ours = converted(model, value=0)
-    with pytest.warns(UserWarning, match="cells, which keeps statistics over the batch"):
+    with pytest.raises(ValueError, match="cells keeps statistics over the batch"):
         ours(tensor(pad(floats([2, 5], 4), real_steps([2, 5], 5))), training=True)
 
 
@@ -511,19 +559,15 @@ def test_sequences_that_are_empty_or_too_short_for_a_window():
 
     model = model_of(layer_of(call, compute_output_shape=lambda _, shape: (None, None, 4)))
     sequences, mask = floats([0, 2, 5], 4), real_steps([0, 2, 5], 5)
-    found = without_xla(converted(model, BACKEND == "jax", value=0))(pad(sequences, mask))
+    found = without_xla(converted(model, value=0))(pad(sequences, mask))
     assert not found[:2].any()
     assert_row(found[2], *run_alone(model, sequences[2]), mask[2])
 
 
-def test_exact_trusts_no_test():
-    """No probe meets such a value."""
-    model = model_of(layer_of(lambda _, x: x * (1 + ko.cast(ko.max(x) > 99, "float32"))))
-    ours, x = unpad(model, value=0, exact=True), np.float32([[[100] * 4, [0] * 4], [[1] * 4] * 2])
-    assert without_xla(ours)(x)[:, 0, 0].tolist() == [200, 1]
-    if BACKEND in ("jax", "tensorflow"):
-        with pytest.raises(ValueError, match=r"exact=True.*own.*jit_compile=False"):
-            under_xla(ours)(x)
+def test_exact_runs_all_such_code_alone():
+    ours = converted(model := randomize(model_of(own.StepByStep(name="own"))), value=0, exact=True)
+    assert ways(ours) == {"own": "alone"}
+    assert_alone(ours.predict_on_batch, model)
 
 
 def test_audit_says_how_each_layer_runs():
@@ -536,7 +580,7 @@ def test_audit_says_how_each_layer_runs():
         "lstm": ("packed", kl.LSTM(4, return_sequences=True, name="lstm")),
         "by_width": ("alone", own.DividesByWidth(name="by_width")),
     }
-    ours = converted(randomize(model_of(*(layer for _, layer in named.values()))), True, value=0)
+    ours = converted(randomize(model_of(*(layer for _, layer in named.values()))), value=0)
     ours.compile(jit_compile=False)
     found = ways(ours)
     assert {name: found[name] for name in named} == {name: way for name, (way, _) in named.items()}
@@ -594,7 +638,7 @@ def test_an_error_on_one_sequence_is_raised():
             raise MemoryError if fails_for_memory else IndexError("no such step")
         return x / own.width_of(x)
 
-    ours = converted(model_of(layer_of(call)), True, value=0)
+    ours = converted(model_of(layer_of(call)), value=0)
     x = tensor(pad(floats([6, 9], 4), real_steps([6, 9], 9)))
     for fails_for_memory, kind in (True, MemoryError), (False, ValueError):
         with pytest.raises(
@@ -625,7 +669,7 @@ class NoRecurrence(kl.Layer):
 def test_bidirectional_around_a_layer_without_a_cell():
     layer = kl.Bidirectional(NoRecurrence(), backward_layer=NoRecurrence(True))
     model = randomize(model_of(layer))
-    assert_alone(converted(model, True, value=0), model, training=False)
+    assert_alone(converted(model, value=0), model, training=False)
 
 
 def test_functions_without_a_module():
@@ -634,7 +678,7 @@ def test_functions_without_a_module():
     exec("def compute_mask(self, x, mask): return mask", space)
     assert space["call"].__module__ is None
     model = model_of(layer_of(None, call=space["call"], compute_mask=space["compute_mask"]))
-    assert_alone(converted(model, True, value=0), model, training=False)
+    assert_alone(converted(model, value=0), model, training=False)
 
 
 def test_a_package_may_rebind_the_base_class_of_layers(monkeypatch):

@@ -6,7 +6,7 @@ import pytest
 from keras import layers as kl
 
 from keras_seqops import data
-from keras_seqops._models.training.ladder import Ladder
+from keras_seqops._models.training.buckets import Buckets
 from tests.frameworks import BACKEND, IS_OLDEST_KERAS, needs_autodiff, once_per_backend, only
 from tests.models.alone import floats, pad, randomize, real_steps
 from tests.models.test_architectures import converted
@@ -112,12 +112,12 @@ def test_no_batch_costs_the_weights():
 
 @pytest.mark.parametrize("seed", range(20))
 def test_an_epoch_compiles_few_sizes_and_wastes_few_rows(seed):
-    rng, ladder = np.random.default_rng(seed), Ladder()
+    rng, buckets = np.random.default_rng(seed), Buckets()
     needed = np.clip(rng.lognormal(np.log(48) - 0.18, 0.6, (200, 32)), 1, 128).astype(int).sum(1)
-    first = [ladder.rows_for(n, 32 * 128, "shape") for n in needed]
+    first = [buckets.rows_for(n, 32 * 128, "shape") for n in needed]
     assert (first >= needed).all()
     assert len(set(first)) <= 3  # a short last batch is the fourth
-    assert np.mean([ladder.rows_for(n, 32 * 128, "shape") for n in needed]) <= 1.13 * needed.max()
+    assert np.mean([buckets.rows_for(n, 32 * 128, "shape") for n in needed]) <= 1.13 * needed.max()
 
 
 @pytest.mark.slow

@@ -217,14 +217,48 @@ def test_the_users_own_keep_their_shapes_and_see_repeats_of_real_steps():
     assert found == pytest.approx(expected, rel=1e-4)
 
 
-def test_the_users_own_mean_over_time_is_refused():
-    def overall(y_true, y_pred):
-        return ko.mean(ko.square(y_true - y_pred))
+TOGETHER = {
+    "mean": (lambda e: ko.mean(e * e), lambda es: np.mean(np.square(np.concatenate(es)))),
+    "root": (
+        lambda e: ko.sqrt(ko.mean(e * e)),
+        lambda es: np.mean(np.square(np.concatenate(es))) ** 0.5,
+    ),
+    "sum": (lambda e: ko.sum(e * e), lambda es: np.square(np.concatenate(es)).sum()),
+    "mean of sums": (
+        lambda e: ko.mean(ko.sum(e, (1, 2))),
+        lambda es: np.mean([e.sum() for e in es]),
+    ),
+    "for each": (lambda e: ko.mean(e, (1, 2)), lambda es: np.mean([e.mean() for e in es])),
+    "median": (
+        lambda e: ko.median(e[..., 0], 1),
+        lambda es: np.mean([np.median(e[:, 0]) for e in es]),
+    ),
+}
 
-    with pytest.raises(Exception, match="'overall' takes the steps together"):
-        evaluated(tagger(), garbage(TARGETS["reals"]), loss=overall)
-    with pytest.raises(Exception, match="'overall' takes the steps together"):
-        evaluated(tagger(), garbage(TARGETS["reals"]), loss="mse", metrics=[overall])
+
+@pytest.mark.parametrize("name", TOGETHER)
+def test_the_users_own_function_that_takes_the_steps_together(name):
+    function, plain = TOGETHER[name]
+
+    def overall(y_true, y_pred):
+        return function(y_pred - y_true)
+
+    x, mask = [x for x in X if len(x)], MASK[MASK.any(1)]
+    ours = converted(model_of(kl.Identity()), value=0)
+    ours.compile(loss=overall, metrics=[overall])
+    found = ours.evaluate(pad(x, mask), pad([0 * x + 1 for x in x], mask, 99), verbose=0)
+    assert found == pytest.approx([plain([own - 1 for own in x])] * 2, rel=1e-4)
+
+
+def test_such_a_mean_trains_and_does_not_depend_on_the_batches():
+    ours = converted(
+        model_of(kl.Dense(1, use_bias=False, kernel_initializer="ones"), shape=(None, 1)), value=0
+    )
+    ours.compile(keras.optimizers.SGD(1.0), lambda y, p: ko.mean(p - y))
+    x = np.float32([[[6], [0], [0]], [[1], [2], [3]]])
+    assert ours.evaluate(x, 0 * x, batch_size=1, verbose=0) == pytest.approx(3)
+    ours.fit(x, 0 * x, verbose=0)
+    assert ours.get_weights()[0].item() == pytest.approx(1 - 3)
 
 
 def test_the_users_own_loss_with_channels_first():

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from keras_seqops import audit
-from keras_seqops._models.program.shelves import Shelves
+from keras_seqops._models.program.bins import Bins
 from tests.frameworks import BACKEND, needs_autodiff
 from tests.models import misbehaving as own
 from tests.models.alone import assert_row, floats, pad, randomize, real_steps, run_alone
@@ -34,7 +34,7 @@ def test_each_sequence_gets_its_result_alone(period, jit_compile):
 
 
 @pytest.mark.parametrize("jit_compile", COMPILED)
-def test_no_sequence_lies_further_on_than_a_probe_did(jit_compile):
+def test_no_sequence_lies_further_on_than_was_read(jit_compile):
     """These would fill one row best, whose last sequence would cross the period."""
     stock, lengths = randomize(model_of(own.Decodes(64))), [30, 25, 20]
     x, mask, ours = floats(lengths, 4), real_steps(lengths, 30), converted(stock, value=0)
@@ -62,8 +62,8 @@ def test_training_gives_the_weights_of_each_sequence_alone(jit_compile, monkeypa
     lengths, seen = [9, 4, 3, 2], []
     x, mask = floats(lengths, 4), real_steps(lengths, 9)
     ours = converted(other, value=0)
-    filled = Shelves.filled
-    monkeypatch.setattr(Shelves, "filled", lambda *a: seen.append(a[0].shape) or filled(*a))
+    filled = Bins.filled
+    monkeypatch.setattr(Bins, "filled", lambda *a: seen.append(a[0].shape) or filled(*a))
     ours.compile("sgd", "mse", jit_compile=jit_compile)
     ours.train_on_batch(pad(x, mask), pad(x, mask) * 0)
     assert any(not isinstance(shape[0], int) or np.prod(shape) < 24 for shape in seen)

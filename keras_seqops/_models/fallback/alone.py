@@ -1,9 +1,9 @@
-"""The way that is always right: the sequences of each length run by themselves, at that length."""
+"""The strategy that is always right: the sequences of each length run by themselves."""
 
 import dataclasses
 import enum
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -11,10 +11,10 @@ import numpy as np
 
 from keras_seqops._backends import arrays
 from keras_seqops._layout import Tensor
+from keras_seqops._models.fallback.block import Block
 from keras_seqops._models.fallback.forms import Lineage
-from keras_seqops._models.fallback.job import Job
 from keras_seqops._models.fallback.refusals import raise_unless_refusal
-from keras_seqops._models.fallback.scopes import Held
+from keras_seqops._models.fallback.scopes import DeferredUpdates
 from keras_seqops._models.program.timelines import Timeline
 
 Lengths = dict[Timeline, np.ndarray]
@@ -31,8 +31,6 @@ class Traits:
     """What the code does besides giving results, in one `training` mode."""
 
     losses: tuple[LossKind, ...] = ()
-    is_random: bool = False
-    mixes_sequences: bool = False
     has_statistics: bool = False  # over the batch, or kept in variables
     has_state: bool = False  # it updates variables other than seeds
     reads_width: bool = True
@@ -45,53 +43,56 @@ class Group(NamedTuple):
     losses: list[Tensor]
 
 
-class Outcome(NamedTuple):
+class Results(NamedTuple):
     results: list[Tensor]  # padded at the end
     lengths: list[Tensor]  # of each irregular timeline
     losses: list[Tensor]
-    surprises: set[tuple[int, int]]  # the results and axes whose sizes the job does not foresee
+    surprises: set[tuple[int, int]]  # the results and axes whose sizes the block does not foresee
 
 
 def run(
-    job: Job,
+    block: Block,
     traits: Traits,
+    mixes_sequences: Callable[[], bool],
     tensors: Sequence[Tensor],
     lengths: Sequence[np.ndarray],
     of_roots: Sequence[np.ndarray],
-) -> Outcome:
-    """`tensors` are padded at the end. `lengths` are those of the region's timelines."""
-    region, batch, roots = job.region, len(lengths[0]), np.stack(of_roots, 1).tolist()
+) -> Results:
+    """`tensors` are padded at the end. `lengths` are those of the subgraph's timelines."""
+    subgraph, batch, roots = block.subgraph, len(lengths[0]), np.stack(of_roots, 1).tolist()
     groups = _in_groups(
-        job, traits, tensors, dict(zip(region.timelines, lengths, strict=True)), roots
+        block, mixes_sequences, tensors, dict(zip(subgraph.timelines, lengths, strict=True)), roots
     )
     done = [group for group in groups if group.results is not None]
-    surprises = {found for group in done for found in _surprises(job, group, roots, done[0])}
+    surprises = {found for group in done for found in _surprises(block, group, roots, done[0])}
     if surprises:
-        return Outcome([], [], [], surprises)
+        return Results([], [], [], surprises)
     losses = joined_losses(done, traits.losses, lengths[0])
     if not done:  # only the shapes are needed
-        with Held():
-            whole = region(tensors)
-        nothing = [x if form is None else x[:0] for x, form in zip(whole, job.forms, strict=True)]
+        with DeferredUpdates():
+            whole = subgraph(tensors)
+        nothing = [x if form is None else x[:0] for x, form in zip(whole, block.forms, strict=True)]
         done.append(Group(np.zeros(0, "int32"), nothing, []))
     results, irregular = (
         [],
-        {timeline: np.zeros(batch, "int32") for timeline in job.irregular.values()},
+        {timeline: np.zeros(batch, "int32") for timeline in block.irregular.values()},
     )
-    for i, times in enumerate(job.times):
+    for i, times in enumerate(block.times):
         pieces = [(group.rows, group.results[i]) for group in done if group.results]
         results.append(None if times is None else _joined(pieces, batch))
         for (axis, timeline), (rows, x) in itertools.product((times or {}).items(), pieces):
             if timeline in irregular:
                 irregular[timeline][rows] = x.shape[axis]
-    return Outcome(results, list(map(arrays.convert, irregular.values())), losses, set())
+    return Results(results, list(map(arrays.convert, irregular.values())), losses, set())
 
 
 def _surprises(
-    job: Job, group: Group, roots: list[list[int]], first: Group
+    block: Block, group: Group, roots: list[list[int]], first: Group
 ) -> Iterator[tuple[int, int]]:
     assert group.results is not None and first.results is not None
-    for i, (x, other, form) in enumerate(zip(group.results, first.results, job.forms, strict=True)):
+    for i, (x, other, form) in enumerate(
+        zip(group.results, first.results, block.forms, strict=True)
+    ):
         if form is not None and x.shape[:1] != (len(group.rows),):
             yield i, 0
         for axis in () if form is None else range(1, len(x.shape)):
@@ -102,19 +103,23 @@ def _surprises(
                 yield i, axis
 
 
-def _should_have_steps(job: Job, roots: list[int]) -> bool:
+def _should_have_steps(block: Block, roots: list[int]) -> bool:
     """A sequence that is too short for a window becomes empty."""
-    entries = [x for form in job.forms for x in (form or {}).values() if isinstance(x, Lineage)]
+    entries = [x for form in block.forms for x in (form or {}).values() if isinstance(x, Lineage)]
     return any(roots) and all(entry.length(roots) for entry in entries)
 
 
 def _in_groups(
-    job: Job, traits: Traits, tensors: Sequence[Tensor], lengths: Lengths, roots: list[list[int]]
+    block: Block,
+    mixes_sequences: Callable[[], bool],
+    tensors: Sequence[Tensor],
+    lengths: Lengths,
+    roots: list[list[int]],
 ) -> list[Group]:
-    region, batched = job.region, job.batched
-    table = np.stack([lengths[timeline] for timeline in region.timelines], 1)
+    subgraph, batched = block.subgraph, block.batched
+    table = np.stack([lengths[timeline] for timeline in subgraph.timelines], 1)
     numbers = np.unique(table, axis=0, return_inverse=True)[1].ravel()
-    if traits.mixes_sequences and numbers.any():
+    if numbers.any() and numbers.max() + 1 < len(table) and mixes_sequences():
         numbers = np.arange(len(table))
     order = np.argsort(numbers, kind="stable")
     ends = np.cumsum(np.bincount(numbers))[:-1].tolist()
@@ -130,11 +135,11 @@ def _in_groups(
     ]
     groups, scopes = [], []
     for rows, *operands in zip(np.split(order, ends), *parts, strict=True):
-        own = {timeline: int(lengths[timeline][rows[0]]) for timeline in region.timelines}
+        own = {timeline: int(lengths[timeline][rows[0]]) for timeline in subgraph.timelines}
         results = None
-        with Held() as scope:
+        with DeferredUpdates() as scope:
             if any(own.values()):
-                results = _run_group(job, operands, own, roots[rows[0]])
+                results = _run_group(block, operands, own, roots[rows[0]])
         groups.append(Group(rows, results, scope.losses))
         if results is not None:
             scope.apply_updates(seeds_only=True)
@@ -146,22 +151,22 @@ def _in_groups(
 
 
 def _run_group(
-    job: Job, operands: list[Tensor], own: dict[Timeline, int], roots: list[int]
+    block: Block, operands: list[Tensor], own: dict[Timeline, int], roots: list[int]
 ) -> list[Tensor] | None:
-    region = job.region
+    subgraph = block.subgraph
     cropped = [
         x[tuple(slice(own[slot.times[a]] if a in slot.times else None) for a in range(slot.rank))]
         if slot.times
         else x
-        for slot, x in zip(region.operands, operands, strict=True)
+        for slot, x in zip(subgraph.operands, operands, strict=True)
     ]
     try:
-        return region(cropped)
+        return subgraph(cropped)
     except Exception as error:
         raise_unless_refusal(error)
-        if _should_have_steps(job, roots):
+        if _should_have_steps(block, roots):
             raise ValueError(
-                f"{region.name} fails on a sequence of {' and '.join(map(str, roots))} steps, so "
+                f"{subgraph.name} fails on a sequence of {' and '.join(map(str, roots))} steps, so "
                 f"that has no result of its own. Leave such sequences out. The error was: {error}"
             ) from error
         return None

@@ -1,56 +1,34 @@
-"""Variables that a layer holds of torch or TensorFlow itself, as a wrapped module does.
-
-No scope of Keras reaches them. A probe gets stand-ins, so that their zeros hide nothing from it and
-its updates do not last.
-"""
+"""State that a layer keeps in torch or TensorFlow itself, where no scope of Keras reaches."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import keras
 
 from keras_seqops import _backends
-from keras_seqops._backends import arrays
-from keras_seqops._layout import Tensor
+from keras_seqops._models.fallback import hooks
+from keras_seqops._models.graph.overrides import class_behind, fixed, overridden
 
 
-class Foreign(NamedTuple):
-    """What a probe asks of a `keras.Variable`."""
-
-    name: str
-    path: str
-    shape: tuple[int, ...]
-    dtype: str
-    trainable: bool
-
-
-StandIn = Callable[[Foreign, Tensor], Tensor]
-
-
-def _described(name: str, x: Any, trainable: bool) -> Foreign:
-    return Foreign(name, name, tuple(x.shape), arrays.dtype(x), trainable)
+def on_copies(layers: Sequence[keras.Layer]) -> contextlib.AbstractContextManager[None]:
+    """Meanwhile this thread works on copies of it."""
+    if _backends.NAME == "torch":
+        return _on_torch(layers)
+    return _on_tensorflow(layers) if _backends.NAME == "tensorflow" else contextlib.nullcontext()
 
 
 @contextlib.contextmanager
-def on_torch(layers: Sequence[keras.Layer], stand_in: StandIn) -> Iterator[None]:
-    """Meanwhile each op of this thread gets the stand-ins."""
-    if _backends.NAME != "torch":
-        yield
-        return
+def _on_torch(layers: Sequence[keras.Layer]) -> Iterator[None]:
     import torch
 
     wrappers = [x for x in layers if isinstance(x, keras.layers.TorchModuleWrapper)]
     held = [
         (module, name, x)
         for module in [*layers, *(module for x in wrappers for module in x.module.modules())]
-        for members in (torch.nn.Module.named_parameters, torch.nn.Module.named_buffers)
-        for name, x in members(module, recurse=False)
+        for name, x in torch.nn.Module.named_buffers(module, recurse=False)
     ]
-    found = {
-        id(x): stand_in(_described(name, x, isinstance(x, torch.nn.Parameter)), x).clone()
-        for _, name, x in held
-    }
+    found = {id(x): x.clone() for _, _, x in held}
 
     def replaced(x: Any) -> Any:
         return type(x)(map(replaced, x)) if type(x) in (list, tuple) else found.get(id(x), x)
@@ -68,14 +46,14 @@ def on_torch(layers: Sequence[keras.Layer], stand_in: StandIn) -> Iterator[None]
                 setattr(module, name, x)
 
 
-def on_tensorflow(layer: keras.Layer, stand_in: StandIn) -> dict[str, Any]:
-    """The stand-ins by attribute."""
-    if _backends.NAME != "tensorflow":
-        return {}
+def _on_tensorflow(layers: Sequence[keras.Layer]) -> contextlib.AbstractContextManager[None]:
     import tensorflow as tf
 
-    return {
-        name: tf.Variable(stand_in(_described(name, x, x.trainable), x), trainable=False)
-        for name, x in vars(layer).items()
-        if isinstance(x, tf.Variable)
-    }
+    def own(layer: keras.Layer) -> dict[str, Any]:
+        return {name: x for name, x in vars(layer).items() if isinstance(x, tf.Variable)}
+
+    def handle(layer: keras.Layer, _: Any, args: Any, kwargs: Any) -> Any:
+        copies = {name: fixed(tf.Variable(x, trainable=False)) for name, x in own(layer).items()}
+        return class_behind(type(layer)).call(overridden(layer, **copies), *args, **kwargs)
+
+    return hooks.handled(list(filter(own, layers)), handle, "weights")

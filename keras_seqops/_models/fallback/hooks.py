@@ -10,12 +10,12 @@ from typing import Any, cast
 
 import keras
 
-from keras_seqops._models.graph.twins import class_behind, subclass
+from keras_seqops._models.graph.overrides import class_behind, subclass
 
 # (layer, its own method, args, kwargs). Keras has filled in `training` and the masks by then.
 Handler = Callable[[keras.Layer, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
-_LEVELS = "rules", "weights"
+_LEVELS = "masks", "rules", "weights"
 _thread = threading.local()
 _lock = threading.Lock()
 _users: collections.Counter[int] = collections.Counter()
@@ -52,7 +52,7 @@ def unhandled() -> contextlib.AbstractContextManager[None]:
 
 @contextlib.contextmanager
 def _handling(level: str, handlers: dict[int, Handler]) -> Iterator[None]:
-    """By the identity of a layer's attributes, which its twins share."""
+    """By the identity of a layer's attributes, which its overridden forms share."""
     outer = vars(_thread).get(level, {})
     vars(_thread)[level] = handlers
     try:

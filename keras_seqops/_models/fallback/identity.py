@@ -1,15 +1,15 @@
-"""When two pieces of unknown code are the same, or one has stopped being what was probed."""
+"""When two pieces of unknown code are the same, or one has stopped being what was read."""
 
 from collections.abc import Hashable
 from typing import Any
 
 import keras
 
-from keras_seqops._models.fallback.evidence import Evidence, probing
+from keras_seqops._models.fallback.evidence import Evidence, reading
 from keras_seqops._models.fallback.forms import Lineage
-from keras_seqops._models.fallback.opening import holds_code
-from keras_seqops._models.fallback.region import Region
+from keras_seqops._models.fallback.inlining import holds_code
 from keras_seqops._models.fallback.samples import Roles
+from keras_seqops._models.fallback.subgraph import Subgraph
 from keras_seqops._models.graph.settings import Watch, describe, describe_code
 from keras_seqops._models.program.steps import Slot
 from keras_seqops._stock import Layer
@@ -21,15 +21,15 @@ class Knowledge:
     """All evidence on the code of one model."""
 
     def __init__(self) -> None:
-        # Each comes with the names of the attributes that the code changed during its probes.
+        # Each comes with the names of the attributes that the code changed while it was read.
         self._evidence: dict[Hashable, tuple[Evidence, set[Hashable]]] = {}
 
-    def about(self, identity: "Identity", roles: Roles, training: bool | None) -> Evidence:
+    def about(self, identity: "Identity", roles: Roles) -> Evidence:
         before = identity.described()
         key = identity.calls, frozenset(item for item in before.items() if item[1] is not None)
         if (entry := self._evidence.get(key)) is None:
-            with probing(identity.region):
-                found = Evidence(identity.region, roles, training)
+            with reading(identity.subgraph):
+                found = Evidence(identity.subgraph, roles)
                 after = identity.described()
             changed = {name for name in before | after if before.get(name) != after.get(name)}
             entry = self._evidence[key] = found, changed
@@ -40,8 +40,8 @@ class Knowledge:
 
 
 class Identity:
-    def __init__(self, region: Region) -> None:
-        self.region = region
+    def __init__(self, subgraph: Subgraph) -> None:
+        self.subgraph = subgraph
         self.calls = tuple(
             (
                 isinstance(call.operation, Layer) or tuple(describe_code(call.operation).items()),
@@ -51,9 +51,9 @@ class Identity:
                     if path != (1, "training")
                 ),
             )
-            for call in region.calls
+            for call in subgraph.calls
         )
-        self._watch = Watch(region.layers)
+        self._watch = Watch(subgraph.layers)
         self._stock: dict[Hashable, Hashable] = {}
         self._own: list[tuple[int, keras.Layer]] = []
         self._numbers: dict[int, int] = {}
@@ -64,7 +64,7 @@ class Identity:
     def described(self) -> dict[Hashable, Hashable]:
         """The user's own layers may read lists, closures and globals, which no watch sees."""
         if self._watch.changed():
-            layers = list(enumerate(self.region.layers()))
+            layers = list(enumerate(self.subgraph.layers()))
             self._numbers = {id(layer): i for i, layer in layers}
             self._own = [(i, layer) for i, layer in layers if _is_live(layer)]
             stock = self._described([pair for pair in layers if not _is_live(pair[1])])
@@ -82,7 +82,7 @@ class Identity:
     def _operand(self, x: Slot) -> Any:
         if x.is_deferred:
             return x.shape
-        times = tuple((axis, Lineage.of(own, self.region.roots)) for axis, own in x.times.items())
+        times = tuple((axis, Lineage.of(own, self.subgraph.roots)) for axis, own in x.times.items())
         # Features are alike wherever they come from. A mask or an index has a meaning.
         is_features = (
             "float" in x.dtype and list(x.times) == [1] and x.rank > 2 and x.shape[-1] != 1

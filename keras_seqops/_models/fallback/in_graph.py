@@ -8,23 +8,23 @@ import numpy as np
 
 from keras_seqops._backends import arrays, tracing
 from keras_seqops._layout import Tensor
-from keras_seqops._models.fallback.alone import Outcome, Traits
-from keras_seqops._models.fallback.job import Job
-from keras_seqops._models.fallback.scopes import Held
+from keras_seqops._models.fallback.alone import Results, Traits
+from keras_seqops._models.fallback.block import Block
+from keras_seqops._models.fallback.scopes import DeferredUpdates
 from keras_seqops._models.program.frames import Run
 
 _LEAP = 1021
 
 
 def alone(
-    job: Job,
+    block: Block,
     traits: Traits,
-    run_alone: Callable[[Sequence[Tensor], Sequence[Tensor]], Outcome],
+    run_alone: Callable[[Sequence[Tensor], Sequence[Tensor]], Results],
     given: Sequence[Tensor],
     lengths: Sequence[Tensor],
-) -> Outcome:
+) -> Results:
     """The weights go in as arguments, which is how they get their gradients."""
-    every = [*traits.variables, *(w for layer in job.region.layers() for w in layer.weights)]
+    every = [*traits.variables, *(w for layer in block.subgraph.layers() for w in layer.weights)]
     weights = list({id(w): w for w in every if "float" in w.dtype}.values())
     first, second = len(given), len(given) + len(lengths)
 
@@ -32,31 +32,31 @@ def alone(
         # A gradient that is missing or sparse cannot go back into the graph.
         nothing = _total([arrays.reshape(x, (-1,))[:0] for x in filter(_is_float, tensors)])
         dense = [x * 1 if _is_float(x) else x for x in tensors]
-        with Held(zip(weights, dense[second:], strict=True)) as scope:
+        with DeferredUpdates(zip(weights, dense[second:], strict=True)) as scope:
             outcome = run_alone(dense[:first], dense[first:second])
         scope.apply_updates()
         if outcome.surprises:
             raise ValueError(
-                f"{job.region.name} gave other lengths than in any batch before, which this graph "
-                "cannot hold. Compile the model again; it knows them now."
+                f"{block.subgraph.name} gave other lengths than in any batch before, which this "
+                "graph cannot hold. Compile the model again; it knows them now."
             )
         results = [x for x in outcome.results if x is not None]
         return [*results, *outcome.lengths, _total(outcome.losses) + nothing]
 
     specs: list[Any] = [
         (x.dtype, [None if axis in (0, *times) else n for axis, n in enumerate(x.shape)])
-        for x, times in zip(job.specs, job.times, strict=True)
+        for x, times in zip(block.specs, block.times, strict=True)
         if times is not None
     ]
-    specs += [*[("int32", [None])] * len(job.irregular), ("float32", [])]
+    specs += [*[("int32", [None])] * len(block.irregular), ("float32", [])]
     arguments = [*given, *lengths, *map(arrays.convert, weights)]
     *found, loss = tracing.call_eagerly(eagerly, arguments, specs)
-    results = [None if times is None else found.pop(0) for times in job.times]
-    return Outcome(results, found, [loss] if traits.losses else [], set())
+    results = [None if times is None else found.pop(0) for times in block.times]
+    return Results(results, found, [loss] if traits.losses else [], set())
 
 
 def guarded(
-    job: Job,
+    block: Block,
     run: Run,
     is_proven: Callable[[list[np.ndarray], np.ndarray], bool],
     fast: Callable[[Run], Any],
@@ -66,16 +66,16 @@ def guarded(
 
     It may update no variable but seeds.
     """
-    frames = [run[root] for root in job.region.roots]
+    frames = [run[root] for root in block.subgraph.roots]
     seeds: dict[int, keras.Variable] = {}
 
     def ask(*given: Tensor) -> list[Tensor]:
         *lengths, widths = map(keras.ops.convert_to_numpy, given)
         return [arrays.convert(is_proven(lengths, widths))]
 
-    def branch(*ways: Callable[[Run], Any]) -> list[Tensor]:
-        with Held() as scope:
-            results = next(filter(None, (way(run.viewed()) for way in ways)))
+    def branch(*strategies: Callable[[Run], Any]) -> list[Tensor]:
+        with DeferredUpdates() as scope:
+            results = next(filter(None, (strategy(run.viewed()) for strategy in strategies)))
         seeds.update({key: variable for key, (variable, _) in scope.updates.items()})
         return [*(x for x in results if x is not None), _total(scope.losses)]
 
@@ -84,7 +84,7 @@ def guarded(
     *results, loss = keras.ops.cond(proven, lambda: branch(fast, safe), lambda: branch(safe))
     for seed in seeds.values():  # the updates of a branch cannot leave it, and any new seed will do
         seed.assign(seed + _LEAP)
-    return [None if times is None else results.pop(0) for times in job.times], loss
+    return [None if times is None else results.pop(0) for times in block.times], loss
 
 
 def _is_float(x: Tensor) -> bool:

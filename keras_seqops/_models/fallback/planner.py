@@ -8,12 +8,12 @@ import numpy as np
 from keras_seqops._backends import arrays, tracing
 from keras_seqops._layout import Tensor
 from keras_seqops._models import private
-from keras_seqops._models.fallback.doubts import NO_BATCH
-from keras_seqops._models.fallback.evidence import probing
+from keras_seqops._models.fallback.caveats import NO_BATCH
+from keras_seqops._models.fallback.evidence import reading
 from keras_seqops._models.fallback.identity import Knowledge
-from keras_seqops._models.fallback.region import Region
 from keras_seqops._models.fallback.samples import Role, sample_of
 from keras_seqops._models.fallback.step import Fallback
+from keras_seqops._models.fallback.subgraph import Subgraph
 from keras_seqops._models.graph.calls import Call, Value, is_tensor
 from keras_seqops._models.graph.masks import with_mask
 from keras_seqops._models.program.frames import Run, to_rows
@@ -32,21 +32,21 @@ class LivePlanner(Planner):
     def role(self, slot: Slot) -> Role:
         return Role()
 
-    def probed(self, step: Fallback) -> None:
+    def examined(self, step: Fallback) -> None:
         """A subclass may learn from it where the padding is."""
 
     def unknown(self, call: Call, refusal: Refusal, key: Any) -> Any:
-        region = Region(self, call)
-        step = Fallback(region, self.knowledge, self.role, self.training, self.exact)
-        self.probed(step)
+        subgraph = Subgraph(self, call)
+        step = Fallback(subgraph, self.knowledge, self.role, self.training, self.exact)
+        self.examined(step)
         sample = step.evidence.sample
         structure = call.outputs if call.outputs is not None else sample and sample.results
         if structure is None:
             return None
         self.decisions.append(Decision(call.name, step, refusal.reason))
         slots = self._results(step)
-        count = len(slots) - len(region.masked)
-        for i, mask in zip(region.masked, slots[count:], strict=True):
+        count = len(slots) - len(subgraph.masked)
+        for i, mask in zip(subgraph.masked, slots[count:], strict=True):
             if slots[i].times and mask.times:
                 slots[i] = self._masked(step, i, slots[i], mask)
         leaves, results = keras.tree.flatten(structure), iter(slots)
@@ -60,28 +60,28 @@ class LivePlanner(Planner):
         """A deferred slot as an output of the model, which only the padded batch can give."""
         assert slot.maker is not None
         layer = keras.layers.Identity(name=slot.maker[0].name, autocast=False)
-        region = Region(self, Call(layer, (slot,), {}, Value(slot.shape, slot.dtype)))
-        step = Fallback(region, self.knowledge, self.role, self.training, self.exact)
-        step.doubt = NO_BATCH
+        subgraph = Subgraph(self, Call(layer, (slot,), {}, Value(slot.shape, slot.dtype)))
+        step = Fallback(subgraph, self.knowledge, self.role, self.training, self.exact)
+        step.caveat = NO_BATCH
         self.decisions.append(Decision(layer.name, step, ""))
         return self._emit(step)[0]
 
     def _emit(self, step: Fallback) -> list[Slot]:
-        operands, self.has_unknown_code = step.region.operands, True
-        return self.emit(step, operands, [x.as_given for x in operands], like=step.job.specs)
+        operands, self.has_unknown_code = step.subgraph.operands, True
+        return self.emit(step, operands, [x.as_given for x in operands], like=step.block.specs)
 
     def _results(self, step: Fallback) -> list[Slot]:
-        if step.job.times and all(times is None for times in step.job.times):
-            return [Slot(x.shape, x.dtype, is_deferred=True) for x in step.job.specs]
+        if step.block.times and all(times is None for times in step.block.times):
+            return [Slot(x.shape, x.dtype, is_deferred=True) for x in step.block.specs]
         slots = self._emit(step)
-        for slot, times in zip(slots, step.job.times, strict=True):
+        for slot, times in zip(slots, step.block.times, strict=True):
             slot.times, slot.is_deferred = times or {}, times is None
         return slots
 
     def _masked(self, step: Fallback, i: int, x: Slot, mask: Slot) -> Slot:
         """The result of code that makes Keras masks, which mostly only mark the padding again."""
-        always = any(own.has_holes or own.mask_rank > 2 for own in step.region.data)
-        if mask.rank > 2 or always or i in step.holes or step.region.masks_any_value:
+        always = any(own.has_holes or own.mask_rank > 2 for own in step.subgraph.data)
+        if mask.rank > 2 or always or i in step.holes or step.subgraph.masks_any_value:
             facts = {"times": x.times, "has_holes": mask.rank == 2}
             return self.emit(lambda _, x, mask: with_mask(x, mask), x, mask, like=x, **facts)
         timeline = mask.timeline
@@ -90,7 +90,7 @@ class LivePlanner(Planner):
             left_out = run[timeline].count(~arrays.cast(to_rows(mask), "bool"))
             known = tracing.eager_counts(left_out)
             if known is None:
-                run.limit(left_out, 0, Overflow.MASKED, where=step.region.name)
+                run.limit(left_out, 0, Overflow.MASKED, where=step.subgraph.name)
             elif known.any() and not private.is_building():
                 step.evidence.has_holes.add(i)
                 run.is_stale = True
@@ -103,13 +103,14 @@ class LivePlanner(Planner):
 
         Each comes with the value that such a layer takes for padding, or None.
         """
-        region, found = Region(self, call), dict[int, Any]()
-        with probing(region):
-            sample = sample_of(region, self.role, list(filter(is_lookup, region.layers())))
+        subgraph, found = Subgraph(self, call), dict[int, Any]()
+        with reading(subgraph):
+            sample = sample_of(subgraph, self.role, list(filter(is_lookup, subgraph.layers())))
         for layer, x in sample.seen if sample else ():
             value = getattr(layer, "mask_value", 0 if getattr(layer, "mask_zero", False) else None)
-            for i, array in enumerate(sample.arrays[: len(call.inputs)] if sample else ()):
-                if np.array_equal(array.astype(x.dtype), x) and found.get(i) is None:
+            for i, own in enumerate(sample.operands[: len(call.inputs)] if sample else ()):
+                is_same = own.values is not None and np.array_equal(own.values.astype(x.dtype), x)
+                if is_same and found.get(i) is None:
                     found[i] = value
         return found
 

@@ -1,13 +1,24 @@
 """Tells code that refuses its data from a machine that has run out of memory or stack."""
 
+from collections.abc import Iterator
+
 _OUT_OF_MEMORY = "out of memory", "can't allocate memory", "resource_exhausted", "oom when"
+
+
+class NeedsOwnLength(ValueError):
+    """A program with static shapes cannot give some code each sequence at its own length."""
+
+
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """Keras raises errors again as other classes."""
+    while error is not None:
+        yield error
+        error = error.__context__
 
 
 def raise_unless_refusal(error: Exception) -> None:
     """Code refuses data in any way, but going on after these errors would change the result."""
-    cause: BaseException | None = error
-    while cause is not None:  # Keras raises errors again as other classes
+    for cause in causes(error):
         is_out_of_memory = any(text in str(cause).lower() for text in _OUT_OF_MEMORY)
         if is_out_of_memory or isinstance(cause, (MemoryError, RecursionError)):
             raise error
-        cause = cause.__context__

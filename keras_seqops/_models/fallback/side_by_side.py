@@ -1,9 +1,10 @@
 """Runs a block on rows that each hold several sequences, which its attention masks keep apart.
 
 It suits a block whose positions are relative, as rotary ones are, and costs what a dense batch does
-but for attention itself. Only a probe can show that it is right.
+but for attention itself.
 """
 
+import contextlib
 import functools
 import inspect
 import operator
@@ -17,11 +18,11 @@ from keras_seqops._backends import arrays, tracing
 from keras_seqops._layout import Tensor
 from keras_seqops._models import private
 from keras_seqops._models.fallback import hooks
-from keras_seqops._models.fallback.job import Job
-from keras_seqops._models.fallback.parts import Script, stock_parts, without_noise
-from keras_seqops._models.graph.twins import class_behind
+from keras_seqops._models.fallback.block import Block
+from keras_seqops._models.fallback.subgraph import Subgraph
+from keras_seqops._models.graph.overrides import class_behind
+from keras_seqops._models.program.bins import Bins, bins_for
 from keras_seqops._models.program.frames import Run, sizes_differ
-from keras_seqops._models.program.shelves import Shelves, shelves_for
 from keras_seqops._models.rules.recurrent import has_batch_statistics
 
 _MASK = "attention_mask"  # as Keras calls it
@@ -37,50 +38,55 @@ def _attending(layers: Sequence[keras.Layer]) -> list[keras.Layer]:
     return [x for x in layers if _place_of_mask(class_behind(type(x))) is not None]
 
 
-def _applies(job: Job, layers: list[keras.Layer]) -> bool:
-    region = job.region
-    every = [*(x.times for x in region.operands), *job.times]
-    has_statistics = job.training and any(map(has_batch_statistics, layers))
-    has_one_axis = all(times and list(times.values()) == region.timelines[:1] for times in every)
-    return has_one_axis and not has_statistics
+def applies(block: Block) -> bool:
+    subgraph, layers = block.subgraph, block.subgraph.layers()
+    every = [*(x.times for x in subgraph.operands), *block.times]
+    has_statistics = block.training and any(map(has_batch_statistics, layers))
+    has_one_axis = all(times and list(times.values()) == subgraph.timelines[:1] for times in every)
+    return has_one_axis and not has_statistics and bool(_attending(layers))
 
 
-def run_side_by_side(
-    job: Job, run: Run, tensors: Sequence[Tensor], _: Script, is_probe: bool
-) -> Any:
-    region, timeline, layers = job.region, job.region.timelines[0], job.region.layers()
-    if not (attending := _attending(layers)) or not _applies(job, layers):
-        return None
-    if timeline not in run.shelves:
-        run.shelves[timeline] = shelves_for(run, run[timeline], is_probe)
-    if (shelves := run.shelves[timeline]) is None:
-        return None
-    parts = {id(vars(x)) for x in stock_parts(region)} if is_probe else set()
+def together(owners: np.ndarray) -> np.ndarray:
+    """Whether a query may see a key, from the sequence at each place."""
+    return (owners[:, :, None] == owners[:, None]) | (owners[:, :, None] < 0)
 
+
+def keeping_apart(
+    subgraph: Subgraph, mask: Tensor, bins: Bins | None = None
+) -> contextlib.AbstractContextManager[None]:
+    """Meanwhile each attention mask inside is narrowed to `mask`."""
+    attending = _attending(subgraph.layers())
     innermost = {id(vars(x)) for x in attending if len(_attending(private.layers_in(x))) == 1}
 
     def handle(layer: keras.Layer, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         place = _place_of_mask(class_behind(type(layer)))
-        if id(vars(layer)) in innermost:
-            method = functools.partial(_with_nan_confined, method, shelves)
+        if bins and id(vars(layer)) in innermost:
+            method = functools.partial(_with_nan_confined, method, bins)
         if place is not None and place < len(args):
-            args = (*args[:place], _kept_apart(args[place], shelves.together), *args[place + 1 :])
-        elif place is not None:
-            kwargs = {**kwargs, _MASK: _kept_apart(kwargs.get(_MASK), shelves.together)}
-        if id(vars(layer)) in parts:
-            return without_noise(layer, method, args, kwargs)
+            args = (*args[:place], _kept_apart(args[place], mask), *args[place + 1 :])
+        else:
+            kwargs = {**kwargs, _MASK: _kept_apart(kwargs.get(_MASK), mask)}
         return method(*args, **kwargs)
 
-    given = [shelves.filled(x, slot.axis) for slot, x in zip(region.operands, tensors, strict=True)]
-    masked = [slot for slot in region.data if slot.mask_rank and slot.axis == 1]
-    real = shelves.real if masked else None
-    with hooks.handled(layers if is_probe else attending, handle):
-        results = region(given, dict.fromkeys(masked, real))
-    axes = [next(iter(times or ())) for times in job.times]
+    return hooks.handled(attending, handle, "masks")
+
+
+def run(block: Block, run: Run, tensors: Sequence[Tensor]) -> Any:
+    subgraph, timeline = block.subgraph, block.subgraph.timelines[0]
+    if timeline not in run.bins:
+        run.bins[timeline] = bins_for(run, run[timeline])
+    if (bins := run.bins[timeline]) is None:
+        return None
+    given = [bins.filled(x, slot.axis) for slot, x in zip(subgraph.operands, tensors, strict=True)]
+    masked = [slot for slot in subgraph.data if slot.mask_rank and slot.axis == 1]
+    real = bins.real if masked else None
+    with keeping_apart(subgraph, bins.together, bins):
+        results = subgraph(given, dict.fromkeys(masked, real))
+    axes = [next(iter(times or ())) for times in block.times]
     for x, axis in zip(results, axes, strict=True):
-        if any(map(sizes_differ, (x.shape[0], x.shape[axis]), shelves.shape)):
+        if any(map(sizes_differ, (x.shape[0], x.shape[axis]), bins.shape)):
             return None
-    return [shelves.emptied(arrays.alias(x), axis) for x, axis in zip(results, axes, strict=True)]
+    return [bins.emptied(arrays.alias(x), axis) for x, axis in zip(results, axes, strict=True)]
 
 
 def _kept_apart(mask: Tensor, together: Tensor) -> Tensor:
@@ -97,21 +103,21 @@ def _is_known_finite(x: Tensor) -> bool:
     return total is not None and bool(np.isfinite(total))
 
 
-def _with_nan_confined(method: Callable[..., Any], shelves: Shelves, *args: Any, **kw: Any) -> Any:
+def _with_nan_confined(method: Callable[..., Any], bins: Bins, *args: Any, **kw: Any) -> Any:
     """A weight of 0 lets NaN through. So attention gets zeros for a sequence that has any, and its
     result is NaN, as it would be alone.
     """
 
     def has_steps(x: Any) -> bool:
         is_float = arrays.is_tensor(x) and len(x.shape) == 3 and "float" in arrays.dtype(x)
-        return is_float and not any(map(sizes_differ, x.shape[:2], shelves.shape))
+        return is_float and not any(map(sizes_differ, x.shape[:2], bins.shape))
 
     given = {id(x): x for x in (*args, *kw.values()) if has_steps(x)}
     if all(map(_is_known_finite, given.values())):
         return method(*args, **kw)
     finite = [keras.ops.all(keras.ops.isfinite(x), 2) for x in given.values()]
     is_bad = arrays.expand_dims(~functools.reduce(operator.and_, finite), 1)
-    is_clean = ~keras.ops.any(shelves.together & is_bad, 2)
+    is_clean = ~keras.ops.any(bins.together & is_bad, 2)
     clean = {key: arrays.select(is_clean, x) for key, x in given.items()}
     results = method(
         *(clean.get(id(x), x) for x in args),

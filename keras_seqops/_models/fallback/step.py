@@ -1,7 +1,6 @@
-"""The step that runs unknown code: it chooses a way for each batch, and says if none is right."""
+"""The step that runs unknown code: it chooses a strategy for each batch."""
 
 import functools
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -10,234 +9,248 @@ import numpy as np
 from keras_seqops._backends import tracing
 from keras_seqops._layout import Tensor
 from keras_seqops._models import private
-from keras_seqops._models.fallback import alone, doubts, in_graph, ways
-from keras_seqops._models.fallback.doubts import Doubt
-from keras_seqops._models.fallback.evidence import Demand
+from keras_seqops._models.fallback import alone, caveats, in_graph, strategies
+from keras_seqops._models.fallback.block import Block
+from keras_seqops._models.fallback.caveats import Caveat
+from keras_seqops._models.fallback.evidence import ANY_ROWS, Demand
 from keras_seqops._models.fallback.identity import Identity, Knowledge
-from keras_seqops._models.fallback.job import Job
-from keras_seqops._models.fallback.refusals import raise_unless_refusal
-from keras_seqops._models.fallback.region import Region
+from keras_seqops._models.fallback.parts import Script
+from keras_seqops._models.fallback.refusals import NeedsOwnLength, raise_unless_refusal
 from keras_seqops._models.fallback.samples import Roles
-from keras_seqops._models.fallback.scopes import Held, Reads
-from keras_seqops._models.fallback.ways import Way
+from keras_seqops._models.fallback.scopes import DeferredUpdates, Reads
+from keras_seqops._models.fallback.strategies import Strategy
+from keras_seqops._models.fallback.subgraph import Subgraph
 from keras_seqops._models.program.frames import Run
 from keras_seqops._models.program.steps import Program
 from keras_seqops._stock import Layer
 
-_EAGER_WAYS = (
-    ways.ON_ROWS,
-    ways.SIDE_BY_SIDE,
-    ways.WITH_ZEROS,
-    ways.WITH_STOCK_PADDING,
-    ways.UNTOUCHED,
+_EAGER = (
+    strategies.ON_ROWS,
+    strategies.SIDE_BY_SIDE,
+    strategies.WITH_ZEROS,
+    strategies.WITH_STOCK_PADDING,
+    strategies.UNTOUCHED,
 )
-_TRACED_WAYS = *_EAGER_WAYS, ways.OPENED
+_TRACED = *_EAGER, strategies.INLINED
 
 
 class Outlook(NamedTuple):
     runs: str
     reason: str
-    doubt: Doubt | None = None
+    caveat: Caveat | None = None
 
 
 class Fallback:
     def __init__(
-        self, region: Region, knowledge: Knowledge, roles: Roles, training: bool | None, exact: bool
+        self,
+        subgraph: Subgraph,
+        knowledge: Knowledge,
+        roles: Roles,
+        training: bool | None,
+        exact: bool,
     ) -> None:
-        self.region, self._exact = region, exact
-        self._identity = Identity(region)
-        self._look_up = functools.partial(knowledge.about, self._identity, roles, training)
+        self.subgraph, self._exact = subgraph, exact
+        self._identity = Identity(subgraph)
+        self._look_up = functools.partial(knowledge.about, self._identity, roles)
         self.evidence = self._look_up()
-        self.job = Job(region, self.evidence.sample, self.evidence.forms, training)
+        self.block = Block(subgraph, self.evidence.sample, self.evidence.forms, training)
         self.holes = set(self.evidence.has_holes)
-        self.doubt = doubts.ONE_WIDTH if self.evidence.has_one_width else None  # in every batch
-        self._version, self._told = self._identity.version, set[Doubt]()
+        self.caveat = caveats.ONE_WIDTH if self.evidence.has_one_width else None  # in every batch
+        self._version = self._identity.version
         self._ahead: Program | None = None
 
     def __call__(self, run: Run, tensors: Sequence[Tensor], inputs: Sequence[Tensor]) -> Any:
         """`inputs` has, for each operand that is an input of the model, that input as given."""
         if tracing.plans_ahead(self):
             assert self._ahead is not None
-            return ways.run_opened(self.job, self._ahead, run, tensors)
+            return strategies.run_inlined(self.block, self._ahead, run, tensors)
         return tracing.uncompiled(self._with_fresh_evidence)(run, tensors, inputs)
 
     def plan_ahead(self) -> bool:
-        """For a compiler that can neither trace a probe nor leave this step to Python."""
+        """For a compiler that can neither read the code nor leave this step to Python."""
         if self._exact:
             return False
         self._refresh()
-        widths = (self.evidence.wide(self.region),) * len(self.region.roots)
-        verdict = self.evidence.verdict(self.job, ways.OPENED, Demand(widths, None, 0, True, True))
-        if self._is_stale() or not (verdict.values and verdict.side_effects):
+        widths = (self.evidence.wide(self.subgraph),) * len(self.subgraph.roots)
+        script = self.evidence.script(self.block, strategies.INLINED, Demand(widths, None, 0, True))
+        if self._is_stale() or script is None:
             return False
         with Reads() as scope:
-            self._ahead = ways.plan_opened(self.job, is_probe=False)
+            self._ahead = strategies.plan_inlined(self.block)
         return self._ahead is not None and not scope.has_read
 
-    def outlook(self, under_xla: bool, with_gradients: bool = False) -> Outlook:
-        """How it will run and why, as far as the first probes can tell."""
-        if self.doubt is not None:
-            return Outlook("padded", self.doubt.reason, self.doubt)
-        demand = Demand((0,) * len(self.region.roots), None, 0, under_xla, with_gradients)
-        if way := next(self._proven(demand, under_xla), None):
-            return Outlook(way.how, way.why)
-        if not under_xla:
-            return Outlook("alone", "is not tested" if self._exact else "depends on the padding")
-        has_values = any(self._proven(demand, True, values_only=True))
-        doubt = doubts.SIDE_EFFECTS if has_values else doubts.STATIC
-        return Outlook("padded", doubt.reason, doubt)
+    def outlook(self, under_xla: bool) -> Outlook:
+        """How it will run and why, as far as the first reading can tell."""
+        if self.caveat is not None:
+            return Outlook("padded", self.caveat.reason, self.caveat)
+        demand = Demand((0,) * len(self.subgraph.roots), None, 0, under_xla)
+        for strategy, _ in self._proven(demand, under_xla):
+            return Outlook(strategy.how, strategy.why)
+        cost = ", so the whole model runs without XLA" if under_xla else ""
+        return Outlook("alone", self._obstacle() + cost)
+
+    def _obstacle(self) -> str:
+        return "is not read, as `exact` asks" if self._exact else self.evidence.obstacle(self.block)
 
     def works_step_by_step(self) -> bool:
-        return self.outlook(under_xla=True).reason == ways.ON_ROWS.why
+        return self.outlook(under_xla=True).reason == strategies.ON_ROWS.why
 
     @property
-    def _traits(self) -> alone.Traits:
-        return self.evidence.traits(self.job)
+    def traits(self) -> alone.Traits:
+        return self.evidence.traits(self.block)
 
     def _is_stale(self) -> bool:
-        return self.evidence.forms != self.job.forms or self.evidence.has_holes != self.holes
+        return self.evidence.forms != self.block.forms or self.evidence.has_holes != self.holes
 
     def _refresh(self) -> None:
         self.evidence = self._look_up()
-        self.job.sample = self.evidence.sample
+        if self._identity.volatile and self.evidence.is_outdated(self.block):
+            self._identity.volatile = {}
+            self.evidence = self._look_up()
+        self.block.sample = self.evidence.sample
         if self._version != self._identity.version:
             self._version = self._identity.version
-            self.job.programs.clear()
+            self.block.programs.clear()
 
     def _with_fresh_evidence(
         self, run: Run, tensors: Sequence[Tensor], inputs: Sequence[Tensor]
     ) -> Any:
         is_building = private.is_building() or tracing.infers_shapes_only(tensors[0])
-        if tracing.can_probe() and not is_building:
+        if tracing.can_run_eagerly() and not is_building:
             self._refresh()
         if self._is_stale():
             results = None
-        elif self.doubt is doubts.ONE_WIDTH:
-            results = ways.at_full_width(self.job, run, tensors)
-        elif self.doubt is not None or is_building:
-            results = ways.as_stock(self.job, run, tensors, inputs)
+        elif self.caveat is caveats.ONE_WIDTH:
+            results = strategies.at_full_width(self.block, run, tensors)
+        elif self.caveat is not None or is_building:
+            results = strategies.as_stock(self.block, run, tensors, inputs)
         else:
             results = self._best(run, tensors, inputs)
         run.is_stale = self._is_stale()
         return results
 
     def _best(self, run: Run, tensors: Sequence[Tensor], inputs: Sequence[Tensor]) -> Any:
-        """The fastest proven way; else each sequence alone; else what we can, with a warning."""
+        """The fastest strategy that is shown to be right, or else each sequence alone."""
         demand = self._demand(run)
         is_traced = demand.sequences is None
-        if self.region.takes_positions and any(self._proven(demand, is_traced)):
-            return ways.as_stock(self.job, run, tensors, inputs)
+        if self.subgraph.takes_positions and any(self._proven(demand, is_traced)):
+            return strategies.as_stock(self.block, run, tensors, inputs)
         can_split = not is_traced or tracing.can_call_eagerly()
         is_even = len(set(demand.sequences or ())) == 1  # then alone is what the stock model does
-        for way in () if is_even else self._proven(demand, is_traced):
+        for strategy, script in () if is_even else self._proven(demand, is_traced):
             is_guarded = is_traced and can_split and self._needs_guard()
             attempt = self._guarded if is_guarded else self._attempt
-            if (results := attempt(way, demand, tensors, run)) is not None:
+            if (results := attempt(strategy, script, tensors, run)) is not None:
                 return results
         if self._is_stale():
             return None
-        if can_split and (is_even or not self._traits.has_statistics):
-            return self._alone(tensors, run)
-        for way in self._proven(demand, is_traced, values_only=True):
-            if (results := self._attempt(way, demand, tensors, run)) is not None:
-                self._tell(doubts.STATISTICS if can_split else doubts.SIDE_EFFECTS, is_traced)
-                return results
-        self._tell(doubts.STATISTICS if can_split else doubts.STATIC, is_traced)
-        return ways.as_stock(self.job, run, tensors, inputs)
+        name = self.subgraph.name
+        if not can_split:
+            raise NeedsOwnLength(
+                f"{name} {self._obstacle()}, so each sequence must run at its own length, which a "
+                "compiled function or an export cannot do. Call the model eagerly, or through "
+                "`fit`, `evaluate` or `predict`."
+            )
+        if self.traits.has_statistics and not is_even:
+            raise ValueError(
+                f"{name} keeps statistics over the batch, which would count the padding. Move its "
+                "normalization out of the layer."
+            )
+        return self._alone(tensors, run)
 
     def _demand(self, run: Run) -> Demand:
-        frames = [run[root] for root in self.region.roots]
+        frames = [run[root] for root in self.subgraph.roots]
         known: list[Any] = [frame.known for frame in frames]
-        has_spare_rows, rows = not frames[0].is_exact, frames[0].rows
         if all(lengths is not None for lengths in known):
-            widths = tuple(int(lengths.max(initial=0)) for lengths in known)
-            return Demand(widths, _by_sequence(known), int(known[0].sum()), has_spare_rows)
-        sizes = [frame.known_width for frame in frames]
-        widths = tuple(n if isinstance(n, int) else self.evidence.wide(self.region) for n in sizes)
-        return Demand(widths, None, rows if isinstance(rows, int) else widths[0], has_spare_rows)
+            widths, sequences = tuple(int(n.max(initial=0)) for n in known), _by_sequence(known)
+        else:
+            sizes, sequences = [frame.known_width for frame in frames], None
+            widths = tuple(
+                n if isinstance(n, int) else self.evidence.wide(self.subgraph) for n in sizes
+            )
+        counts = [run[timeline].rows for timeline in self.subgraph.timelines]
+        most = ANY_ROWS if tracing.can_call_eagerly() else max(widths)
+        rows = max(n if isinstance(n, int) else most for n in counts)
+        return Demand(widths, sequences, rows, not frames[0].is_exact)
 
-    def _proven(self, demand: Demand, is_traced: bool, values_only: bool = False) -> Iterator[Way]:
-        """The ways that have passed their probes, from the fastest."""
-        for way in () if self._exact else _TRACED_WAYS if is_traced else _EAGER_WAYS:
+    def _proven(self, demand: Demand, is_traced: bool) -> Iterator[tuple[Strategy, Script]]:
+        """The strategies that are shown to be right, from the fastest."""
+        for strategy in () if self._exact else _TRACED if is_traced else _EAGER:
             # In a graph the rows have no static size, though the stock model's width may have.
-            hides_width = way is ways.ON_ROWS and is_traced and not demand.has_spare_rows
-            if hides_width and self._traits.reads_width:
+            hides_width = strategy is strategies.ON_ROWS and is_traced and not demand.has_spare_rows
+            if hides_width and self.traits.reads_width:
                 continue
-            if way is ways.UNTOUCHED and self._traits.has_statistics and not values_only:
-                continue
-            verdict = self.evidence.verdict(self.job, way, demand)
+            script = self.evidence.script(self.block, strategy, demand)
             if self._is_stale():
                 return
-            if verdict.values and (verdict.side_effects or values_only):
-                yield way
+            if script is not None:
+                yield strategy, script
 
-    def _attempt(self, way: Way, demand: Demand, tensors: Sequence[Tensor], run: Run) -> Any:
-        """Leaves nothing behind if the way turns out not to fit this batch."""
-        script = self.evidence.script(self.job, way, demand)
-        with Held() as scope:
+    def _attempt(
+        self, strategy: Strategy, script: Script, tensors: Sequence[Tensor], run: Run
+    ) -> Any:
+        """Leaves nothing behind if the strategy turns out not to fit this batch."""
+        with DeferredUpdates() as scope:
             try:
-                results = way.function(self.job, run, tensors, script, False)
-            except Exception as error:  # if the stock model fails too, the last way raises that
+                results = strategy.function(strategy, self.block, run, tensors, script)
+            except (
+                Exception
+            ) as error:  # if the stock model fails too, the last strategy raises that
                 raise_unless_refusal(error)
                 results = None
         if results is not None:
-            scope.commit(self.region.layers() if scope.losses else [])
+            scope.commit(self.subgraph.layers() if scope.losses else [])
         return results
 
     def _needs_guard(self) -> bool:
-        traits = self._traits
-        can_branch = not (traits.has_statistics or traits.has_state or self.job.irregular)
+        traits = self.traits
+        can_branch = not (traits.has_statistics or traits.has_state or self.block.irregular)
         return traits.reads_width and can_branch
 
-    def _guarded(self, way: Way, demand: Demand, tensors: Sequence[Tensor], run: Run) -> Any:
-        job, evidence = self.job, self.evidence
+    def _guarded(
+        self, strategy: Strategy, script: Script, tensors: Sequence[Tensor], run: Run
+    ) -> Any:
+        block, evidence, demand = self.block, self.evidence, self._demand(run)
 
         def is_proven(lengths: list[np.ndarray], widths: np.ndarray) -> bool:
             own = demand._replace(widths=tuple(widths.tolist()), sequences=_by_sequence(lengths))
-            return evidence.verdict(job, way, own).values
+            return evidence.script(block, strategy, own) is not None
 
-        fast = functools.partial(self._attempt, way, demand, tensors)
+        fast = functools.partial(self._attempt, strategy, script, tensors)
         safe = functools.partial(self._alone, tensors)
-        results, loss = in_graph.guarded(job, run, is_proven, fast, safe)
-        self._add_losses([loss] if self._traits.losses else [])
+        results, loss = in_graph.guarded(block, run, is_proven, fast, safe)
+        self._add_losses([loss] if self.traits.losses else [])
         return results
 
     def _alone(self, tensors: Sequence[Tensor], run: Run) -> Any:
-        job, region = self.job, self.region
+        block, subgraph = self.block, self.subgraph
         given = [
-            run.padded(x, slot.times) for slot, x in zip(region.operands, tensors, strict=True)
+            run.padded(x, slot.times) for slot, x in zip(subgraph.operands, tensors, strict=True)
         ]
-        lengths = [run[timeline].lengths for timeline in (*region.timelines, *region.roots)]
+        lengths = [run[timeline].lengths for timeline in (*subgraph.timelines, *subgraph.roots)]
         if tracing.eager_counts(lengths[0]) is None:
-            outcome = in_graph.alone(job, self._traits, self._alone_eagerly, given, lengths)
+            outcome = in_graph.alone(block, self.traits, self._alone_eagerly, given, lengths)
         else:
             outcome = self._alone_eagerly(given, lengths)
         if outcome.surprises:
             return None
         self._add_losses(outcome.losses)
-        irregular = dict(zip(job.irregular.values(), outcome.lengths, strict=True))
-        job.start_irregular(run, outcome.results, lambda timeline, _: irregular[timeline])
-        return job.packed(run, outcome.results)
+        irregular = dict(zip(block.irregular.values(), outcome.lengths, strict=True))
+        block.start_irregular(run, outcome.results, lambda timeline, _: irregular[timeline])
+        return block.packed(run, outcome.results)
 
-    def _alone_eagerly(self, given: Sequence[Tensor], lengths: Sequence[Tensor]) -> alone.Outcome:
+    def _alone_eagerly(self, given: Sequence[Tensor], lengths: Sequence[Tensor]) -> alone.Results:
         known: list[Any] = list(map(tracing.eager_counts, lengths))
-        count = len(self.region.timelines)
-        outcome = alone.run(self.job, self._traits, given, known[:count], known[count:])
+        count = len(self.subgraph.timelines)
+        mixes = functools.partial(self.evidence.mixes_sequences, self.block)
+        outcome = alone.run(self.block, self.traits, mixes, given, known[:count], known[count:])
         for result, axis in outcome.surprises:
             self.evidence.contradict(result, axis)
         return outcome
 
     def _add_losses(self, losses: Sequence[Tensor]) -> None:
         for loss in losses:
-            Layer.add_loss(self.region.layers()[0], loss)
-
-    def _tell(self, doubt: Doubt, is_traced: bool) -> None:
-        text = doubt.about(self.region.name)
-        if self._exact:
-            raise ValueError(f"`unpad(exact=True)` cannot go on. {text}")
-        if is_traced or doubt not in self._told:
-            self._told.add(doubt)
-            warnings.warn(f"`unpad`: {text}", stacklevel=2)
+            Layer.add_loss(self.subgraph.layers()[0], loss)
 
 
 def _by_sequence(lengths: Sequence[np.ndarray]) -> list[tuple[int, ...]]:

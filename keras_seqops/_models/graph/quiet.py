@@ -18,18 +18,20 @@ class _Texts(threading.local):
         return any(text in message for text in self.silenced)
 
 
-_texts = _Texts()
+_texts, _lock = _Texts(), threading.Lock()
 _FILTER: Any = "ignore", _texts, Warning, None, 0
 
 
 @contextlib.contextmanager
 def quietly(text: str = "") -> Iterator[None]:
     """For warnings that hold `text`. Keras has given its warnings about these calls already."""
-    filters: Any = warnings.filters
-    if filters[:1] != [_FILTER]:
-        filters[:] = [_FILTER, *(entry for entry in filters if entry is not _FILTER)]
+    with _lock:
+        filters: Any = warnings.filters
+        filters.insert(0, _FILTER)
     outer, _texts.silenced = _texts.silenced, (*_texts.silenced, text)
     try:
         yield
     finally:
         _texts.silenced = outer
+        with _lock, contextlib.suppress(ValueError):  # someone may have reset them
+            filters.remove(_FILTER)

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import threading
 import weakref
 from collections.abc import Container, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -12,9 +13,9 @@ import keras
 from keras_seqops._backends import arrays, tracing
 from keras_seqops._layout import Tensor
 from keras_seqops._models import private
-from keras_seqops._models.fallback.scopes import Held
+from keras_seqops._models.fallback.scopes import DeferredUpdates
 from keras_seqops._models.fallback.step import Fallback
-from keras_seqops._models.fallback.ways import SIDE_BY_SIDE
+from keras_seqops._models.fallback.strategies import SIDE_BY_SIDE
 from keras_seqops._models.graph.calls import Graph, Value, map_values, values_in
 from keras_seqops._models.graph.quiet import DROPPED_MASK, quietly
 from keras_seqops._models.graph.settings import Watch, describe_code
@@ -42,6 +43,7 @@ class Conversion:
         self.graph = graph
         self._memory = Memory(exact)
         self._plans: dict[Hashable, Plan] = {}
+        self._planning = threading.RLock()
         self.second_axes: second_axis.Axes = {}
         self._every_layer = [x for call in graph.calls for x in private.layers_in(call.operation)]
         self._layers = list(filter(has_rule, self._every_layer))
@@ -83,7 +85,7 @@ class Conversion:
         return graph.inputs if graph.outputs is None else graph.pruned(graph.outputs).inputs
 
     @functools.cached_property
-    def uses_shelves(self) -> bool:
+    def uses_bins(self) -> bool:
         """Under XLA."""
         steps = [how for _, how, _ in self.plan_for(False).planner.decisions]
         return any(
@@ -115,16 +117,16 @@ class Conversion:
     def plan_for(self, training: bool | None, absent: tuple[bool, ...] = ()) -> Plan:
         """`absent` says for each input whether it is None."""
         key = training, absent if any(absent) else ()
-        while key not in self._plans:
-            with tracing.outside_traces():
-                plan = self._planned(*key)
-            if plan.planner.found:
-                assert not plan.planner.found.items() <= self.padding.items()
-                self.padding.update(plan.planner.found)
-                self._plans.clear()
-            else:
-                self._plans[key] = plan
-        return self._plans[key]
+        while (plan := self._plans.get(key)) is None:
+            with self._planning, tracing.outside_traces():
+                plan = self._plans.get(key) or self._planned(*key)
+                if plan.planner.found:
+                    assert not plan.planner.found.items() <= self.padding.items()
+                    self.padding.update(plan.planner.found)
+                    self._plans.clear()
+                else:
+                    self._plans[key] = plan
+        return plan
 
     def _planned(self, training: bool | None, absent: tuple[bool, ...]) -> Plan:
         gone = {x for x, is_absent in zip(self.graph.inputs, absent, strict=False) if is_absent}
@@ -176,7 +178,7 @@ class Conversion:
         known: dict[Value, Tensor],
         has_second_padding: Tensor = None,
     ) -> Any:
-        if tracing.can_probe() and self._settings_changed():
+        if tracing.can_run_eagerly() and self._settings_changed():
             self._plans.clear()
         training, absent = (
             training if training is None else bool(training),
@@ -188,8 +190,12 @@ class Conversion:
             if has_second_padding is not None:
                 run.limit(has_second_padding, 0, Overflow.SECOND_AXIS)
             # Only unknown code can show a plan to be stale, and that run must leave no trace.
-            scope = Held() if planner.has_unknown_code and tracing.can_probe() else None
-            quiet = quietly(DROPPED_MASK) if tracing.can_probe() else contextlib.nullcontext()
+            scope = (
+                DeferredUpdates()
+                if planner.has_unknown_code and tracing.can_run_eagerly()
+                else None
+            )
+            quiet = quietly(DROPPED_MASK) if tracing.can_run_eagerly() else contextlib.nullcontext()
             with quiet, scope or contextlib.nullcontext():
                 results = program(run, inputs)
             if not run.is_stale:

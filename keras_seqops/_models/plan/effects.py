@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from keras_seqops._models.fallback.opening import Opener
+from keras_seqops._models.fallback.inlining import Inliner
 from keras_seqops._models.graph.calls import Call, values_in
 from keras_seqops._models.program.steps import Slot
 from keras_seqops._models.program.timelines import Timeline
@@ -33,7 +33,7 @@ def mixes_steps(call: Call) -> bool | None:
     return None if planner.refused else planner.mixes
 
 
-class _Moving(Opener):
+class _Moving(Inliner):
     moves = False
 
     def decided(self, call: Call, key: Any) -> Any:
@@ -62,6 +62,6 @@ def _reverses(call: Call) -> bool:
 
 def results_in_place(call: Call) -> Any:
     """The slots of a call's results, or None if it may take a step to another place."""
-    planner = _Moving(training=False, is_probe=False)
+    planner = _Moving(training=False)
     results = planner.call(call)
     return None if planner.moves or planner.refused else results

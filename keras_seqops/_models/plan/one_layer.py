@@ -9,7 +9,7 @@ from keras_seqops._backends import arrays, tracing
 from keras_seqops._layout import Tensor
 from keras_seqops._models import private
 from keras_seqops._models.fallback.identity import Knowledge
-from keras_seqops._models.fallback.opening import Opener, holds_code
+from keras_seqops._models.fallback.inlining import Inliner, holds_code
 from keras_seqops._models.fallback.planner import LivePlanner
 from keras_seqops._models.fallback.step import Fallback
 from keras_seqops._models.graph.calls import Shape, StandIns, values_in
@@ -62,7 +62,7 @@ class LayerPlans:
             outputs = planner.call(call)
             steps = [step for _, step, _ in planner.decisions if isinstance(step, Fallback)]
             if training is False and (
-                names := [step.region.name for step in steps if not _is_known(step, self._layer)]
+                names := [step.subgraph.name for step in steps if not _is_known(step, self._layer)]
             ):
                 raise _refusal(self._layer, names)
             if any(slot.is_deferred for slot in values_in(outputs)):
@@ -74,14 +74,16 @@ class LayerPlans:
 
 def _is_known(step: Fallback, layer: keras.Layer) -> bool:
     """It has no op over time without a rule, and is right under any compiler."""
-    operation = step.region.call.operation
+    operation = step.subgraph.call.operation
     if isinstance(operation, keras.layers.Activation) and operation not in private.layers_in(layer):
         return step.works_step_by_step()  # as the activation of another layer must
-    opener = Opener(False, is_probe=False)
-    if not any(x.is_deferred for x in step.region.call.inputs):
-        opener.call(step.region.call)
-    has_rules = all(holds_code(call.operation) for call in opener.refused)
-    return has_rules and step.outlook(under_xla=True)[2] is None
+    inliner = Inliner(False)
+    if not any(x.is_deferred for x in step.subgraph.call.inputs):
+        inliner.call(step.subgraph.call)
+    has_rules = all(holds_code(call.operation) for call in inliner.refused)
+    return (
+        has_rules and (how := step.outlook(under_xla=True)).runs != "alone" and how.caveat is None
+    )
 
 
 def is_tensor(x: Any) -> bool:

@@ -37,7 +37,7 @@ def placed(run: Run, slot: Any, x: Tensor) -> Tensor:
     if not isinstance(slot, Slot):
         return x
     if not slot.times:
-        return x if run.spoilt is None else with_mask(run.marked(x), mask_of(x))
+        return x if run.invalid is None else with_mask(run.marked(x), mask_of(x))
     if not slot.is_packed:
         for axis, timeline in slot.times.items():
             frame = run[timeline]

@@ -15,7 +15,7 @@ from keras_seqops._models.fallback.samples import Role
 from keras_seqops._models.fallback.step import Fallback
 from keras_seqops._models.graph.calls import Call, Graph, Value, values_in
 from keras_seqops._models.plan.padding import Padding
-from keras_seqops._models.plan.rows import fit_shelves_too, rows_for
+from keras_seqops._models.plan.rows import fit_bins_too, rows_for
 from keras_seqops._models.program.frames import Run, moved_axis
 from keras_seqops._models.program.steps import Slot
 from keras_seqops._models.program.timelines import Timeline
@@ -82,7 +82,7 @@ class ModelPlanner(LivePlanner):
         kinds = {
             padding.kind for padding in self.padding.values() if padding.carrier is slot.source
         }
-        return Role((own and own.value) or 0, "mask" in kinds, "lengths" in kinds)
+        return Role((own and own.value) or 0, "mask" in kinds, "lengths" in kinds, "ends" in kinds)
 
     def plain(self, call: Call, key: Any = None) -> Any:
         kind, inputs = type(call.operation).__name__, call.inputs
@@ -146,16 +146,18 @@ class ModelPlanner(LivePlanner):
             self.found.update({x: padding for x in alike if x not in self.padding})
         return all(x.shape[1] == 1 for x in slot.origins)
 
-    def probed(self, step: Fallback) -> None:
-        region = step.region
+    def examined(self, step: Fallback) -> None:
+        subgraph = step.subgraph
         if not step.evidence.rungs:
-            for slot in region.data:
+            for slot in subgraph.data:
                 if not slot.times:
-                    self.adopts(slot, region.timelines[0])
+                    self.adopts(slot, subgraph.timelines[0])
         elif not step.evidence.lengths_may_differ:
-            self._meet(*region.roots[:2])
-        if region.takes_positions:
-            self.described.update(x for slot in region.data if not slot.times for x in slot.origins)
+            self._meet(*subgraph.roots[:2])
+        if subgraph.takes_positions:
+            self.described.update(
+                x for slot in subgraph.data if not slot.times for x in slot.origins
+            )
 
     def require_same(self, ours: Timeline, theirs: Timeline, name: str) -> None:
         self._meet(ours.root, theirs.root)
@@ -238,7 +240,7 @@ class ModelPlanner(LivePlanner):
             places = padding.places(*given, known=known)
             rows = rows_for(padding, places, size)
             run.start(root, places, rows)
-            run[root].fits_shelves = rows is not None and fit_shelves_too()
+            run[root].fits_bins = rows is not None and fit_bins_too()
 
         self.emit(start, slots)
 

@@ -15,18 +15,18 @@ _thread = threading.local()
 
 
 @contextlib.contextmanager
-def chosen(rows: Rows, fit_shelves: bool = False) -> Iterator[None]:
+def chosen(rows: Rows, fit_bins: bool = False) -> Iterator[None]:
     """For a step of Keras's whose batch was counted. Padding that is not listed gets no limit."""
-    outer = getattr(_thread, "rows", None), fit_shelves_too()
-    _thread.rows, _thread.fit_shelves = rows, fit_shelves
+    outer = getattr(_thread, "rows", None), fit_bins_too()
+    _thread.rows, _thread.fit_bins = rows, fit_bins
     try:
         yield
     finally:
-        _thread.rows, _thread.fit_shelves = outer
+        _thread.rows, _thread.fit_bins = outer
 
 
-def fit_shelves_too() -> bool:
-    return getattr(_thread, "fit_shelves", False)
+def fit_bins_too() -> bool:
+    return getattr(_thread, "fit_bins", False)
 
 
 def rows_for(padding: Padding, places: Layout, size: int | None) -> int | None:

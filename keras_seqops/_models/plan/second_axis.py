@@ -10,7 +10,7 @@ import numpy as np
 from keras_seqops._backends import arrays, tracing
 from keras_seqops._layout import Tensor
 from keras_seqops._models import private
-from keras_seqops._models.fallback.scopes import Held
+from keras_seqops._models.fallback.scopes import DeferredUpdates
 from keras_seqops._models.graph.calls import Graph, Value
 from keras_seqops._models.graph.masks import holds_other_than, mask_of, with_mask
 from keras_seqops._models.plan.padding import Padding
@@ -97,13 +97,13 @@ def by_size(
             for value, x in given.items()
         ]
 
-    with Held():
+    with DeferredUpdates():
         whole = run(taken(np.zeros(1, "int32"), {}))
     groups = []
     for number, own in enumerate(sizes.reshape(len(sizes), -1, 2).tolist()):
         rows = np.flatnonzero(numbers.ravel() == number)
         crops = {key: slice(*ends) for key, ends in zip(real, own, strict=True)}
-        with Held() as scope:
+        with DeferredUpdates() as scope:
             groups.append(_Group(rows, crops, keras.tree.flatten(run(taken(rows, crops)))))
         scope.commit(layers, share=len(rows) / len(bounds))
     widths = {(x, axis): given[x].shape[axis] for x, axis in real}

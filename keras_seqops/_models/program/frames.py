@@ -88,7 +88,7 @@ class Frame:
             self.rows += self.rows % 2  # for `from_rows`
         self.layout = packed(batch, self.rows, offsets)
         self.places: Layout | None = None  # where the steps came from
-        self.fits_shelves = False  # the host has found that it does
+        self.fits_bins = False  # the host has found that it does
 
     @property
     def width(self) -> Size:
@@ -198,9 +198,9 @@ class Run:
 
     def __init__(self) -> None:
         self.frames: dict[Timeline, Frame] = {}
-        self.shelves: dict[Timeline, Any] = {}
+        self.bins: dict[Timeline, Any] = {}
         self.known: dict[Any, Tensor] = {}  # by input: its lengths or mask, if the caller has them
-        self.spoilt: Tensor = None
+        self.invalid: Tensor = None
         self.is_stale = False  # the batch has shown a step that its plan does not hold
 
     def __getitem__(self, timeline: Timeline) -> Frame:
@@ -269,15 +269,15 @@ class Run:
                 _overflow.report(kind.name, limit, known.max(), where)
             return counts
         counts = tracing.watch(counts, limit, kind)
-        self.spoil(counts > limit if matters is None else (counts > limit) & matters)
+        self.invalidate(counts > limit if matters is None else (counts > limit) & matters)
         return counts
 
-    def spoil(self, sequences: Tensor) -> None:
+    def invalidate(self, sequences: Tensor) -> None:
         if sequences is not None:
-            self.spoilt = sequences if self.spoilt is None else self.spoilt | sequences
+            self.invalid = sequences if self.invalid is None else self.invalid | sequences
 
     def marked(self, x: Tensor) -> Tensor:
         """A result with the batch first, and NaN for the spoilt sequences."""
-        if self.spoilt is None or not x.shape or not keras.backend.is_float_dtype(x.dtype):
+        if self.invalid is None or not x.shape or not keras.backend.is_float_dtype(x.dtype):
             return x
-        return arrays.select(~self.spoilt, x, float("nan"))
+        return arrays.select(~self.invalid, x, float("nan"))

@@ -25,7 +25,7 @@ class Slot(Value):
 
     times: Times = dataclasses.field(default_factory=dict)
     ones: bool = False  # true on every real step, so as a mask it only marks the padding
-    some: bool = False  # true in some feature of every real step
+    any_feature: bool = False  # true in some feature of every real step
     never: Any = None  # a value that no real step has in all its features
     is_input: bool = False  # the padding was read from it, and its spare rows hold 0
     as_given: "Slot | None" = None  # the input of the model that it is

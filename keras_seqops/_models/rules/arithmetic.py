@@ -56,11 +56,11 @@ def _elementwise(plan: Planner, call: Call) -> Any:
     given = Call(operation, *_with_leaves(call, operands), call.outputs)
     are_ones = [getattr(x, "ones", False) for x in leaves]
     ones = any(are_ones) if kind == "LogicalOr" else kind in _KEEP_ONES and all(are_ones)
-    some = _tests_for_padding(kind, leaves)
+    any_feature = _tests_for_padding(kind, leaves)
     facts: dict[str, Any] = {
         "times": times,
-        "ones": ones or kind == "OnesLike" or (some and call.outputs.rank == 2),
-        "some": some,
+        "ones": ones or kind == "OnesLike" or (any_feature and call.outputs.rank == 2),
+        "any_feature": any_feature,
     }
     if kind in ("Cast", "ConvertToTensor"):
         facts.update(never=call.x.never, source=call.x.source, is_input=call.x.is_input)
@@ -104,8 +104,10 @@ def merged(
     if new_axis is not None:
         times = {axis + (axis >= new_axis): timeline for axis, timeline in times.items()}
     # Keras joins the masks of joined features.
-    some = type(call.operation).__name__ == "Concatenate" and any(x.ones for x in parts)
-    return plan.run(Call(call.operation, (parts,), {}, call.outputs), times=times, some=some)
+    any_feature = type(call.operation).__name__ == "Concatenate" and any(x.ones for x in parts)
+    return plan.run(
+        Call(call.operation, (parts,), {}, call.outputs), times=times, any_feature=any_feature
+    )
 
 
 def _of_rank(plan: Planner, x: Any, rank: int) -> Any:

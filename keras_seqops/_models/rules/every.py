@@ -9,6 +9,7 @@ from keras_seqops._models.rules import (  # noqa: F401
     own,
     products,
     recurrent,
+    spectrograms,
     stepwise,
     windows,
 )

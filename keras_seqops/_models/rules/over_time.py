@@ -35,8 +35,8 @@ def _reduction(plan: Planner, call: Call) -> Any:
     if axes.isdisjoint(x.times):
         times = {a - (0 if keeps else sum(b < a for b in axes)): t for a, t in x.times.items()}
         safe = call.mapped(plan.made_safe) if kind in ("Std", "Norm") else call
-        finds_some = x.some and kind == "Any" and len(axes) == x.rank - 2
-        return plan.run(safe, times=times, ones=finds_some or (x.ones and kind in ("Any", "All")))
+        finds_one = x.any_feature and kind == "Any" and len(axes) == x.rank - 2
+        return plan.run(safe, times=times, ones=finds_one or (x.ones and kind in ("Any", "All")))
     if kind not in _MODES or getattr(operation, "initial", None) is not None or not x.is_packed:
         return Refusal("has no form for packed rows")
     return _pool(plan, call, _MODES[kind], axes, keeps)

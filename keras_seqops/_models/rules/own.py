@@ -195,7 +195,7 @@ def _unpack(plan: Planner, call: Call) -> Any:
     def back(run: Run, values: Tensor, offsets: Tensor) -> list[Tensor]:
         frame = run[timeline]
         source = packed(frame.batch, arrays.shape(values)[0], offsets)
-        run.spoil(cuts.beyond_rows(offsets, source.capacity))
+        run.invalidate(cuts.beyond_rows(offsets, source.capacity))
         return [from_rows(move(values, source, frame.layout)), arrays.cast(frame.lengths, "int32")]
 
     steps, lengths = plan.emit(back, values, offsets, like=call.outputs)

@@ -18,7 +18,7 @@ from keras_seqops._models.graph.calls import (
     values_in,
 )
 from keras_seqops._models.graph.flag import as_option, current_flag
-from keras_seqops._models.graph.twins import fixed, twin
+from keras_seqops._models.graph.overrides import fixed, overridden
 from keras_seqops._models.keras_versions import models_override_training
 from keras_seqops._models.program.builder import Builder
 from keras_seqops._models.program.steps import Slot
@@ -53,7 +53,7 @@ class Planner(Builder):
         slots = {x: self.arrived(slot) for x, slot in zip(graph.inputs, inputs, strict=True)}
         for call in self.ordered(graph, slots):
             results = self.call(call.mapped(slots.__getitem__), key=call)
-            if call.outputs is None:  # a subclassed model, whose results only a probe can show
+            if call.outputs is None:  # a subclassed model, whose results only a run can show
                 return results
             outputs = keras.tree.flatten(call.outputs)
             for x, slot in zip(outputs, keras.tree.flatten(results), strict=True):
@@ -205,7 +205,7 @@ class Planner(Builder):
             call = dataclasses.replace(call, kwargs={**call.kwargs, "mask": None})
         if layer.activity_regularizer is None:
             return rule.function(self, call)
-        without = twin(layer, activity_regularizer=fixed(None))
+        without = overridden(layer, activity_regularizer=fixed(None))
         results = rule.function(self, dataclasses.replace(call, operation=without))
         for slot in values_in(results):
             self.regularize(layer, slot)

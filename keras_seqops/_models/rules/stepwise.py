@@ -14,7 +14,7 @@ from keras_seqops._models import private
 from keras_seqops._models.graph.calls import Call, Value, map_values
 from keras_seqops._models.graph.flag import as_option
 from keras_seqops._models.graph.masks import holds_other_than, mask_of, with_mask
-from keras_seqops._models.graph.twins import fixed, twin
+from keras_seqops._models.graph.overrides import fixed, overridden
 from keras_seqops._models.program.frames import Run, from_rows, to_rows
 from keras_seqops._models.program.steps import Slot
 from keras_seqops._models.rules.planner import Planner
@@ -50,7 +50,7 @@ def with_activation(function: Callable[[Planner, Call], Any]) -> Callable[[Plann
         is_over_time = name in _OVER_LAST_AXIS and call.x.rank - 1 in call.x.times
         if name is not None and name not in _MAY_OVERFLOW and not is_over_time:
             return function(plan, call)
-        linear = twin(layer, activation=fixed(None))
+        linear = overridden(layer, activation=fixed(None))
         shape = linear.compute_output_shape(call.x.shape)
         before = Call(
             linear, call.args, call.kwargs, dataclasses.replace(call.outputs, shape=shape)
@@ -223,7 +223,7 @@ def _time_distributed(plan: Planner, call: Call) -> Any:
         return from_rows(inner(to_rows(x), **options, **given))
 
     if getattr(inner, "activity_regularizer", None) is not None:  # which the wrapper skips
-        inner = twin(inner, activity_regularizer=fixed(None))
+        inner = overridden(inner, activity_regularizer=fixed(None))
     like = Value(call.outputs.shape, call.outputs.dtype)
     return plan.each_step(each_row, plan.made_safe(x), like=like, times=x.times)
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import keras
 
 from keras_seqops._models import private
+from keras_seqops._models.graph.overrides import class_behind
 from keras_seqops._models.graph.settings import settings_of
-from keras_seqops._models.graph.twins import class_behind
 from keras_seqops._stock import Layer, top_package
 
 # (planner, call) gives the slots of the outputs, or a `Refusal`.

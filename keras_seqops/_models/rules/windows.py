@@ -20,7 +20,7 @@ from keras_seqops._models.rules.planner import Planner
 from keras_seqops._models.rules.stepwise import stepwise, with_activation
 from keras_seqops._models.rules.table import Refusal, mixes_steps, rule
 from keras_seqops._primitives.by_column import cleared, moved
-from keras_seqops._primitives.rows import clamp
+from keras_seqops._primitives.rows import PackedRows, clamp
 
 
 class Window(NamedTuple):
@@ -138,6 +138,8 @@ def _pad(plan: Planner, call: Call) -> Any:
         return Refusal("pads the batch, or by a tensor")
     if not any(widths[x.axis]):
         return stepwise(plan, call)
+    if call.operation.mode in ("reflect", "symmetric") and sum(map(any, widths)) == 1:
+        return _mirrored(plan, call, *widths[x.axis])
     has_zeros = call.operation.mode == "constant" and (value is None or value == 0)
     if not has_zeros or x.axis != 1 or x.rank not in (3, 4) or any(widths[-1]):
         return Refusal("pads time in a way that no stock layer does")
@@ -145,6 +147,26 @@ def _pad(plan: Planner, call: Call) -> Any:
     if x.rank == 3:
         return plan.apply(keras.layers.ZeroPadding1D(widths[1], **options), x)
     return plan.apply(keras.layers.ZeroPadding2D(widths[1:3], "channels_last", **options), x)
+
+
+def _mirrored(plan: Planner, call: Call, before: int, after: int) -> Any:
+    """Each sequence is mirrored at its own ends, again and again if it is short."""
+    axis, source = call.x.axis, call.x.timeline
+    target, repeats_end = (
+        source.resized(Resize(1, before + after)),
+        call.operation.mode != "reflect",
+    )
+
+    def mirror(run: Run, x: Tensor) -> Tensor:
+        frame, rows = run[source], PackedRows(run[target].layout)
+        lengths, starts = rows.spread(frame.lengths), rows.spread(frame.layout.tensor[:-1])
+        period = keras.ops.maximum(2 * (lengths - 1 + int(repeats_end)), 1)
+        place = keras.ops.mod(rows.step() - before, period)
+        place = arrays.where(place < lengths, place, period - int(repeats_end) - place)
+        found = arrays.take(to_rows(x, axis), arrays.select(rows.valid, starts + place))
+        return from_rows(arrays.select(rows.valid, found), axis)
+
+    return plan.emit(mirror, call.x, like=call.outputs, times={axis: target})
 
 
 def _stretch(plan: Planner, call: Call, gap: int) -> Any:

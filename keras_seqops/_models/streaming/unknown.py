@@ -1,29 +1,36 @@
-"""Code without a rule streams if a probe shows that it keeps steps apart, or if its parts do."""
+"""Code without a rule streams if its ops keep the steps apart, or if each has a rule."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
 import keras
+import numpy as np
 
 from keras_seqops._backends import arrays
 from keras_seqops._layout import Tensor
-from keras_seqops._models.fallback import probe, ways
-from keras_seqops._models.fallback.evidence import Demand, Evidence, probing
-from keras_seqops._models.fallback.job import Job
-from keras_seqops._models.fallback.opening import inside, open_call
-from keras_seqops._models.fallback.region import Region
-from keras_seqops._models.fallback.samples import Role, has_nan
+from keras_seqops._models.fallback import proofs, strategies
+from keras_seqops._models.fallback.block import Block
+from keras_seqops._models.fallback.evidence import Demand, Evidence, reading
+from keras_seqops._models.fallback.inlining import graph_of, inside
+from keras_seqops._models.fallback.parts import Script
+from keras_seqops._models.fallback.samples import Role
 from keras_seqops._models.fallback.scopes import Reads
+from keras_seqops._models.fallback.subgraph import Subgraph
 from keras_seqops._models.graph.calls import Call, is_tensor
 from keras_seqops._models.graph.settings import settings_of
-from keras_seqops._models.program.builder import Direct
 from keras_seqops._models.program.frames import moved_axis
 from keras_seqops._models.program.steps import Slot
 from keras_seqops._models.rules.table import Refusal
 from keras_seqops._models.streaming.chunks import chunk_of, steps_from
 from keras_seqops._models.streaming.planner import StreamPlanner
+from keras_seqops._symbols import field
+from keras_seqops._symbols.field import Symbols, Unreadable
 
-_PROBED = Demand((160,), None, 320, has_spare_rows=True, with_gradients=False)
+_CHUNKS = Demand((160,), None, 2**11, has_spare_rows=True)
+_INLINED = strategies.INLINED._replace(
+    applies=strategies.can_inline
+)  # planning names an op that has no rule
 _LONGEST_TABLE = 2**14
 
 
@@ -36,59 +43,62 @@ class CodePlanner(StreamPlanner):
         self.holds_values = False  # of weights, so that the plan is good for one call only
 
     def unknown(self, call: Call, refusal: Refusal, key: Any) -> Any:
-        region = Region(self, call)
-        if len(region.timelines) > 1 or call.outputs is None or region.masked:
+        subgraph = Subgraph(self, call)
+        if len(subgraph.timelines) > 1 or call.outputs is None or subgraph.masked:
             self.refuse(f"{refusal.reason}, with a mask of its own or steps of several kinds")
         if self._turn == len(self._known):
-            with probing(region):
-                evidence = Evidence(region, lambda _: Role(), False)
+            with reading(subgraph):
+                evidence = Evidence(subgraph, lambda _: Role())
             self._known.append(
-                (evidence, self._way(Job(region, evidence.sample, evidence.forms, False), evidence))
+                (
+                    evidence,
+                    self._strategy(
+                        Block(subgraph, evidence.sample, evidence.forms, False), evidence
+                    ),
+                )
             )
-        evidence, way = self._known[self._turn]
-        job, self._turn = Job(region, evidence.sample, evidence.forms, False), self._turn + 1
-        if way == "deferred":
+        evidence, strategy = self._known[self._turn]
+        block, self._turn = Block(subgraph, evidence.sample, evidence.forms, False), self._turn + 1
+        if strategy == "deferred":
             slots = [
                 Slot(x.shape, x.dtype, is_deferred=True, maker=(call, i))
-                for i, x in enumerate(job.specs)
+                for i, x in enumerate(block.specs)
             ]
-        elif way is ways.OPENED:
+        elif strategy is strategies.INLINED:
             with Reads() as scope:
-                graph = open_call(call)
+                graph = graph_of(call)
             self.holds_values |= scope.has_read
             assert graph is not None
             return inside(self, call, graph._replace(outputs=[*graph.outputs[:2], []]))
-        elif way is None:
-            reason = f"{refusal.reason}, and a probe does not show that it works step by step"
+        elif strategy is None:
+            reason = f"{refusal.reason}, and its ops do not show that it works step by step"
             cure = "" if self.history else ". If it only adds positions, pass `history`"
-            self.refuse(reason + cure, region.calls[0].name)
+            self.refuse(reason + cure, subgraph.calls[0].name)
         else:
-            slots = self._step_by_step(job, None if way is ways.ON_ROWS else way)
+            slots = self._step_by_step(block, None if strategy is strategies.ON_ROWS else strategy)
         found = iter(slots)
         return keras.tree.map_structure(lambda x: next(found) if is_tensor(x) else x, call.outputs)
 
-    def _way(self, job: Job, evidence: Evidence) -> Any:
+    def _strategy(self, block: Block, evidence: Evidence) -> Any:
         """A number is the most steps of code that knows their positions."""
-        if job.times and all(times is None for times in job.times):
+        if block.times and all(times is None for times in block.times):
             return "deferred"
-        clock = job.region.timelines[0]
-        if all(times and list(times.values()) == [clock] for times in job.times):
-            programs = job.programs.values()
-            if evidence.verdict(job, ways.ON_ROWS, _PROBED).values and all(
-                isinstance(step.function, Direct) for x in programs if x for step in x.steps
-            ):
-                return ways.ON_ROWS
-            if evidence.rungs and (limit := _last_position(job, self.history)):
+        clock = block.subgraph.timelines[0]
+        if all(times and list(times.values()) == [clock] for times in block.times):
+            script = evidence.script(block, strategies.ON_ROWS, _CHUNKS)
+            if script is not None and not any(line.is_followed for line in script):
+                return strategies.ON_ROWS
+            if evidence.rungs and (limit := _last_position(block, evidence, self.history)):
                 return limit
-        is_opened = evidence.verdict(job, ways.OPENED, _PROBED._replace(widths=(0,), rows=0))
-        return ways.OPENED if is_opened.values else None
+        script = evidence.script(block, _INLINED, _CHUNKS._replace(widths=(0,), rows=0))
+        return None if script is None else strategies.INLINED
 
-    def _step_by_step(self, job: Job, limit: int | None) -> list[Slot]:
+    def _step_by_step(self, block: Block, limit: int | None) -> list[Slot]:
         """With a `limit`, the code gets each step at its place in a row of that many."""
-        region, clock = job.region, job.region.timelines[0]
-        axes = [next(iter(times or ())) for times in job.times]
+        subgraph, clock = block.subgraph, block.subgraph.timelines[0]
+        axes = [next(iter(times or ())) for times in block.times]
         if limit:
-            self.require_positions(clock, limit, region.name)
+            self.require_positions(clock, limit, subgraph.name)
 
         def apply(run: Any, tensors: list[Tensor]) -> list[Tensor]:
             chunk = chunk_of(run, clock)
@@ -101,46 +111,71 @@ class CodePlanner(StreamPlanner):
                 x = moved_axis(arrays.alias(x), axis, 1)
                 return chunk.packed(steps_from(x, chunk.before, chunk.width) if limit else x, axis)
 
-            pairs = zip(region.operands, tensors, strict=True)
-            results = region([placed(slot, x) if slot.times else x for slot, x in pairs])
+            pairs = zip(subgraph.operands, tensors, strict=True)
+            results = subgraph([placed(slot, x) if slot.times else x for slot, x in pairs])
             return list(map(taken, results, axes))
 
-        slots = self.each_step(apply, region.operands, like=job.specs)
+        slots = self.each_step(apply, subgraph.operands, like=block.specs)
         for slot, axis in zip(slots, axes, strict=True):
             slot.times = {axis: clock}
         return slots
 
 
-def _last_position(job: Job, history: int | None) -> int | None:
+def _last_position(block: Block, evidence: Evidence, history: int | None) -> int | None:
     """The most steps, if each depends only on itself and its position. Without `history` that is
     the size of a table, which shows among the sizes that the layers hold.
     """
-    region, sample = job.region, job.sample
+    subgraph, takes = block.subgraph, functools.partial(evidence.takes, block.subgraph)
+    if not _knows_only_positions(block, evidence.rungs[-1]):
+        return None
+    if history and takes(history):
+        limit: int | None = history
+    else:
+        sizes = sorted({n for n in _sizes(subgraph) if 1 < n <= (history or _LONGEST_TABLE)})
+        limit = next((n for n in sizes if takes(n) and not takes(n + 1)), None)
+    return limit if limit and _knows_only_positions(block, limit, evidence.rungs[-1]) else None
+
+
+def _knows_only_positions(block: Block, width: int, scripted_at: int = 0) -> bool:
+    """Whether a step's results depend on nothing but that step and its number."""
+    subgraph, sample, prover = block.subgraph, block.sample, proofs.Prover()
     assert sample is not None
+    ours, others = (proofs.sequence_of(subgraph, sample, (width,), name) for name in (0, 1))
+    axes, steps = [next(iter(times or ())) for times in block.times], np.arange(width)
 
-    def batch_of(width: int, count: int = 1) -> probe.Batch:
-        return probe.Batch(region, sample, [(width,)] * count)
+    def results(script: Script, is_kept: np.ndarray) -> list[Symbols]:
+        """Of the steps that are kept, among others that differ."""
+        given = [
+            np.where(is_kept, *(np.moveaxis(x, slot.axis, -1)[..., : len(is_kept)] for x in pair))
+            if slot.times
+            else pair[0]
+            for slot, *pair in zip(subgraph.operands, ours, others, strict=True)
+        ]
+        given = [
+            np.moveaxis(x, -1, slot.axis) if slot.times else x
+            for slot, x in zip(subgraph.operands, given, strict=True)
+        ]
+        found = prover.reading_alone(block, script, (len(is_kept),)).on(given).results
+        return [x.compress(is_kept, axis) for x, axis in zip(found, axes, strict=True)]
 
-    def takes(width: int) -> bool:
-        outcome = batch_of(width).alone(0)
-        return outcome is not None and not any(map(has_nan, outcome.results))
-
-    def knows_only_positions(width: int) -> bool:
-        batches = batch_of(width, 3).with_each_switch()
-        return all(probe.knows_only_positions(job, batch) for batch in batches)
-
-    with probing(region):
-        if not knows_only_positions(sample.width(region, region.timelines[0])):
-            return None
-        if history and takes(history):
-            limit: int | None = history
-        else:
-            sizes = sorted({n for n in _sizes(region) if 1 < n <= (history or _LONGEST_TABLE)})
-            limit = next((n for n in sizes if takes(n) and not takes(n + 1)), None)
-        return limit if limit and knows_only_positions(limit) else None
+    # Any two steps differ in some bit of their numbers.
+    bits = range(1 if scripted_at else width.bit_length())
+    choices = [steps >> bit & 1 == side for bit in bits for side in (0, 1)]
+    choices += [np.ones(count, bool) for count in (1, width // 2 + 1)]
+    try:
+        with reading(subgraph):
+            script, keeps_apart = prover.script_of(block, (scripted_at or width,))
+            whole = results(script, steps >= 0)
+            return keeps_apart and all(
+                field.are_same(x, y.compress(is_kept, axis))
+                for is_kept in choices
+                for x, y, axis in zip(results(script, is_kept), whole, axes, strict=True)
+            )
+    except Unreadable:
+        return False
 
 
-def _sizes(region: Region) -> Iterator[int]:
-    for layer in region.layers():
+def _sizes(subgraph: Subgraph) -> Iterator[int]:
+    for layer in subgraph.layers():
         for x in settings_of(layer).values():
             yield from [x] if type(x) is int else getattr(x, "shape", ())[:2]

@@ -10,7 +10,7 @@ import numpy as np
 from keras_seqops._backends import arrays, tracing
 from keras_seqops._layout import Tensor
 from keras_seqops._models.graph.calls import Call
-from keras_seqops._models.graph.twins import fixed, twin
+from keras_seqops._models.graph.overrides import fixed, overridden
 from keras_seqops._models.program.frames import moved_axis
 from keras_seqops._models.program.steps import Slot
 from keras_seqops._models.program.timelines import Resize
@@ -42,11 +42,14 @@ def _cut_afterwards(layer: Any, axis: int, window: Window, x: Tensor) -> Tensor:
 
 
 def _valid(layer: Any, axis: int) -> Callable[[Tensor], Tensor]:
-    layer, (rate,) = twin(layer, padding=fixed("valid")), getattr(layer, "dilation_rate", (1,))
+    layer, (rate,) = (
+        overridden(layer, padding=fixed("valid")),
+        getattr(layer, "dilation_rate", (1,)),
+    )
     if rate == 1:
         return functools.partial(_on_time_second, layer, axis)
     (taps,) = layer.kernel_size
-    undilated = twin(layer, dilation_rate=fixed((1,)), strides=fixed((taps,)))
+    undilated = overridden(layer, dilation_rate=fixed((1,)), strides=fixed((taps,)))
 
     def valid(x: Tensor) -> Tensor:
         batch, width, features = arrays.shape(x)

@@ -8,9 +8,8 @@ from keras_seqops._backends import arrays
 from keras_seqops._layout import Kind, Layout, Tensor, padded
 from keras_seqops._models import private
 from keras_seqops._models.graph.masks import mask_of, with_mask
-from keras_seqops._models.graph.twins import twin
-from keras_seqops._models.training.repeats import counts_repeats
 from keras_seqops._models.training.steps import Steps, spread_over
+from keras_seqops._models.training.together import on_real_steps
 from keras_seqops._primitives.move import move
 from keras_seqops._primitives.rows import widen
 
@@ -55,13 +54,9 @@ def _own(
     values = _values(loss, target, output)
     if (found := steps.with_time_second(values)) is not None:
         return _mean(loss, found, steps.mask, None if weights is None else steps.weights(weights))
-    if counts_repeats(loss, loss.call, steps, target, output):
-        raise ValueError(
-            f"The loss {loss.name!r} takes the steps together, and would count the padding. Have "
-            "it return a value for each step, (batch, time); Keras then takes the mean over the "
-            "real ones. For CTC, use `keras.losses.CTC`."
-        )
-    return _reduced(loss, values, _by_sequence(steps, weights)), None
+    target, output = (arrays.cast(x, loss.dtype) for x in (target, output))
+    values, count = on_real_steps(loss, loss.call, steps, target, output, values)
+    return _reduced(loss, values, _by_sequence(steps, weights)), count
 
 
 def _alone(steps: Steps, x: Tensor, axis: int) -> Tensor:
@@ -91,7 +86,9 @@ def _mean(loss: Any, values: Tensor, mask: Tensor, weights: Tensor) -> tuple[Ten
 def _reduced(loss: Any, values: Tensor, weights: Tensor) -> Tensor:
     """By the loss's own reduction, which also scales it for several replicas."""
     nothing = arrays.full((), 0, "float32")
-    return twin(loss, call=lambda *_: values)(nothing, nothing, weights)
+    reducing = object.__new__(type(loss))
+    vars(reducing).update(vars(loss), call=lambda *_: values)
+    return reducing(nothing, nothing, weights)
 
 
 def _by_sequence(steps: Steps, weights: Tensor) -> Tensor:

@@ -9,8 +9,8 @@ import keras
 from keras_seqops._backends import arrays
 from keras_seqops._layout import Tensor
 from keras_seqops._models import private
-from keras_seqops._models.training.repeats import counts_repeats
 from keras_seqops._models.training.steps import Steps, spread_over
+from keras_seqops._models.training.together import on_real_steps
 from keras_seqops._primitives.rows import widen
 
 _NEVER = -1e9  # as a logit
@@ -40,14 +40,10 @@ def update(
     if function := private.wrapped_function(metric):
         values = function(target, output)
         if (found := steps.with_time_second(values)) is None:
-            if counts_repeats(metric, function, steps, target, output):
-                raise ValueError(
-                    f"The metric {metric.name!r} takes the steps together, and would count the "
-                    "padding. Have it return a value for each step, (batch, time)."
-                )
+            values, count = on_real_steps(metric, function, steps, target, output, values)
             is_by_sequence = weights is not None and len(weights.shape) < 2
             return keras.metrics.Mean.update_state(
-                metric, values, weights if is_by_sequence else None
+                metric, values, weights if is_by_sequence else count
             )
         rows = arrays.flatten_steps(arrays.select(steps.mask, found))
         return keras.metrics.Mean.update_state(

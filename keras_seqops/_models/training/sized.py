@@ -13,12 +13,13 @@ import numpy as np
 from keras_seqops import _overflow
 from keras_seqops._backends import tracing
 from keras_seqops._models import keras_versions
-from keras_seqops._models.graph.twins import fixed, twin
+from keras_seqops._models.fallback.refusals import NeedsOwnLength, causes
+from keras_seqops._models.graph.overrides import fixed, overridden
 from keras_seqops._models.plan import outputs, rows
-from keras_seqops._models.program import shelves
+from keras_seqops._models.program import bins
 from keras_seqops._models.training import lengths
+from keras_seqops._models.training.buckets import Buckets
 from keras_seqops._models.training.inputs import Inputs
-from keras_seqops._models.training.ladder import Ladder
 
 _BYPASSED = (
     "The `{}` of {!r} calls no converted model, so the padding would count. Have it call `self`, "
@@ -32,9 +33,10 @@ class Sized:
         self._model, self._kind, self._make = model, kind, make
         self._step: Callable[..., Any] = getattr(model, f"{kind}_step")
         self._functions: dict[Hashable, Callable[..., Any]] = {}
-        self._ladder = Ladder()
-        self._fits_shelves = False  # the rows are chosen so that each batch does
+        self._buckets = Buckets()
+        self._fits_bins = False  # the rows are chosen so that each batch does
         self._may_raise = False  # for a fault of a batch, while it runs
+        self._can_use_xla = True  # until some code needs each sequence at its own length
         self.variants: dict[Hashable, Sized] = {}
 
     def with_step(self, change: Callable[[Callable[..., Any]], Callable[..., Any]]) -> "Sized":
@@ -46,16 +48,33 @@ class Sized:
 
     def __call__(self, *arguments: Any) -> Any:
         model, (*state, source) = self._model, arguments
-        if model.run_eagerly or not (model.jit_compile or model._runner().has_second_axis):
+        # Without `jit`, JAX would still compile each op for each new number of rows.
+        counts_rows = model.jit_compile or tracing.compiles_each_op()
+        if model.run_eagerly or not (counts_rows or model._runner().has_second_axis):
             return self._run({}, *arguments)
+        again: Callable[[], Any]  # gives the batches each time
         if isinstance(source, (list, tuple)):
-            return self._run(self._rows_for(source), *state, source)
-        is_stacked = bool(state) and keras_versions.stacks_steps() and model.steps_per_execution > 1
-        taken = list(itertools.islice(source, 1 if is_stacked else model.steps_per_execution))
-        if not taken:
-            raise StopIteration
-        batches = _unstacked(taken[0]) if is_stacked else taken
-        return self._run(self._rows_for(batches), *state, iter(taken))
+            batches, again = source, lambda: source
+        else:
+            is_stacked = (
+                bool(state) and keras_versions.stacks_steps() and model.steps_per_execution > 1
+            )
+            taken = list(itertools.islice(source, 1 if is_stacked else model.steps_per_execution))
+            if not taken:
+                raise StopIteration
+            batches, again = _unstacked(taken[0]) if is_stacked else taken, taken.__iter__
+        try:
+            return self._run(self._rows_for(batches), *state, again())
+        except ValueError as error:
+            if not (self._uses_xla and any(isinstance(x, NeedsOwnLength) for x in causes(error))):
+                raise
+        self._can_use_xla = False
+        self._functions.clear()
+        return self._run(self._rows_for(batches), *state, again())
+
+    @property
+    def _uses_xla(self) -> bool:
+        return self._can_use_xla and bool(self._model.jit_compile)
 
     def _run(self, chosen: rows.Rows | None, *arguments: Any) -> Any:
         """JAX hands the weights to the step, and they are lost if that fails."""
@@ -102,10 +121,10 @@ class Sized:
                     return given
                 if inputs.has_second_padding():
                     return None
-                self._fits_shelves |= not self._functions and inputs.conversion.uses_shelves
+                self._fits_bins |= not self._functions and inputs.conversion.uses_bins
                 for padding, steps, shape in inputs.counted():
                     counts.setdefault(padding, []).append((steps, shape))
-        if not self._model.jit_compile:
+        if not (self._uses_xla or tracing.compiles_each_op()):
             return {}
         return {own: self._size(own, found, given.get(own, -1)) for own, found in counts.items()}
 
@@ -121,14 +140,14 @@ class Sized:
         capacity = max(batch * width for batch, width in shapes)
 
         def fits(size: int) -> bool:
-            return not self._fits_shelves or all(
-                size >= batch * width or shelves.fit(steps, size, width)
+            return not self._fits_bins or all(
+                size >= batch * width or bins.fit(steps, size, width)
                 for steps, (batch, width) in batches
             )
 
         if needed <= given and fits(given):
             return given
-        while not fits(size := self._ladder.rows_for(needed, capacity, (padding, shapes))):
+        while not fits(size := self._buckets.rows_for(needed, capacity, (padding, shapes))):
             needed = size + 1
         return size
 
@@ -139,9 +158,9 @@ class Sized:
             @tracing.as_written
             def step(*arguments: Any) -> Any:
                 before = outputs.last()
-                with rows.chosen(chosen or {}, self._fits_shelves):
+                with rows.chosen(chosen or {}, self._fits_bins):
                     results = lengths.run_step(self._model, self._step, *arguments)
-                if tracing.can_probe() and outputs.last() is before:
+                if tracing.can_run_eagerly() and outputs.last() is before:
                     raise ValueError(_BYPASSED.format(f"{self._kind}_step", self._model.name))
                 return results
 
@@ -149,9 +168,10 @@ class Sized:
             members = {
                 f"{self._kind}_step": _Method(step),
                 name: property(lambda _: None, lambda _, function: made.append(function)),
+                "jit_compile": fixed(self._uses_xla),
                 "run_eagerly": fixed(self._model.run_eagerly or chosen is None),
             }
-            self._make(twin(self._model, **members))
+            self._make(overridden(self._model, **members))
             self._functions[key] = made[-1]
         return self._functions[key]
 

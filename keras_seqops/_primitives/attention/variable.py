@@ -35,7 +35,7 @@ def may_attend(parts: list[Tensor], queries: Layout, keys: Layout, options: Opti
         and options.window is None
         and (not options.causal or queries.tensor is keys.tensor is not None)
     )
-    if not (fits and tracing.fuses_attention(query) and tracing.can_probe()):
+    if not (fits and tracing.fuses_attention(query) and tracing.can_run_eagerly()):
         return False
     device = str(getattr(query, "device", "")) if _backends.NAME == "torch" else ""
     return current_mode() != "off" and has_passed(device, dtype, features, options.causal)

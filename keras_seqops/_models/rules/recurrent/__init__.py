@@ -83,11 +83,11 @@ def run_forward(
         return on_padded.with_mask(layer, frame, rows, start, training)
     last_states: list[Tensor] = []
     for cell in cells.cells_of(layer.cell):
-        way = on_rows.fused if cells.is_fusable(cell, training) else on_rows.step_by_step
+        strategy = on_rows.fused if cells.is_fusable(cell, training) else on_rows.step_by_step
         # A ConvLSTM's cell gives one size for its two states.
         count = None if cell is layer.cell else len(keras.tree.flatten(cell.state_size))
         own = states[len(last_states) :][:count]
-        rows, own = way(cell, frame, rows, own, training)
+        rows, own = strategy(cell, frame, rows, own, training)
         last_states += own
     return rows, last_states
 

@@ -7,7 +7,7 @@ import keras
 from keras_seqops._backends import arrays
 from keras_seqops._layout import Size, Tensor
 from keras_seqops._models import private
-from keras_seqops._models.graph.twins import class_behind
+from keras_seqops._models.graph.overrides import class_behind
 
 _STOCK = keras.layers.SimpleRNNCell, keras.layers.GRUCell, keras.layers.LSTMCell
 _DROPOUTS = "dropout", "recurrent_dropout"

@@ -9,7 +9,7 @@ from keras_seqops._backends import arrays, tracing
 from keras_seqops._backends.base.loops import Tensors
 from keras_seqops._layout import INT32_MAX, Tensor, padded
 from keras_seqops._models.graph.flag import as_option
-from keras_seqops._models.graph.twins import fixed, twin
+from keras_seqops._models.graph.overrides import fixed, overridden
 from keras_seqops._models.program.frames import Frame, from_rows, to_rows
 from keras_seqops._models.rules.recurrent.cells import cells_of, is_stock
 from keras_seqops._models.rules.recurrent.on_rows import dropped
@@ -22,7 +22,7 @@ def with_mask(
     layer: Any, frame: Frame, rows: Tensor, start: Any, training: bool | None
 ) -> tuple[Tensor, Tensors]:
     """No row is empty, as TensorFlow's cuDNN requires."""
-    is_unrolled = layer.unroll or not tracing.can_probe()  # as torch's tracers do
+    is_unrolled = layer.unroll or not tracing.can_run_eagerly()  # as torch's tracers do
     width = arrays.at_least(frame.width, 1) if is_unrolled else frame.longest()
     mask = frame.mask(padded(frame.batch, width, 1, arrays.clip(frame.lengths, 1, INT32_MAX)))
     x = frame.unpack(from_rows(rows), target=frame.at_the_end(width))
@@ -50,11 +50,11 @@ def without_mask(
         kernel = arrays.convert(cell.kernel)
         shut = arrays.convert(np.repeat([[-_SHUT, _SHUT, 0, 0]], cell.units, 1), "float32")
         kernel = arrays.concatenate([kernel, arrays.cast(shut, arrays.dtype(kernel))], 0)
-        cell = twin(cell, kernel=fixed(arrays.cast(kernel, cell.compute_dtype)))
+        cell = overridden(cell, kernel=fixed(arrays.cast(kernel, cell.compute_dtype)))
         members = {"cell": fixed(cell), "input_spec": fixed(None)}
     output, *states = _forward(layer, **members)(x, initial_state=list(start), training=False)
     return to_rows(frame.pack(output)), states[1] if keeps_memory else None
 
 
 def _forward(layer: Any, **members: Any) -> Any:
-    return twin(layer, **{name: fixed(x) for name, x in _FORWARD.items()}, **members)
+    return overridden(layer, **{name: fixed(x) for name, x in _FORWARD.items()}, **members)

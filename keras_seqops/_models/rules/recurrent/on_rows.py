@@ -8,7 +8,7 @@ import keras
 from keras_seqops._backends import arrays
 from keras_seqops._backends.base.loops import Tensors
 from keras_seqops._layout import Tensor, single
-from keras_seqops._models.graph.twins import twin
+from keras_seqops._models.graph.overrides import overridden
 from keras_seqops._models.program.frames import Frame
 from keras_seqops._models.rules.recurrent.cells import dropout_masks, has_dropout_masks
 from keras_seqops._primitives import lanes, reduce
@@ -54,7 +54,7 @@ def step_by_step(
     options = {"training": bool(training)} if _takes_training(cell) else {}
     if has_dropout_masks(cell) and (cell.dropout or cell.recurrent_dropout):
         masks = dropout_masks(cell, frame.batch, rows, start[0])
-        cell = twin(
+        cell = overridden(
             cell,
             get_dropout_mask=lambda *_: masks[0],
             get_recurrent_dropout_mask=lambda *_: masks[1],

@@ -1,34 +1,40 @@
 """Runs the user's `call` on symbolic tensors, so that the rules see each op inside.
 
-It is for traces, where no width can follow the data. Each trace opens the code anew, with that
-trace's weights and attributes, and only after a probe has agreed in values and gradients.
+It is for traces, where no width can follow the data. Each trace inlines the code anew, with that
+trace's weights and attributes, and only after the graph is shown to do what the code does.
 """
 
-import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import keras
 
 from keras_seqops._backends import arrays
 from keras_seqops._layout import Tensor
+from keras_seqops._models.fallback import hooks
 from keras_seqops._models.fallback.refusals import raise_unless_refusal
+from keras_seqops._models.fallback.subgraph import Subgraph
 from keras_seqops._models.graph.calls import (
     Call,
     Graph,
     StandIns,
+    Value,
     map_values,
     record,
     values_in,
 )
+from keras_seqops._models.graph.flag import as_option
+from keras_seqops._models.graph.masks import mask_or_ones, with_mask
+from keras_seqops._models.graph.overrides import fixed, overridden
 from keras_seqops._models.graph.quiet import quietly
-from keras_seqops._models.graph.twins import fixed, twin
 from keras_seqops._models.program.frames import Run, to_rows
 from keras_seqops._models.program.steps import Slot
 from keras_seqops._models.rules.planner import Planner
 from keras_seqops._models.rules.table import Refusal, has_rule, package_of
 from keras_seqops._primitives.rows import widen
 from keras_seqops._stock import Layer, is_from_keras
+from keras_seqops._symbols.field import Unreadable
 
 
 def holds_code(layer: Any) -> bool:
@@ -39,7 +45,7 @@ def holds_code(layer: Any) -> bool:
     return is_wrapper or package_of(type(layer)) != "keras" or "call" in vars(layer)
 
 
-def open_call(call: Call) -> Graph | None:
+def graph_of(call: Call) -> Graph | None:
     """None if a graph cannot hold it.
 
     The inputs are those of `StandIns`. The outputs are the results, the layer's own masks, and
@@ -57,54 +63,38 @@ def open_call(call: Call) -> Graph | None:
         found.append(record(stand_ins.tensors, [results, masks, keras.tree.flatten(losses)]))
         return keras.KerasTensor(())
 
-    opened = twin(
+    inlined = overridden(
         layer,
         compute_output_spec=look_inside,
         add_loss=lambda _, loss: losses.append(loss),
         supports_masking=fixed(False),
     )
     # Symbolic tensors that `call` stores on itself must not reach the user's layer.
-    object.__setattr__(opened, "__dict__", dict(layer.__dict__))
+    object.__setattr__(inlined, "__dict__", dict(layer.__dict__))
     try:
         with quietly():
-            opened(*stand_ins.call.args, **stand_ins.call.kwargs)
+            inlined(*stand_ins.call.args, **stand_ins.call.kwargs)
     except Exception as error:  # code written for real tensors fails in any way
         raise_unless_refusal(error)
         return None
     return found[0]
 
 
-def _any_width(slot: Slot) -> tuple[int | None, ...]:
-    return tuple(None if axis in slot.times else size for axis, size in enumerate(slot.shape))
+def _any_width(x: Value) -> tuple[int | None, ...]:
+    times = x.times if isinstance(x, Slot) else ()
+    return tuple(None if axis in times else size for axis, size in enumerate(x.shape))
 
 
-class Opener(Planner):
-    """What it cannot open runs padded, and is listed in `refused`."""
-
-    def __init__(self, training: bool | None, is_probe: bool) -> None:
-        super().__init__(training)
-        self._is_probe = is_probe
-
-    def call(self, call: Call, key: Any = None) -> Any:
-        if self._is_probe and isinstance(call.operation, Layer) and has_rule(call.operation):
-            call = dataclasses.replace(call, kwargs={**call.kwargs, "training": False})
-        return super().call(call, key)
+class Inliner(Planner):
+    """What it cannot open is listed in `refused`."""
 
     def unknown(self, call: Call, refusal: Refusal, key: Any) -> Any:
-        graph = open_call(call)
+        graph = graph_of(call)
         if graph is not None:
             return inside(self, call, graph)
-        self.refused.append(call)
         if (total := self._over_all_steps(call)) is not None:
             return total
-        results = self.run(call.mapped({x: self.padded_with_mask(x) for x in call.inputs}.get))
-        times = next(x.times for x in call.inputs if x.times)
-
-        def packed(slot: Slot) -> Slot:
-            kept = {a: t for a, t in times.items() if a < slot.rank and slot.shape[a] is None}
-            return self.packed(slot, kept)
-
-        return keras.tree.map_structure(packed, results)
+        return super().unknown(call, refusal, key)
 
     def _over_all_steps(self, call: Call) -> Slot | None:
         """A sum or mean over the whole batch, as a loss takes it."""
@@ -130,7 +120,7 @@ class Opener(Planner):
 
 
 def inside(plan: Planner, call: Call, graph: Graph) -> Any:
-    """Plans the graph that `open_call` gave."""
+    """Plans the graph that `graph_of` gave."""
     # Slots learn their shapes from a graph, and these are the model's.
     data = [plan.changed(x, lambda _, x: x) for x in call.inputs]
     results, masks, losses = graph.outputs
@@ -151,3 +141,47 @@ def inside(plan: Planner, call: Call, graph: Graph) -> Any:
         if mask.times:
             plan.require_unmasked(mask, call.name)
     return results
+
+
+def replay_inlined(subgraph: Subgraph, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Runs the graph that `Inliner` would plan, op by op, on sequences without padding."""
+    (call,) = subgraph.calls
+
+    def replay(call: Call, given: dict[Value, Tensor], training: bool | None) -> Any:
+        if isinstance(call.operation, Layer) and call.named.get("training") is None:
+            call.kwargs = {**call.kwargs, **as_option(training)}
+        training = call.kwargs.get("training", training)
+        is_code = not has_rule(call.operation) and any(
+            None in _any_width(x)[1:] for x in call.inputs
+        )
+        with hooks.unhandled():
+            graph = graph_of(call) if is_code else None
+        if graph is None and call is subgraph.call:
+            raise Unreadable("takes no symbolic tensors")
+        if graph is None:
+            args, kwargs = map_values(given.get, (call.args, call.kwargs))
+            if type(call.operation).__name__ == "Reshape" and not isinstance(call.operation, Layer):
+                sizes = zip(
+                    call.outputs.shape, (*args[0].shape[:2], *call.outputs.shape[2:]), strict=False
+                )
+                return arrays.reshape(
+                    args[0], tuple(a or b for a, b in sizes)
+                )  # as its rule reads None
+            return call.operation(*args, **kwargs)
+        data = [given[x] for x in call.inputs]
+        masks = [mask_or_ones(given[x], x.mask_rank) for x in call.inputs if x.mask_rank]
+        known = dict(zip(graph.inputs, [*data, *masks], strict=True))
+        for inner in graph.pruned(graph.outputs[::2]).calls:
+            results = keras.tree.flatten(replay(inner, known, training))
+            known.update(zip(keras.tree.flatten(inner.outputs), results, strict=True))
+        results, losses = map_values(known.get, graph.outputs[::2])
+        for loss in losses:
+            Layer.add_loss(call.operation, loss)
+        return results
+
+    given = {
+        x: with_mask(own, mask_or_ones(own, 2) if x.mask_rank else None)
+        for x, own in zip(call.inputs, tensors, strict=True)
+    }
+    results = subgraph.tensors_in(replay(call, given, None))
+    return [*results, *(mask_or_ones(results[i], rank) for i, rank in subgraph.masked.items())]

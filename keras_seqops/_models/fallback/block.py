@@ -8,8 +8,8 @@ from typing import Any
 from keras_seqops._backends import arrays
 from keras_seqops._layout import Tensor, padded
 from keras_seqops._models.fallback.forms import Form
-from keras_seqops._models.fallback.region import Region
 from keras_seqops._models.fallback.samples import Sample
+from keras_seqops._models.fallback.subgraph import Subgraph
 from keras_seqops._models.graph.calls import Shape, Value, values_in
 from keras_seqops._models.program.frames import Run
 from keras_seqops._models.program.steps import Program, Times
@@ -17,10 +17,10 @@ from keras_seqops._models.program.timelines import Timeline
 
 
 @dataclasses.dataclass
-class Job:
-    """A region, with the time axes of its results. None is for a result without a batch axis."""
+class Block:
+    """A subgraph, with the time axes of its results. None is for a result without a batch axis."""
 
-    region: Region
+    subgraph: Subgraph
     sample: Sample | None
     forms: list[Form]
     training: bool | None
@@ -28,7 +28,7 @@ class Job:
 
     def __post_init__(self) -> None:
         numbers = {n for form in self.forms for n in (form or {}).values() if isinstance(n, int)}
-        self.irregular = {n: Timeline(made_from=self.region.timelines[0]) for n in numbers}
+        self.irregular = {n: Timeline(made_from=self.subgraph.timelines[0]) for n in numbers}
         self.times: list[Times | None] = [
             None if form is None else {axis: self._timeline(x) for axis, x in form.items()}
             for form in self.forms
@@ -37,9 +37,9 @@ class Job:
 
     def _specs(self) -> list[Value]:
         """Of the results. What a layer declares may be untrue, and a subclassed model has none."""
-        specs, outputs = [], self.region.call.outputs
+        specs, outputs = [], self.subgraph.call.outputs
         declared = values_in(outputs)
-        seen = self.region.tensors_in(self.sample.results) if self.sample else []
+        seen = self.subgraph.tensors_in(self.sample.results) if self.sample else []
         for x, own, form in itertools.zip_longest(
             declared, seen, self.forms[: len(declared or seen)]
         ):
@@ -48,23 +48,23 @@ class Job:
                 shape = tuple(None if axis in free else n for axis, n in enumerate(own.shape))
                 x = Value(shape, own.dtype, x.mask_rank if x else 0)
             specs.append(x)
-        masked = self.region.masked.items()
+        masked = self.subgraph.masked.items()
         return [*specs, *(Value(specs[i].shape[:rank], "bool") for i, rank in masked)]
 
     def _timeline(self, entry: Any) -> Timeline:
-        return self.irregular[entry] if isinstance(entry, int) else entry.found(self.region.roots)
+        return self.irregular[entry] if isinstance(entry, int) else entry.found(self.subgraph.roots)
 
     @property
     def batched(self) -> list[bool]:
         if self.sample is None:
-            return [bool(x.times) or x.shape[:1] == (None,) for x in self.region.operands]
-        return [self.sample.is_batched(self.region, i) for i in range(len(self.sample.arrays))]
+            return [bool(x.times) or x.shape[:1] == (None,) for x in self.subgraph.operands]
+        return [x.is_batched for x in self.sample.operands]
 
     def start_irregular(
         self, run: Run, results: Sequence[Tensor], lengths: Callable[..., Tensor]
     ) -> None:
         """`lengths(timeline, width)` gives those of a timeline that no formula describes."""
-        batch = run[self.region.timelines[0]].batch
+        batch = run[self.subgraph.timelines[0]].batch
         for x, times in zip(results, self.times, strict=True):
             for axis, timeline in (times or {}).items():
                 if timeline in self.irregular.values():

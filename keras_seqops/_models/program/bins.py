@@ -1,7 +1,7 @@
 """Whole sequences side by side in a few rows, which are less than twice as wide as the longest.
 
 From the longest down, each goes to the fullest row that has room for it, or else to the emptiest.
-A probe reaches no further than that width. Under XLA the rows are static, so the host must have
+The code is read up to that width. Under XLA the rows are static, so the host must have
 found that the batch fits them.
 """
 
@@ -25,11 +25,11 @@ _ATTENTION_TIES = 2500
 
 
 @dataclasses.dataclass
-class Shelves:
+class Bins:
     shape: tuple[Size, Size]
     rows: Layout  # the place of each packed row
     places: Layout  # and the other way round
-    together: Tensor  # (shelves, width, width): whether a query may see a key
+    together: Tensor  # (bins, width, width): whether a query may see a key
     _masks: dict[int, tuple[Tensor, Tensor]] = dataclasses.field(default_factory=dict)
 
     @property
@@ -62,19 +62,19 @@ def fit(lengths: np.ndarray, rows: int, width: int) -> bool:
 
 
 def _on_host(lengths: np.ndarray, count: int, room: int) -> tuple[np.ndarray, np.ndarray, int]:
-    """The shelf and the start of each sequence, and the width that they need."""
-    loads, (shelves, starts) = [(0, i) for i in range(count)], np.zeros((2, len(lengths)), "int32")
+    """The bin and the start of each sequence, and the width that they need."""
+    loads, (bins, starts) = [(0, i) for i in range(count)], np.zeros((2, len(lengths)), "int32")
     for i in np.argsort(-lengths):
         length = int(lengths[i])
-        starts[i], shelves[i] = load, shelf = loads.pop(
+        starts[i], bins[i] = load, number = loads.pop(
             max(bisect.bisect(loads, (room - length, count)) - 1, 0)
         )
-        bisect.insort(loads, (load + length, shelf))
-    return shelves, starts, loads[-1][0]
+        bisect.insort(loads, (load + length, number))
+    return bins, starts, loads[-1][0]
 
 
 def _cheapest(lengths: np.ndarray) -> tuple[int, np.ndarray, np.ndarray, int]:
-    """Fewer shelves are wider, and leave less empty."""
+    """Fewer bins are wider, and leave less empty."""
     rows, longest = int(lengths.sum()), int(lengths.max())
     counts = range(max(rows // longest - 1, 1), -(-rows // longest) + 1)
     options = [
@@ -92,42 +92,36 @@ def _traced(lengths: Tensor, count: Size, room: Size) -> tuple[Tensor, Tensor, T
     def turn(state: Tensors, given: Tensors) -> tuple[Tensors, Tensors]:
         (loads,), (length,) = state, given
         rank = arrays.where(loads + length <= arrays.as_index(room), -1 - loads, loads)
-        shelf = arrays.as_index(keras.ops.argmin(rank))
-        added = arrays.as_index(arrays.equal(numbers, shelf)) * length
-        return [loads + added], [shelf, arrays.take(loads, shelf)]
+        number = arrays.as_index(keras.ops.argmin(rank))
+        added = arrays.as_index(arrays.equal(numbers, number)) * length
+        return [loads + added], [number, arrays.take(loads, number)]
 
     dtypes = [arrays.index_dtype] * 2
     (loads,), found = loops.scan(turn, [numbers * 0], [arrays.take(lengths, order)], dtypes)
-    shelves, starts = (arrays.take(x, keras.ops.argsort(order)) for x in found)
-    return shelves, starts, arrays.extreme(loads, 0, "max")
+    bins, starts = (arrays.take(x, keras.ops.argsort(order)) for x in found)
+    return bins, starts, arrays.extreme(loads, 0, "max")
 
 
-def shelves_for(run: Run, frame: Frame, is_probe: bool) -> Shelves | None:
-    """A probe leaves a gap in front, so that it shows what depends on where a sequence starts."""
-    if is_probe:
-        longest = frame.width
-        count, width = -(-frame.rows // longest), 3 * longest
-        shelves, starts, _ = _traced(frame.lengths, count, 0)
-        starts = starts + (longest - 1)
-    elif frame.is_full and frame.known is not None:
+def bins_for(run: Run, frame: Frame) -> Bins | None:
+    if frame.is_full and frame.known is not None:
         count, *found, width = _cheapest(frame.known)
-        shelves, starts = (arrays.as_index(arrays.convert(x)) for x in found)
+        bins, starts = (arrays.as_index(arrays.convert(x)) for x in found)
     elif frame.is_exact and tracing.can_call_eagerly():
         longest = frame.longest()
         count = arrays.at_least(frame.rows // longest, 1)
         room = arrays.smallest((frame.rows + frame.rows // 50) // count + 1, 2 * longest - 1)
-        shelves, starts, needed = _traced(frame.lengths, count, room)
+        bins, starts, needed = _traced(frame.lengths, count, room)
         width = arrays.at_least(tracing.exact_size(needed), 1)
-    elif frame.fits_shelves:
+    elif frame.fits_bins:
         count, width = _static_shape(frame.rows, frame.width)
-        shelves, starts, _ = _traced(frame.lengths, count, width)
+        bins, starts, _ = _traced(frame.lengths, count, width)
         run.limit(starts + frame.lengths, width, Overflow.MODEL)
     else:
         return None
-    return _from_starts(frame, shelves * arrays.as_index(width) + starts, (count, width))
+    return _from_starts(frame, bins * arrays.as_index(width) + starts, (count, width))
 
 
-def _from_starts(frame: Frame, starts: Tensor, shape: tuple[Size, Size]) -> Shelves:
+def _from_starts(frame: Frame, starts: Tensor, shape: tuple[Size, Size]) -> Bins:
     rows, size = PackedRows(frame.layout), shape[0] * shape[1]
     place = arrays.select(rows.valid, rows.spread(starts) + rows.step(), -1)
     beyond = arrays.where(rows.valid, place, arrays.as_index(size))
@@ -140,4 +134,4 @@ def _from_starts(frame: Frame, starts: Tensor, shape: tuple[Size, Size]) -> Shel
     # A place without a step sees all, as padding would, since a softmax of nothing may give NaN.
     together = arrays.equal(ours, theirs) | (ours < 0)
     first, second = (Layout(Kind.TABLE, 1, arrays.shape(table), table) for table in (place, row))
-    return Shelves(shape, first, second, together)
+    return Bins(shape, first, second, together)

@@ -14,7 +14,7 @@ def class_behind(kind: type) -> Any:
     return vars(kind).get("_stands_for", kind)
 
 
-def twin(layer: Any, **members: Any) -> Any:
+def overridden(layer: Any, **members: Any) -> Any:
     """Has the weights, settings and losses of `layer`, now and later, and these class members."""
     result: Any = object.__new__(subclass(type(layer), **members))
     object.__setattr__(result, "__dict__", layer.__dict__)

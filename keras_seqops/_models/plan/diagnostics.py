@@ -7,7 +7,7 @@ import keras
 
 from keras_seqops._backends import tracing
 from keras_seqops._models import private
-from keras_seqops._models.fallback.doubts import TOO_EARLY, Doubt
+from keras_seqops._models.fallback.caveats import TOO_EARLY, Caveat
 from keras_seqops._models.fallback.step import Fallback
 from keras_seqops._models.graph.calls import Value
 from keras_seqops._models.plan.conversion import Conversion
@@ -20,7 +20,7 @@ class Entry:
     layer: str
     runs: str  # "packed", "padded" or "alone"
     reason: str
-    _doubt: Doubt | None = dataclasses.field(default=None, repr=False)
+    _caveat: Caveat | None = dataclasses.field(default=None, repr=False)
 
 
 def predicts_under_xla(model: keras.Model) -> bool:
@@ -30,15 +30,15 @@ def predicts_under_xla(model: keras.Model) -> bool:
     return tracing.compiles_with_xla() and all(x.supports_jit for x in private.layers_in(model))
 
 
-def entries(conversion: Conversion, under_xla: bool, with_gradients: bool = True) -> list[Entry]:
+def entries(conversion: Conversion, under_xla: bool) -> list[Entry]:
     """For inference, in the order of the graph."""
     planner = conversion.plan_for(False).planner
     early = [call.name for call in planner.before_padding if mixes_steps(call) is not False]
     found = [Entry(name, "padded", TOO_EARLY.reason, TOO_EARLY) for name in early]
     for name, how, why in planner.decisions:
         if isinstance(how, Fallback):
-            runs, more, doubt = how.outlook(under_xla, with_gradients)
-            found.append(Entry(name, runs, ", and ".join(filter(None, [why, more])), doubt))
+            runs, more, caveat = how.outlook(under_xla)
+            found.append(Entry(name, runs, ", and ".join(filter(None, [why, more])), caveat))
         else:
             found.append(Entry(name, how, why))
     return list(dict.fromkeys(found))
@@ -74,20 +74,17 @@ def check(conversion: Conversion, inputs: dict[str, Value], options: Options) ->
             )
 
 
-def warn(conversion: Conversion, under_xla: bool) -> None:
+def warn(conversion: Conversion) -> None:
     """Of code without a rule. With `exact`, what holds for every batch is an error."""
-    planner, names = conversion.plan_for(False).planner, dict[Doubt, list[str]]()
-    doubts: list[tuple[str, Doubt | None]] = [
+    planner, names = conversion.plan_for(False).planner, dict[Caveat, list[str]]()
+    caveats: list[tuple[str, Caveat | None]] = [
         (call.name, TOO_EARLY) for call in planner.before_padding if mixes_steps(call) is None
     ]
-    for name, how, _ in planner.decisions:
-        if isinstance(how, Fallback):
-            is_tried = under_xla and not conversion.exact
-            doubts.append((name, how.outlook(True).doubt if is_tried else how.doubt))
-    for name, doubt in dict.fromkeys(doubts):
-        if doubt is not None:
-            names.setdefault(doubt, []).append(name)
-    notes = [doubt.about(" and of ".join(layers)) for doubt, layers in names.items()]
+    caveats += [(name, x.caveat) for name, x, _ in planner.decisions if isinstance(x, Fallback)]
+    for name, caveat in dict.fromkeys(caveats):
+        if caveat is not None:
+            names.setdefault(caveat, []).append(name)
+    notes = [caveat.about(" and of ".join(layers)) for caveat, layers in names.items()]
     if notes and conversion.exact:
         raise ValueError(f"`unpad(exact=True)` cannot go on. {' '.join(notes)}")
     if notes:

@@ -59,7 +59,7 @@ class Replay:
         return results
 
 
-class Region:
+class Subgraph:
     """One call, after those that make its inputs without a batch axis.
 
     Its operands are the data and then the Keras masks that say more than the padding does. Its
@@ -75,7 +75,7 @@ class Region:
         self.timelines = list(dict.fromkeys(t for x in self.operands for t in x.times.values()))
         self.roots: list[Timeline] = list(dict.fromkeys(t.root for t in self.timelines))
         self.masks_itself = any(map(_makes_masks, self.layers()))
-        # A probe may not hit the values that these leave out.
+        # An example may not hit the values that these leave out.
         self.masks_any_value = has_rule(call.operation) or isinstance(
             call.operation, keras.layers.Lambda
         )

@@ -9,7 +9,7 @@ _HEADROOM = 1.05, 1.12, 1.35, 2.0
 _MOST_WASTE = 1.3
 
 
-class Ladder:
+class Buckets:
     def __init__(self) -> None:
         self._sizes: dict[Hashable, list[int]] = collections.defaultdict(list)
 

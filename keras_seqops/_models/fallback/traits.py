@@ -1,0 +1,89 @@
+"""What code does besides giving results: losses, state, and work across the batch."""
+
+import contextlib
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from keras_seqops._models.fallback import examples, proofs
+from keras_seqops._models.fallback.alone import LossKind, Traits
+from keras_seqops._models.fallback.arrangement import Arrangement, RootLengths
+from keras_seqops._models.fallback.block import Block
+from keras_seqops._models.fallback.proofs import Prover
+from keras_seqops._symbols import field
+from keras_seqops._symbols.elementwise import apply
+from keras_seqops._symbols.field import Symbols, Unreadable
+
+
+def traits_of(block: Block, prover: Prover, lengths: RootLengths) -> Traits:
+    assert block.sample is not None
+    operands = proofs.sequence_of(block.subgraph, block.sample, lengths, 0)
+    habits = examples.habits_of(block.subgraph, proofs.examples_of(block.sample, operands))
+    has_statistics = habits.normalizes_batches or (
+        habits.has_state and _keeps_data(block, prover, lengths)
+    )
+    kinds = _loss_kinds(block, prover, lengths, operands) if habits.loss_count else ()
+    return Traits(kinds, has_statistics, habits.has_state, habits.reads_width, habits.variables)
+
+
+def _keeps_data(block: Block, prover: Prover, lengths: RootLengths) -> bool:
+    """Whether its updates may depend on the data, as those of a counter do not."""
+    try:
+        script, _ = prover.script_of(block, lengths)
+        first, second = (prover.alone(block, script, lengths, name).updates for name in (0, 1))
+    except Unreadable:
+        return True
+    return not all(map(field.are_same, first, second))
+
+
+def _loss_kinds(
+    block: Block, prover: Prover, lengths: RootLengths, operands: Sequence[Symbols]
+) -> tuple[LossKind, ...]:
+    """By how each grows when a sequence is there twice, or is twice as long."""
+    subgraph, sample = block.subgraph, block.sample
+    assert sample is not None
+    pairs = list(zip(operands, sample.operands, strict=True))
+    twice = [np.concatenate([x, x]) if own.is_batched else x for x, own in pairs]
+    longer = list(operands)
+    for i, slot in enumerate(subgraph.operands):
+        for axis in slot.times:
+            longer[i] = np.concatenate([longer[i]] * 2, axis)
+    batches = [
+        ([lengths], operands),
+        ([lengths] * 2, twice),
+        ([tuple(2 * n for n in lengths)], longer),
+    ]
+
+    exact: list[list[Symbols]] = []
+    with contextlib.suppress(Unreadable):
+        script, _ = prover.script_of(block, lengths)
+        readings = [
+            proofs.read(block, Arrangement(subgraph.roots, own), None, script)[0]
+            for own, _ in batches
+        ]
+        exact = [
+            x.on(given, [0, 0]).losses for x, (_, given) in zip(readings, batches, strict=True)
+        ]
+
+    @functools.cache
+    def sizes(batch: int) -> list[float]:
+        given = proofs.examples_of(sample, batches[batch][1])
+        found = examples.values_of(subgraph, given, lambda _, scope: scope.losses)
+        return [abs(float(x.sum())) for x in found or ()]
+
+    def grows(batch: int, i: int) -> bool:
+        """Where algebra does not say, as for a root of a sum, an example decides."""
+        for factor in (1, 2) if exact and i < len(exact[batch]) else ():
+            if field.are_same(apply("mul", exact[0][i], factor), exact[batch][i]):
+                return factor == 2
+        return i >= min(len(sizes(batch)), len(sizes(0))) or sizes(batch)[i] > 1.5 * sizes(0)[i]
+
+    return tuple(
+        LossKind.SUM
+        if grows(1, i)
+        else LossKind.MEAN_OF_SEQUENCES
+        if grows(2, i)
+        else LossKind.MEAN_OF_STEPS
+        for i in range(len(exact[0] if exact else sizes(0)))
+    )
