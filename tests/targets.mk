@@ -1,5 +1,5 @@
 # The test targets of the Makefile. docs/architecture.md says what each covers.
-.PHONY: test test-long test-ci test-hub test-cuda-build test-install test-oldest test-keras-3.15 test-gpu
+.PHONY: test test-long test-hub hub-packages test-cuda-build test-install test-oldest test-keras-3.15 test-gpu
 
 PYTEST = $(PY) -m pytest -q -p no:cacheprovider
 # Two runs share the cores, where OpenMP's spinning would slow both.
@@ -8,7 +8,6 @@ KERNELS = KERAS_SEQOPS_KERNELS=always
 PORTABLE = KERAS_SEQOPS_KERNELS=off
 X64 = KERAS_X64_MODE=explicit_x64
 WITH_SLOW = -m 'not large and not install'
-HUB_BACKENDS ?= torch jax tensorflow
 
 # The runs, from the longest. ARGS goes to pytest.
 RUNS = run-jax run-tensorflow run-torch run-tensorflow-portable run-torch-portable
@@ -30,17 +29,20 @@ run-x64:
 	KERAS_BACKEND=torch $(KERNELS) $(X64) $(PYTEST) -m 'x64 and not slow' --cases all
 run-large:
 	KERAS_BACKEND=torch $(KERNELS) $(X64) $(PYTEST) -m large tests/kernels
-run-hub-%: $(VENV)/.has-%+hub+test
-	KERAS_BACKEND=$* $(PORTABLE) $(PYTEST) $(WITH_SLOW) $(ARGS) tests/models/test_keras_hub.py
+run-hub-%:
+	KERAS_BACKEND=$* $(PORTABLE) $(PYTEST) $(WITH_SLOW) $(if $(filter torch,$*),--cases all) $(ARGS) tests/models/test_keras_hub.py
 
 test: kernels
 	$(TWO_AT_A_TIME) $(RUNS) ARGS="--cases one"
 
 test-long: kernels
-	$(TWO_AT_A_TIME) $(RUNS) run-numpy run-x64 run-large ARGS="$(WITH_SLOW) $(ARGS)"
+	$(TWO_AT_A_TIME) test-hub $(RUNS) run-numpy run-x64 run-large ARGS="$(WITH_SLOW) $(ARGS)"
 
-test-hub:
-	$(IN_HUB_VENV) -j1 $(HUB_BACKENDS:%=run-hub-%)
+test-hub: hub-packages
+	$(IN_HUB_VENV) -j1 run-hub-torch run-hub-jax run-hub-tensorflow
+
+hub-packages:
+	$(IN_HUB_VENV) .venv-keras-3.15/.has-tensorflow+jax+torch+hub+test
 
 # Fails, where `kernels` would go on without CUDA, unless nvcc builds the op and TensorFlow loads it.
 test-cuda-build: $(VENV)/.has-cuda kernels

@@ -48,6 +48,7 @@ def test_the_model_holds_every_layer():
 
 
 @pytest.mark.slow
+@pytest.mark.sample(4)
 @pytest.mark.parametrize(("kind", "sized"), EXPORTS.get(BACKEND, []))
 def test_every_layer(kind, sized, tmp_path, every=1):
     model, names = every_layer.build_model(sized)
@@ -162,6 +163,7 @@ def test_a_concrete_function_that_already_holds_the_op_is_refused(tmp_path):
 
 @only("tensorflow")
 @pytest.mark.slow
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("kind", ["onnx", "litert"])
 def test_an_export_made_beside_a_gpu(kind, tmp_path, monkeypatch):
     monkeypatch.setattr("keras_seqops._backends.tensorflow.tracing.sees_gpu", lambda: True)
