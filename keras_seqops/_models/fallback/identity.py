@@ -5,10 +5,11 @@ from typing import Any
 
 import keras
 
-from keras_seqops._models.fallback.evidence import Evidence, reading
+from keras_seqops._models.fallback.evidence import Evidence
 from keras_seqops._models.fallback.forms import Lineage
 from keras_seqops._models.fallback.inlining import holds_code
 from keras_seqops._models.fallback.samples import Roles
+from keras_seqops._models.fallback.scopes import reading
 from keras_seqops._models.fallback.subgraph import Subgraph
 from keras_seqops._models.graph.settings import Watch, describe, describe_code
 from keras_seqops._models.program.steps import Slot

@@ -9,9 +9,9 @@ from keras_seqops._backends import arrays, tracing
 from keras_seqops._layout import Tensor
 from keras_seqops._models import private
 from keras_seqops._models.fallback.caveats import NO_BATCH
-from keras_seqops._models.fallback.evidence import reading
 from keras_seqops._models.fallback.identity import Knowledge
 from keras_seqops._models.fallback.samples import Role, sample_of
+from keras_seqops._models.fallback.scopes import reading
 from keras_seqops._models.fallback.step import Fallback
 from keras_seqops._models.fallback.subgraph import Subgraph
 from keras_seqops._models.graph.calls import Call, Value, is_tensor

@@ -106,7 +106,7 @@ class Sample:
     def example(self, i: int, x: Symbols) -> np.ndarray:
         """Numbers that the code can take in place of these symbols, equal where those are."""
         values = self.operands[i].values
-        if values is None or "float" in values.dtype.name:
+        if values is None or values.dtype.kind not in "biu":
             return np.where(x == x, x, 0.1 + 0.8 * field.residues_of(x) / field.PRIME)
         return np.where(x == x, x, values[0].max(initial=0) if values.ndim else values)
 

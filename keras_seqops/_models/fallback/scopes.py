@@ -1,7 +1,7 @@
 """Scopes that hold back what a run does to variables and losses."""
 
 import contextlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -11,7 +11,11 @@ from keras_seqops._backends import arrays, tracing
 from keras_seqops._backends.base import Reader
 from keras_seqops._layout import Tensor
 from keras_seqops._models import private
-from keras_seqops._models.fallback import foreign
+from keras_seqops._models.fallback import foreign, hooks
+from keras_seqops._models.fallback.subgraph import Subgraph
+from keras_seqops._models.graph.flag import current_flag
+from keras_seqops._models.graph.quiet import quietly
+from keras_seqops._models.graph.settings import keeping_attributes
 from keras_seqops._stock import Layer
 
 
@@ -102,3 +106,19 @@ class Reads(DeferredUpdates):
     def get_current_value(self, variable: keras.Variable) -> Tensor:
         self.has_read = True
         return super().get_current_value(variable)
+
+
+@contextlib.contextmanager
+def reading(subgraph: Subgraph) -> Iterator[None]:
+    """Runs eagerly even inside a trace, and leaves the user's attributes and flag as they were."""
+    with (
+        keeping_attributes(subgraph.layers()),
+        tracing.outside_traces(),
+        hooks.unhandled(),
+        quietly(),
+    ):
+        flag = current_flag()
+        try:
+            yield
+        finally:
+            current_flag(training=flag)

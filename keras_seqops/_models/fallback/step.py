@@ -12,7 +12,7 @@ from keras_seqops._models import private
 from keras_seqops._models.fallback import alone, caveats, in_graph, strategies
 from keras_seqops._models.fallback.block import Block
 from keras_seqops._models.fallback.caveats import Caveat
-from keras_seqops._models.fallback.evidence import ANY_ROWS, Demand
+from keras_seqops._models.fallback.coverage import ANY_ROWS, Demand
 from keras_seqops._models.fallback.identity import Identity, Knowledge
 from keras_seqops._models.fallback.parts import Script
 from keras_seqops._models.fallback.refusals import NeedsOwnLength, raise_unless_refusal

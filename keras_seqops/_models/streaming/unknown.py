@@ -11,11 +11,12 @@ from keras_seqops._backends import arrays
 from keras_seqops._layout import Tensor
 from keras_seqops._models.fallback import proofs, strategies
 from keras_seqops._models.fallback.block import Block
-from keras_seqops._models.fallback.evidence import Demand, Evidence, reading
+from keras_seqops._models.fallback.coverage import Demand
+from keras_seqops._models.fallback.evidence import Evidence
 from keras_seqops._models.fallback.inlining import graph_of, inside
 from keras_seqops._models.fallback.parts import Script
 from keras_seqops._models.fallback.samples import Role
-from keras_seqops._models.fallback.scopes import Reads
+from keras_seqops._models.fallback.scopes import Reads, reading
 from keras_seqops._models.fallback.subgraph import Subgraph
 from keras_seqops._models.graph.calls import Call, is_tensor
 from keras_seqops._models.graph.settings import settings_of

@@ -1,0 +1,136 @@
+"""The lengths for which a strategy is shown to be right. New batches add to them."""
+
+import operator
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from keras_seqops._models.fallback.alone import Traits
+from keras_seqops._models.fallback.arrangement import Arrangement, Placing, RootLengths
+from keras_seqops._models.fallback.block import Block
+from keras_seqops._models.fallback.proofs import Prover
+from keras_seqops._models.fallback.scopes import reading
+from keras_seqops._models.fallback.shapes import Shapes
+from keras_seqops._models.fallback.strategies import ON_ROWS, Strategy
+from keras_seqops._symbols import widths
+from keras_seqops._symbols.field import Unreadable
+
+ANY_ROWS = 2**20  # of a TensorFlow graph, for which code is only traced
+_EXACT_ROWS = 512  # code that reads its width is read at each number of rows up to this
+
+
+class Demand(NamedTuple):
+    """The batch that a strategy is wanted for."""
+
+    widths: RootLengths
+    sequences: Sequence[RootLengths] | None  # None in a trace
+    rows: int  # of the packed operands, with the spare ones
+    has_spare_rows: bool
+
+
+class Coverage:
+    """Making or extending it raises `Unreadable` if the strategy is not shown to be right."""
+
+    def __init__(
+        self,
+        block: Block,
+        strategy: Strategy,
+        placing: Placing,
+        shapes: Shapes,
+        prover: Prover,
+        traits: Traits,
+    ) -> None:
+        self._strategy, self._placing, self._shapes = strategy, placing, shapes
+        self._prover, self._traits = prover, traits
+        lengths = self._first = shapes.first_lengths(block.subgraph)
+        # The second sequence starts at an odd row, and the batch has a size of its own.
+        arrangement = Arrangement(block.subgraph.roots, [lengths[0], *lengths, lengths[0]], placing)
+        with reading(block.subgraph):
+            if not strategy.applies(block):
+                raise Unreadable("does not suit this strategy")
+            self.script = prover.prove(block, strategy, arrangement, None, traits.losses)
+            short, long = (prover.reading_alone(block, self.script, own) for own in lengths[-2:])
+        self._trace = long.trace
+        self._thresholds = sorted(
+            widths.thresholds(short.operands, long.operands, shapes.rungs[-1])
+        )
+        self._proven = set(lengths)  # on symbols
+        self._lengths = set(lengths)  # those, and others at which the code runs the same ops
+
+    def is_outdated(self, block: Block) -> bool:
+        """Whether the code now runs other ops."""
+        try:
+            with reading(block.subgraph):
+                now = Prover().reading_alone(block, self.script, self._first[-1]).trace
+        except Unreadable:
+            return True
+        return not widths.differ_only_in_factors(self._trace, now)
+
+    def extend(self, block: Block, demand: Demand) -> None:
+        """To the lengths of a batch, and to the width that the code sees in it."""
+        reads_width, is_on_rows = self._traits.reads_width, self._strategy is ON_ROWS
+        for lengths in self._new_lengths(demand):
+            self._extend_to(block, lengths, is_real=True)
+        if is_on_rows or (demand.rows == ANY_ROWS and not reads_width):
+            seen = demand.rows
+        elif self._placing is Placing.SIDE_BY_SIDE:
+            seen = 2 * block.subgraph.timelines[0].length(demand.widths[0])
+        else:
+            return
+        lengths = self._shapes.roots_at(block.subgraph, seen)
+        is_exact = reads_width and is_on_rows and seen <= _EXACT_ROWS
+        if seen and (lengths not in self._lengths if is_exact else self._is_beyond(lengths)):
+            self._extend_to(block, lengths, is_real=False)
+
+    def _new_lengths(self, demand: Demand) -> list[RootLengths]:
+        if self._traits.reads_width:
+            wanted = {demand.widths, *(demand.sequences or ())}
+            return sorted(filter(all, wanted - self._lengths), reverse=True)
+        # Code that reads no size cannot tell a sequence's length from the number of rows.
+        by_rows = self._strategy is ON_ROWS and len(demand.widths) == 1
+        is_new = not by_rows and all(demand.widths) and self._is_beyond(demand.widths)
+        return [demand.widths] * is_new
+
+    def _is_beyond(self, lengths: RootLengths) -> bool:
+        return any(map(operator.gt, lengths, map(max, zip(*self._lengths, strict=True))))
+
+    def _extend_to(self, block: Block, lengths: RootLengths, is_real: bool) -> None:
+        steps = block.subgraph.timelines[0].length(lengths[0])
+        reached = [n for n in self._thresholds if self._shapes.rungs[0] <= n <= steps]
+        with reading(block.subgraph):
+            try:
+                for rung in (n + more for n in reached for more in (0, 2)):
+                    self._prove(block, self._within(block, rung, lengths))
+                reached = []
+                if not self._is_like_a_proven_one(block, lengths):
+                    self._prove(block, lengths)
+            except Unreadable:
+                # A sequence without a result of its own says nothing against the strategy.
+                if not is_real or self._shapes.has_result(block.subgraph, lengths) or reached:
+                    raise
+        self._lengths.add(lengths)
+
+    def _within(self, block: Block, rung: int, limits: RootLengths) -> RootLengths:
+        return tuple(map(min, self._shapes.roots_at(block.subgraph, rung), limits))
+
+    def _prove(self, block: Block, lengths: RootLengths) -> None:
+        """Beside a short sequence, and a long one that has padding too."""
+        if lengths not in self._proven:
+            steps = block.subgraph.timelines[0].length(lengths[0])
+            long = [self._within(block, steps - 1, lengths)] * (steps > self._shapes.rungs[-1])
+            arrangement = Arrangement(
+                block.subgraph.roots, [self._first[-2], *long, lengths], self._placing
+            )
+            self._prover.prove(block, self._strategy, arrangement, self.script, self._traits.losses)
+            self._proven.add(lengths)
+
+    def _is_like_a_proven_one(self, block: Block, lengths: RootLengths) -> bool:
+        nearest = max([self._first[-1], *(x for x in self._proven if x <= lengths)])
+        ours = self._prover.reading_alone(block, self.script, lengths, keeps=False)
+        theirs = self._prover.reading_alone(block, self.script, nearest)
+        made = [t for times in block.times for t in (times or {}).values()]
+        sizes = [
+            (ours.arrangement.shape(t)[1], theirs.arrangement.shape(t)[1])
+            for t in (*ours.timelines, *made)
+            if t.root in block.subgraph.roots
+        ]
+        return widths.are_alike(ours.trace, theirs.trace, sizes)
