@@ -26,6 +26,7 @@ from keras_seqops._symbols.field import (
 Axes = Sequence[int]
 Bilinear = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
+_LOWEST = -1e30
 LARGE = 2**16  # elements of a weight
 
 
@@ -137,6 +138,24 @@ def _weighted(x: Symbols, axes: Axes) -> Symbols:
 
 def matmul(a: Symbols, b: Symbols) -> Symbols:
     return product(np.matmul, a, b, ([-1], [-min(b.ndim, 2)]))
+
+
+def attention(
+    q: Symbols,
+    k: Symbols,
+    v: Symbols,
+    scale: Symbols | float,
+    bias: Symbols | float,
+    is_causal: bool,
+) -> Symbols:
+    """Of a fused kernel, on (..., heads, steps, features). It gives no NaN where all is masked."""
+    if q.ndim > 2 and k.shape[-3] > 1:
+        k, v = (np.repeat(x, q.shape[-3] // x.shape[-3], -3) for x in (k, v))
+    scores = apply("mul", matmul(q, np.swapaxes(k, -1, -2)), scale)
+    scores = apply("add", scores, np.where(bias == -np.inf, _LOWEST, bias))
+    if is_causal:
+        scores = np.where(np.tri(scores.shape[-2], scores.shape[-1]) > 0, scores, _LOWEST)
+    return matmul(softmax(scores, -1), v)
 
 
 def convolution(

@@ -101,6 +101,26 @@ def test_one_step_reaches_the_symbols_of_the_results_that_it_changes(name):
     assert changed.sum() == (before != after).sum() if is_exact else (before == after).any()
 
 
+@only("jax")
+@pytest.mark.parametrize("options", [{"is_causal": True}, {"mask": SEEN[None, None]}])
+def test_the_attention_of_cudnn_is_read_as_that_of_xla(options, monkeypatch):
+    """It is only traced, and so needs no GPU."""
+    import jax
+    from jax._src.cudnn import fused_attention_stablehlo as cudnn
+
+    monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91000)
+    monkeypatch.setattr(cudnn, "check_is_flash_attention", lambda *_, **__: None)
+
+    def through(implementation):
+        def attend(x):
+            x = x[:, :, None].astype("bfloat16")
+            return jax.nn.dot_product_attention(x, x, x, implementation=implementation, **options)
+
+        return with_symbols(attend, field.fresh("x", SHAPE))
+
+    np.testing.assert_array_equal(through("cudnn"), through("xla"))
+
+
 @pytest.mark.sample(3)
 @pytest.mark.parametrize("name", own.RARELY_MIXING)
 def test_code_that_mixes_steps_only_for_some_data(name):

@@ -27,6 +27,7 @@ REDUCTIONS |= {"reduce_or": "any", "reduce_and": "all"}
 _SAME = {"copy", "copy_p", "reduce_precision", "sharding_constraint", "device_put", "name", "pvary"}
 _SAME |= {"squeeze", "expand_dims"}  # a result takes its own shape
 
+CUDNN_ATTENTION = "dot_product_attention_fwd_wrapper"  # whose gradient is that of its result
 SAME = elementwise("identity")
 
 
@@ -196,6 +197,22 @@ def _convolution(_: Any, dimension_numbers: Any, **options: Any) -> Meaning:
     return Meaning(function, axes=ours[1:])
 
 
+def _cudnn_attention(equation: Any, mask_type: Any, layout: int, **options: Any) -> Meaning:
+    """With (batch, steps, heads, features), a bias and no lengths."""
+    is_plain = layout == 0 and not options["sliding_window_length"] and len(equation.outvars) == 1
+    if not is_plain or mask_type.name not in ("NO_MASK", "CAUSAL"):
+        return Meaning()
+
+    def function(q: Symbols, k: Symbols, v: Symbols, bias: Symbols, *_: Symbols) -> Symbols:
+        q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
+        y = mixing.attention(
+            q, k, v, options["scale"], bias if bias.size else 0, mask_type.name == "CAUSAL"
+        )
+        return y.swapaxes(1, 2)
+
+    return Meaning(function, axes=[1])
+
+
 _SPECIAL: dict[str, Callable[..., Meaning]] = {
     "select_n": lambda _: SELECT,
     "clamp": lambda _: elementwise(lambda low, x, high: apply("clip", x, low, high)),
@@ -216,5 +233,6 @@ _SPECIAL: dict[str, Callable[..., Meaning]] = {
     "pad": _moving(_pad),
     "gather": _gather,
     "dot_general": _product,
+    CUDNN_ATTENTION: _cudnn_attention,
     "conv_general_dilated": _convolution,
 }

@@ -92,11 +92,12 @@ class Reader(base.Reader):
         return outputs
 
     def _with_gradients(self, equation: Any, inputs: list[Ref]) -> list[Ref]:
-        results = self._inlined(equation.params["call_jaxpr"], inputs)
+        inner = equation.params["call_jaxpr"]
+        results, names = self._inlined(inner, inputs), [x.primitive.name for x in inner.eqns]
         kinds = [jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in equation.invars]
         floats = [i for i, x in enumerate(kinds) if "float" in x.dtype.name]
         floats = [i for i in floats if i >= equation.params.get("num_consts", 0)]
-        if not (floats and self._reads_gradients):
+        if not (floats and self._reads_gradients) or names == [meanings.CUDNN_ATTENTION]:
             return results
 
         def backward(*xs: Tensor) -> list[Tensor]:

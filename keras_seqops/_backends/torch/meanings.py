@@ -63,7 +63,6 @@ _DRAWS = {
 _DRAWS |= {"bernoulli", "exponential"}
 _FILLS = {"ones_like": 1, "zeros_like": 0, "new_ones": 1, "new_zeros": 0, "zero": 0}
 _EMPTY = {"empty_like", "new_empty", "new_empty_strided", "empty", "empty_strided"}
-_LOWEST = -1e30  # torch's attention gives no NaN where all is masked
 _numbers = itertools.count()
 _SCALARS = bool, int, float
 
@@ -351,19 +350,9 @@ def attention(
     """Of `scaled_dot_product_attention`, with its operands and the shape of its result."""
     is_additive = attn_mask is not None and attn_mask.dtype is not torch.bool
 
-    def function(q: Symbols, k: Symbols, v: Symbols, factor: Symbols, *masks: Symbols) -> Symbols:
-        if enable_gqa:
-            k, v = (np.repeat(x, q.shape[-3] // x.shape[-3], -3) for x in (k, v))
-        scores = apply("mul", mixing.matmul(q, np.swapaxes(k, -1, -2)), factor)
-        for mask in masks:
-            scores = (
-                apply("add", scores, np.where(mask < _LOWEST, _LOWEST, mask))
-                if is_additive
-                else apply("select", mask, scores, _LOWEST)
-            )
-        if is_causal:
-            scores = np.where(np.tri(scores.shape[-2], scores.shape[-1]) > 0, scores, _LOWEST)
-        return mixing.matmul(mixing.softmax(scores, -1), v)
+    def function(q: Symbols, k: Symbols, v: Symbols, factor: Symbols, mask: Symbols) -> Symbols:
+        bias = mask if is_additive else apply("select", mask, 0, -np.inf)
+        return mixing.attention(q, k, v, factor, bias, is_causal)
 
-    operands = [query, key, value, scale or 1, *([] if attn_mask is None else [attn_mask])]
+    operands = [query, key, value, scale or 1, 1 if attn_mask is None else attn_mask]
     return Meaning(function, axes=[-2]), operands, (*query.shape[:-1], value.shape[-1])
