@@ -1,6 +1,5 @@
 """Runs a converted subclassed model, whose inputs only a call shows, as code without a rule."""
 
-import warnings
 from collections.abc import Hashable
 from typing import Any
 
@@ -9,12 +8,11 @@ import keras
 from keras_seqops._backends import arrays, tracing
 from keras_seqops._layout import Tensor
 from keras_seqops._models import private
-from keras_seqops._models.fallback import caveats
 from keras_seqops._models.graph.calls import Call, Graph, Value, has_graph, is_tensor
 from keras_seqops._models.graph.flag import current_flag
 from keras_seqops._models.graph.overrides import fixed, overridden
 from keras_seqops._models.graph.settings import describe
-from keras_seqops._models.plan import diagnostics, outputs
+from keras_seqops._models.plan import diagnostics
 from keras_seqops._models.plan.conversion import Conversion
 from keras_seqops._models.plan.options import Options
 from keras_seqops._models.training import lengths
@@ -66,12 +64,10 @@ class SubclassedRunner:
             tensors = list(filter(is_tensor, keras.tree.flatten((args, kwargs))))
             pairs = zip(*map(keras.tree.flatten, (args[:1], lengths.of_inputs())), strict=False)
             return conversion(tensors, training, [known for x, known in pairs if is_tensor(x)])
-        text = caveats.UNSEEN.about(self._stock.name)
-        if self._options.exact:
-            raise ValueError(f"`unpad(exact=True)` cannot go on. {text}")
-        warnings.warn(f"`unpad`: {text}", stacklevel=2)
-        outputs.record([])
-        return self._stock(*args, **kwargs)
+        raise ValueError(
+            f"`unpad` cannot learn the outputs of {self._stock.name!r}, which fails on the "
+            "examples that it was given. Convert `keras.Model(inputs, model(inputs))` instead."
+        )
 
     def read(self, x: Any, like: Any) -> Inputs | None:
         """Matches the leaves of `x` with the inputs. `like` is a batch of that structure."""

@@ -10,6 +10,7 @@ from keras_seqops import layers, unpad
 from keras_seqops._models.keras_versions import graphs_hold_masks
 from tests.frameworks import (
     ALL_COMPILERS,
+    BACKEND,
     STATIC_COMPILER,
     compiled,
     once_per_backend,
@@ -219,9 +220,12 @@ def test_a_layer_that_mixes_steps_before_the_padding_is_marked_is_refused():
             [keras.Input((None, 1)), first, kl.Masking(), kl.GlobalAveragePooling1D()]
         )
 
-    with pytest.raises(ValueError, match="early mixes steps before the layer that marks"):
+    with pytest.raises(ValueError, match="early may mix steps before the layer that marks"):
         unpad(model(kl.AveragePooling1D(2, 1, name="early")))
-    assert show(converted(model(kl.ReLU()))(steps([2, 4, 0]))) == [[3]]
+    with pytest.raises(ValueError, match="own may mix steps before the layer that marks"):
+        unpad(model(kl.Lambda(lambda x: ko.cumsum(x, 1), name="own")))
+    for first in kl.ReLU(), *[kl.Lambda(lambda x: ko.abs(x))] * (BACKEND != "numpy"):
+        assert show(converted(model(first))(steps([2, 4, 0]))) == [[3]]
 
 
 def test_a_step_that_the_model_masks_is_padding_beside_the_same_value():

@@ -22,7 +22,3 @@ TOO_EARLY = Caveat(
     "runs before the layer that marks the padding",
     "Say where that is with `mask`, `lengths` or `value`.",
 )
-UNSEEN = Caveat(
-    "took none of the data that we made up to learn its outputs, so it runs as it did",
-    "Convert `keras.Model(inputs, model(inputs))` instead.",
-)

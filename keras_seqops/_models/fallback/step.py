@@ -93,7 +93,9 @@ class Fallback:
         return "is not read, as `exact` asks" if self._exact else self.evidence.obstacle(self.block)
 
     def works_step_by_step(self) -> bool:
-        return self.outlook(under_xla=True).reason == strategies.ON_ROWS.why
+        demand = Demand((0,) * len(self.subgraph.roots), None, 0, has_spare_rows=True)
+        script = self.evidence.script(self.block, strategies.ON_ROWS, demand)
+        return script is not None and not any(line.is_followed for line in script)
 
     @property
     def traits(self) -> alone.Traits:

@@ -33,7 +33,11 @@ def predicts_under_xla(model: keras.Model) -> bool:
 def entries(conversion: Conversion, under_xla: bool) -> list[Entry]:
     """For inference, in the order of the graph."""
     planner = conversion.plan_for(False).planner
-    early = [call.name for call in planner.before_padding if mixes_steps(call) is not False]
+    early = [
+        call.name
+        for call in planner.before_padding
+        if mixes_steps(call, planner.knowledge) is not False
+    ]
     found = [Entry(name, "padded", TOO_EARLY.reason, TOO_EARLY) for name in early]
     for name, how, why in planner.decisions:
         if isinstance(how, Fallback):
@@ -66,9 +70,9 @@ def check(conversion: Conversion, inputs: dict[str, Value], options: Options) ->
             f"`value={{{missed[0]!r}: None}}`."
         )
     for call, origins in planner.before_padding.items():
-        if not origins <= whole and mixes_steps(call):
+        if not origins <= whole and mixes_steps(call, planner.knowledge):
             raise ValueError(
-                f"{call.name} mixes steps before the layer that marks the padding, so it would "
+                f"{call.name} may mix steps before the layer that marks the padding, so it would "
                 "read the padding. Say where that is with `mask`, `lengths` or `value`; for an "
                 "input without any, `value={name: None}`."
             )
@@ -78,7 +82,9 @@ def warn(conversion: Conversion) -> None:
     """Of code without a rule. With `exact`, what holds for every batch is an error."""
     planner, names = conversion.plan_for(False).planner, dict[Caveat, list[str]]()
     caveats: list[tuple[str, Caveat | None]] = [
-        (call.name, TOO_EARLY) for call in planner.before_padding if mixes_steps(call) is None
+        (call.name, TOO_EARLY)
+        for call in planner.before_padding
+        if mixes_steps(call, planner.knowledge) is None
     ]
     caveats += [(name, x.caveat) for name, x, _ in planner.decisions if isinstance(x, Fallback)]
     for name, caveat in dict.fromkeys(caveats):

@@ -3,7 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
+from keras_seqops._models.fallback.identity import Knowledge
 from keras_seqops._models.fallback.inlining import Inliner
+from keras_seqops._models.fallback.planner import LivePlanner
+from keras_seqops._models.fallback.step import Fallback
 from keras_seqops._models.graph.calls import Call, values_in
 from keras_seqops._models.program.steps import Slot
 from keras_seqops._models.program.timelines import Timeline
@@ -23,14 +26,24 @@ class _Mixing(Planner):
         return super().emit(function, *arguments, **facts)
 
 
-def mixes_steps(call: Call) -> bool | None:
-    """For a call on plain slots, whose axis 1 would be time. None if it has no rule."""
+def mixes_steps(call: Call, knowledge: Knowledge) -> bool | None:
+    """For a call on plain slots, whose axis 1 would be time. None if that cannot be told."""
     planner, timeline = _Mixing(training=False), Timeline()
     slots = {
         x: Slot(x.shape, x.dtype, times={1: timeline} if x.origins else {}) for x in call.inputs
     }
     planner.call(call.mapped(slots.get))
-    return None if planner.refused else planner.mixes
+    if not planner.refused:
+        return planner.mixes
+    tensors = [*(x for x in slots.values() if x.times), *values_in(call.outputs)]
+    if len({x.shape[1:2] for x in tensors}) > 1 or any(x.dtype == "string" for x in tensors):
+        return None  # the steps may only arise in it
+    reader = LivePlanner(False, knowledge, exact=False)
+    reader.call(call.mapped(slots.get))
+    steps = [how for _, how, _ in reader.decisions if isinstance(how, Fallback)]
+    if not all(step.evidence.rungs for step in steps):
+        return None
+    return not all(step.works_step_by_step() for step in steps)
 
 
 class _Moving(Inliner):
