@@ -38,7 +38,8 @@ test: kernels
 test-long: kernels
 	$(TWO_AT_A_TIME) test-hub $(RUNS) run-numpy run-x64 run-large ARGS="$(WITH_SLOW) $(ARGS)"
 
-test-hub: hub-packages
+test-hub:
+	$(MAKE) hub-packages
 	$(IN_HUB_VENV) -j1 run-hub-torch run-hub-jax run-hub-tensorflow
 
 hub-packages:

@@ -91,7 +91,7 @@ def test_runs_compiled(size, count, compiler):
 
 
 @only("tensorflow")
-@pytest.mark.parametrize("options", [{}, {"size": 4}, {"count": 9}])
+@pytest.mark.parametrize("options", [{}, {"size": 12}, {"count": 9}])
 def test_runs_of_unknown_shape(options):
     import tensorflow as tf
 

@@ -112,9 +112,9 @@ class Tracing:
 
     def may_run_again(self) -> bool:
         """Whether the caller is within a checkpoint, whose backward pass calls it once more."""
-        modules = "torch.utils.checkpoint", "tensorflow.python.ops.custom_gradient"
         frames = traceback.walk_stack(inspect.currentframe())
-        return any(frame.f_globals.get("__name__") in modules for frame, _ in frames)
+        modules = (str(frame.f_globals.get("__name__")) for frame, _ in frames)
+        return any(x.endswith(("torch.utils.checkpoint", ".ops.custom_gradient")) for x in modules)
 
     def compiles_each_op(self) -> bool:
         """Then `run_once` traces its function."""

@@ -25,6 +25,7 @@ class Demand(NamedTuple):
     sequences: Sequence[RootLengths] | None  # None in a trace
     rows: int  # of the packed operands, with the spare ones
     has_spare_rows: bool
+    has_any_width: bool = False  # then `widths` only stand for those to come
 
 
 class Coverage:
@@ -70,7 +71,7 @@ class Coverage:
         reads_width, is_on_rows = self._traits.reads_width, self._strategy is ON_ROWS
         for lengths in self._new_lengths(demand):
             self._extend_to(block, lengths, is_real=True)
-        if is_on_rows or (demand.rows == ANY_ROWS and not reads_width):
+        if is_on_rows or (demand.has_any_width and not reads_width):
             seen = demand.rows
         elif self._placing is Placing.SIDE_BY_SIDE:
             seen = 2 * block.subgraph.timelines[0].length(demand.widths[0])
@@ -126,6 +127,7 @@ class Coverage:
     def _is_like_a_proven_one(self, block: Block, lengths: RootLengths) -> bool:
         nearest = max([self._first[-1], *(x for x in self._proven if x <= lengths)])
         ours = self._prover.reading_alone(block, self.script, lengths, keeps=False)
+        self._shapes.check([x.shape for x in ours.trace.outputs], lengths)
         theirs = self._prover.reading_alone(block, self.script, nearest)
         made = [t for times in block.times for t in (times or {}).values()]
         sizes = [

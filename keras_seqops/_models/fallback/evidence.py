@@ -78,6 +78,7 @@ class Evidence(Shapes):
         if strategy is ON_ROWS and (demand.has_spare_rows or tracing.compiles_each_op()):
             placing = Placing.WITH_SPARE_ROWS
         key, prover = (block.training, strategy, placing), self._provers[block.training]
+        forms = self.forms
         try:
             if key not in self._coverages:
                 self._coverages[key] = Coverage(
@@ -86,7 +87,9 @@ class Evidence(Shapes):
             if (coverage := self._coverages[key]) and tracing.can_run_eagerly():
                 coverage.extend(block, demand)
         except Unreadable:
-            self._coverages[key] = coverage = None
+            coverage = None
+            if self.forms is forms:  # or the strategy may suit the corrected ones
+                self._coverages[key] = None
         return coverage.script if coverage else None
 
     def is_outdated(self, block: Block) -> bool:

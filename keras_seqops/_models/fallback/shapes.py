@@ -2,6 +2,7 @@
 
 import bisect
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -78,13 +79,18 @@ class Shapes:
         self.forms = [*self.forms[:result], form if axis else None, *self.forms[result + 1 :]]
 
     def has_result(self, subgraph: Subgraph, lengths: RootLengths) -> bool:
-        """For a sequence alone. If its shapes are not those of the forms, it corrects them."""
+        """For a sequence alone, whose shapes it also checks."""
         shapes = examples.shapes_of(subgraph, self.example(subgraph, lengths))
-        for i, shape in enumerate(shapes or () if _has_steps(shapes) else ()):
-            for axis, entry in (self.forms[i] or {}).items():
-                if isinstance(entry, Lineage) and shape[axis] != entry.length(lengths):
-                    self.contradict(i, axis)
+        if _has_steps(shapes):
+            self.check(shapes or [], lengths)
         return _has_steps(shapes)
+
+    def check(self, shapes: Sequence[Shape | None], lengths: RootLengths) -> None:
+        """Corrects the forms that do not give these shapes for a sequence alone."""
+        for i, shape in zip(range(len(self.forms)), shapes, strict=False):
+            for axis, entry in (self.forms[i] or {}).items():
+                if shape and isinstance(entry, Lineage) and shape[axis] != entry.length(lengths):
+                    self.contradict(i, axis)
 
     def first_lengths(self, subgraph: Subgraph) -> list[RootLengths]:
         return [self.roots_at(subgraph, rung) for rung in self.rungs]

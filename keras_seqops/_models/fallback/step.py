@@ -173,7 +173,8 @@ class Fallback:
         counts = [run[timeline].rows for timeline in self.subgraph.timelines]
         most = ANY_ROWS if tracing.can_call_eagerly() else max(widths)
         rows = max(n if isinstance(n, int) else most for n in counts)
-        return Demand(widths, sequences, rows, not frames[0].is_exact)
+        is_free = sequences is None and not all(isinstance(x.known_width, int) for x in frames)
+        return Demand(widths, sequences, rows, not frames[0].is_exact, is_free)
 
     def _proven(self, demand: Demand, is_traced: bool) -> Iterator[tuple[Strategy, Script]]:
         """The strategies that are shown to be right, from the fastest."""
