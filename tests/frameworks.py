@@ -34,6 +34,7 @@ def only(*backends):
 
 
 needs_autodiff = only("tensorflow", "jax", "torch")
+reads_ops = only("tensorflow", "jax", "torch")
 needs_kernels = pytest.mark.skipif(not KERNELS_ON, reason="the kernels are not in use")
 once_per_backend = pytest.mark.skipif(
     BACKEND in ("tensorflow", "torch") and not KERNELS_ON, reason="covered by the run with kernels"

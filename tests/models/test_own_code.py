@@ -19,6 +19,7 @@ from tests.frameworks import (
     needs_autodiff,
     numpy,
     only,
+    reads_ops,
     show,
     tensor,
 )
@@ -275,6 +276,7 @@ def test_a_variable_that_switches_a_loss_on():
     np.testing.assert_allclose(numpy(sum(ours.losses)), expected, rtol=1e-5)
 
 
+@reads_ops
 def test_a_variable_that_only_scales_keeps_its_layer_packed():
     layer = own.Switched(lambda self, x, a, b: x @ self.kernel * a / b, "float32", "int32")
     layer.switches[1].assign(2)
@@ -506,6 +508,7 @@ def test_a_counter_counts_each_batch_once():
     assert show(layer.gate) == [1] * 4
 
 
+@reads_ops
 def test_batch_statistics_inside_a_block_are_over_the_real_steps():
     block = own.Wraps(kl.BatchNormalization(momentum=0), reads_width=True)
     model, sequences = randomize(model_of(block)), floats([2, 5], 4)
@@ -570,6 +573,7 @@ def test_exact_runs_all_such_code_alone():
     assert_alone(ours.predict_on_batch, model)
 
 
+@reads_ops
 def test_audit_says_how_each_layer_runs():
     inner = keras.Sequential([keras.Input((None, 4)), kl.Dense(4), kl.Conv1D(4, 1)])
     named = {

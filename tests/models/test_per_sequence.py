@@ -16,6 +16,7 @@ from tests.frameworks import (
     numpy,
     once_per_backend,
     only,
+    reads_ops,
     show,
     tensor,
     vjp,
@@ -230,7 +231,9 @@ class Running(kl.Layer):
         kl.Flatten,
         Running,
         lambda name: kl.LayerNormalization(axis=[1, 2], name=name),
-        lambda name: kl.Dense(2, lambda x: x - keras.ops.flip(x, 1), name=name),
+        pytest.param(
+            lambda name: kl.Dense(2, lambda x: x - keras.ops.flip(x, 1), name=name), marks=reads_ops
+        ),
         lambda name: keras.Sequential([kl.Dense(2), Running(name=name)]),
         lambda name: kl.GRU(2, stateful=True, name=name),
     ],

@@ -9,13 +9,13 @@ from keras import ops as ko
 from keras_seqops import audit
 from keras_seqops._backends import new_reader
 from keras_seqops._symbols import field
-from tests.frameworks import needs_autodiff, numpy, once_per_backend, only, tensor
+from tests.frameworks import numpy, once_per_backend, only, reads_ops, tensor
 from tests.models import misbehaving as own
 from tests.models.alone import assert_row, floats, pad, randomize, real_steps, run_alone, tokens
 from tests.models.test_architectures import converted, whole
 from tests.models.test_own_code import assert_alone, layer_of, model_of, ways
 
-pytestmark = [needs_autodiff, once_per_backend]
+pytestmark = [reads_ops, once_per_backend]
 
 SHAPE = 2, 5, 4
 KERNEL = np.random.default_rng(0).normal(size=(2, 4, 3)).astype("float32")

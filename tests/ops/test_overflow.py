@@ -62,6 +62,7 @@ def as_floats(pair):
     return pair._replace(values=keras.ops.cast(pair.values, "float32"))
 
 
+HAS_DEVICES = only("tensorflow", "jax", "torch")
 WIDE = np.tile(np.float32([1, 2, 3]), (4, 1))
 # Each gives the sums of the sequences, of which the second is cut and the fourth may be.
 CUT = {
@@ -91,6 +92,7 @@ CUT = {
 }
 
 
+@HAS_DEVICES
 @pytest.mark.parametrize("name", CUT)
 def test_on_an_accelerator_the_cut_sequences_give_nan(name, monkeypatch):
     monkeypatch.setattr(tracing, "host_values", lambda x, wait: None)
@@ -99,6 +101,7 @@ def test_on_an_accelerator_the_cut_sequences_give_nan(name, monkeypatch):
     np.testing.assert_array_equal(found, [1, np.nan, 0, np.nan if loses_last else 1])
 
 
+@HAS_DEVICES
 def test_on_an_accelerator_runs_that_do_not_fit_give_nan(monkeypatch):
     monkeypatch.setattr(tracing, "host_values", lambda x, wait: None)
     ids = tensor(np.int32([[1, 2, 2], [1, 0, 0], [1, 0, 0]]))

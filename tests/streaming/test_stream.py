@@ -10,7 +10,7 @@ from keras import layers as kl
 from keras import ops as ko
 
 from keras_seqops import layers, ops, stream, unpad
-from tests.frameworks import BACKEND, STATIC_COMPILER, compiled, numpy, only, tensor
+from tests.frameworks import BACKEND, STATIC_COMPILER, compiled, numpy, only, reads_ops, tensor
 from tests.models import misbehaving
 from tests.models.alone import floats, randomize, tokens
 from tests.streaming import random_models
@@ -88,6 +88,7 @@ def own_attention(x):
     return ops.sequence_attention(heads, heads, heads, causal=True, window=3)
 
 
+OWN_CODE = "made of parts", "step by step", "positions"
 MODELS = {
     "made of parts": lambda: model_of(Residual(), Residual()),
     "step by step": lambda: model_of(
@@ -123,7 +124,9 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[reads_ops] * (x in OWN_CODE)) for x in MODELS]
+)
 def test_kinds_of_layers(name):
     model = MODELS[name]()
     step = stream(model, history=13)
@@ -131,6 +134,7 @@ def test_kinds_of_layers(name):
     assert_streams(randomize(model, seed=1), QUEUES, step=step)
 
 
+@reads_ops
 def test_a_table_of_positions_needs_no_history_and_fails_beyond_its_end():
     model = model_of(TokensAndPositions(), kl.Conv1D(2, 2), shape=(None,), dtype="int32")
     assert_streams(model, [tokens([13, 7]), tokens([7])], step=(step := stream(model)))
@@ -233,6 +237,7 @@ def test_a_stream_outlives_its_counter():
     np.testing.assert_allclose(np.concatenate(found), numpy(model(x[None]))[0, 2:], atol=1e-5)
 
 
+@reads_ops
 def test_refusals_name_the_layer_and_the_reason():
     inner = keras.Sequential([kl.Bidirectional(kl.GRU(1), name="both")], name="encoder")
     with pytest.raises(ValueError, match="'both' in 'encoder': it runs backwards"):

@@ -19,6 +19,8 @@ Code = Callable[[list[Tensor]], Sequence[Tensor]]
 class Reader:
     """For one run."""
 
+    is_blind = True  # the backend has no trace to read
+
     def __init__(self) -> None:
         self.trace = Trace()
 

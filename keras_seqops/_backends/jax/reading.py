@@ -23,6 +23,8 @@ _opaque.def_abstract_eval(lambda *_, number, specs: [jax.core.ShapedArray(*x) fo
 
 
 class Reader(base.Reader):
+    is_blind = False
+
     def __init__(self) -> None:
         super().__init__()
         self._meanings: list[tuple[str, Meaning]] = []

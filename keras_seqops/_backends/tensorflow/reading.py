@@ -16,6 +16,8 @@ from keras_seqops._symbols.trace import Meaning, Node, Ref
 
 
 class Reader(base.Reader):
+    is_blind = False
+
     def __init__(self) -> None:
         super().__init__()
         self._refs: dict[str, Ref] = {}  # by the name of a tensor

@@ -40,6 +40,8 @@ def _tensors_in(tree: Any) -> list[Tensor]:
 
 
 class Reader(base.Reader):
+    is_blind = False
+
     def __init__(self) -> None:
         super().__init__()
         # By memory: that which the code made, and that of weights.

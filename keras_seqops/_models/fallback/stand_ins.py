@@ -135,7 +135,7 @@ class StandIns:
             self.timelines += [t for t in x.times.values() if t not in self.timelines]
             if self.arrangement.is_packed and len(x.times) > 1:
                 raise Unreadable("relates each step to each other")
-        name = line.layer, options_in(args, kwargs)
+        name = line.layer, options_in(args, {**kwargs, "training": bool(kwargs.get("training"))})
         is_stepwise &= not (kwargs.get("training") and has_batch_statistics(layer))
         has_zeros = line.is_followed and not self.arrangement.is_packed
         meaning = functools.partial(self._results, name, slots, outputs, is_stepwise, has_zeros)

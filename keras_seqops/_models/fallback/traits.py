@@ -33,8 +33,19 @@ def _keeps_data(block: Block, prover: Prover, lengths: RootLengths) -> bool:
         script, _ = prover.script_of(block, lengths)
         first, second = (prover.alone(block, script, lengths, name).updates for name in (0, 1))
     except Unreadable:
-        return True
+        return _changes_with_examples(block, lengths)
     return not all(map(field.are_same, first, second))
+
+
+def _changes_with_examples(block: Block, lengths: RootLengths) -> bool:
+    subgraph, sample = block.subgraph, block.sample
+    assert sample is not None
+    given = [
+        proofs.examples_of(sample, proofs.sequence_of(subgraph, sample, lengths, name))
+        for name in (0, 1)
+    ]
+    first, second = (examples.values_of(subgraph, x, lambda _, scope: scope.kept()) for x in given)
+    return not (first and second and all(map(np.array_equal, first, second)))
 
 
 def _loss_kinds(

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import keras
 
-from keras_seqops._backends import arrays, tracing
+from keras_seqops._backends import arrays, new_reader, tracing
 from keras_seqops._layout import Tensor
 from keras_seqops._models import private
 from keras_seqops._models.fallback.identity import Knowledge
@@ -74,16 +74,16 @@ class LayerPlans:
 
 def _is_known(step: Fallback, layer: keras.Layer) -> bool:
     """It has no op over time without a rule, and is right under any compiler."""
-    operation = step.subgraph.call.operation
-    if isinstance(operation, keras.layers.Activation) and operation not in private.layers_in(layer):
+    operation, inliner = step.subgraph.call.operation, Inliner(False)
+    is_activation = isinstance(operation, keras.layers.Activation)
+    if is_activation and operation not in private.layers_in(layer) and not new_reader.is_blind:
         return step.works_step_by_step()  # as the activation of another layer must
-    inliner = Inliner(False)
     if not any(x.is_deferred for x in step.subgraph.call.inputs):
         inliner.call(step.subgraph.call)
-    has_rules = all(holds_code(call.operation) for call in inliner.refused)
-    return (
-        has_rules and (how := step.outlook(under_xla=True)).runs != "alone" and how.caveat is None
-    )
+    if step.caveat or not all(holds_code(call.operation) for call in inliner.refused):
+        return False
+    # A backend without traces has no compiler either, so code may run alone there.
+    return new_reader.is_blind or step.outlook(under_xla=True).runs != "alone"
 
 
 def is_tensor(x: Any) -> bool:
