@@ -18,7 +18,7 @@ def test_the_vowel_model_is_blind_to_padding():
         np.testing.assert_allclose(padded[:1], alone, atol=1e-5)
 
 
-@only("tensorflow")
+@needs_autodiff
 @pytest.mark.slow
 def test_the_vowel_model_reaches_96_percent(capsys):
     japanese_vowels.main()
@@ -27,7 +27,7 @@ def test_the_vowel_model_reaches_96_percent(capsys):
     assert all(float(row.split()[-2].rstrip("%")) >= 96 for row in rows)
 
 
-@only("torch")
+@needs_autodiff
 @pytest.mark.slow
 def test_the_plaid_model_is_audited_converted_and_trained(capsys):
     plaid.main(epochs=2)
@@ -55,7 +55,7 @@ def test_labels_in_error_are_counted_by_edits():
     assert speaker_strings.error_rate([logits], [np.array([1, 2, 3, 3])]) == 2 / 4
 
 
-@only("torch")
+@needs_autodiff
 @pytest.mark.slow
 def test_the_speaker_model_learns_through_ctc():
     model = unpad(speaker_strings.build_model(), value=0)

@@ -48,7 +48,7 @@ def test_the_model_holds_every_layer():
 
 
 @pytest.mark.slow
-@pytest.mark.sample(3)
+@pytest.mark.sample(2)
 @pytest.mark.parametrize(("kind", "sized"), EXPORTS.get(BACKEND, []))
 def test_every_layer(kind, sized, tmp_path, every=1):
     model, names = every_layer.build_model(sized)

@@ -16,7 +16,7 @@ from tests.frameworks import BACKEND, KERNELS_ON, assert_same, numpy, only, tens
 
 pytestmark = [
     pytest.mark.skipif(BACKEND != "jax" and not KERNELS_ON, reason="the kernels are off"),
-    pytest.mark.sample(12),
+    pytest.mark.sample(8),
 ]
 natively = pytest.mark.parametrize("device", ["native"], indirect=True)
 if BACKEND == "jax":

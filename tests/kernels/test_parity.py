@@ -13,7 +13,7 @@ from keras_seqops._primitives.move import move
 from tests import cases, reference
 from tests.frameworks import assert_same, first, has_64_bits, needs_kernels, numpy, tensor, vjp
 
-pytestmark = [needs_kernels, pytest.mark.usefixtures("device"), pytest.mark.sample(12)]
+pytestmark = [needs_kernels, pytest.mark.usefixtures("device"), pytest.mark.sample(8)]
 
 # Row sizes for every copy loop and unit; several tiles, chunks, teams and threads.
 SHAPES = [

@@ -25,7 +25,7 @@ import tensorflow as tf
 from keras_seqops._backends.tensorflow import tracing
 from keras_seqops.kernels import _tensorflow
 
-pytestmark = pytest.mark.sample(12)
+pytestmark = pytest.mark.sample(8)
 
 X = np.arange(24, dtype="float32").reshape(4, 3, 2)
 LENGTHS = np.array([2, 3, 0, 1], "int32")

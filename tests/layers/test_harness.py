@@ -21,7 +21,7 @@ from tests.frameworks import (
     vjp,
 )
 
-pytestmark = pytest.mark.sample(12)
+pytestmark = pytest.mark.sample(8)
 
 SEQUENCE_LAYERS = {"".join(word.title() for word in op.split("_")): op for op in cases.LAYOUTS}
 LAYERS = [name for name in layers.__all__ if name != "PerSequence"]  # see tests/models

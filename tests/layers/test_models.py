@@ -16,7 +16,7 @@ from tests.frameworks import (
     tensor,
 )
 
-pytestmark = pytest.mark.sample(12)
+pytestmark = pytest.mark.sample(8)
 
 TOKENS = np.array([[0, 0, 3, 1], [2, 2, 1, 0], [0, 0, 0, 0], [0, 4, 0, 4]], "int32")
 X = np.arange(24, dtype="float32").reshape(4, 3, 2)

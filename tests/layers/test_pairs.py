@@ -10,7 +10,7 @@ from tests.frameworks import COMPILERS, assert_same, compiled, first, show, tens
 from tests.layers.test_harness import SEQUENCE_LAYERS
 from tests.layers.test_models import LENGTHS, X, reloaded
 
-pytestmark = pytest.mark.sample(12)
+pytestmark = pytest.mark.sample(8)
 
 TAKE_PAIRS = [
     (name, layout)

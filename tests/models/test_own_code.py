@@ -619,7 +619,7 @@ def test_token_blocks_mark_their_own_padding():
     assert_row(found[0], *run_alone(model, sequences[0]), mask[0])
 
 
-@only("torch")
+@pytest.mark.slow
 def test_threads_may_run_the_stock_and_the_converted_model_at_once():
     """From the first call on, while the converted one still learns how to run the layer."""
     model = randomize(model_of(own.Wraps(kl.Conv1D(4, 3, padding="same"))))

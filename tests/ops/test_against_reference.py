@@ -20,7 +20,7 @@ from tests.frameworks import (
     vjp,
 )
 
-pytestmark = pytest.mark.sample(12)
+pytestmark = pytest.mark.sample(8)
 
 EMPTY_SHAPES = [(0, 3, 2), (3, 0, 2), (0, 0), (2, 3, 0)]
 

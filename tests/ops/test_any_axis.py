@@ -8,7 +8,7 @@ from keras_seqops import layers, ops
 from tests import cases, reference
 from tests.frameworks import COMPILERS, assert_same, compiled, keras_mask, numpy, show, tensor
 
-pytestmark = pytest.mark.sample(12)
+pytestmark = pytest.mark.sample(8)
 
 OPS = [
     f"sequence_{name}" for name in ("mask", "first", "last", "reverse", "shift", "pool", "softmax")

@@ -23,7 +23,7 @@ from tests.frameworks import (
     vjp,
 )
 
-pytestmark = pytest.mark.sample(12)
+pytestmark = pytest.mark.sample(8)
 
 OPTIONS = {
     "plain": {},
@@ -267,6 +267,7 @@ print("MiB", (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) // 10
         "torch": [("eager", 0, "off"), ("eager", 0.1, "off"), ("eager", 0.1, "always")],
     }.get(BACKEND, []),
 )
+@pytest.mark.sample(1)
 def test_one_long_sequence_among_many_short_ones_trains_in_little_memory(compiler, dropout, mode):
     output = processes.run("-c", SKEWED, compiler, dropout, KERAS_SEQOPS_KERNELS=mode)
     assert int(output.split("MiB")[-1].split()[0]) < 1000

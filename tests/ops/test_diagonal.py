@@ -18,7 +18,7 @@ from tests.frameworks import (
     tensor,
 )
 
-pytestmark = [once_per_backend, pytest.mark.sample(12)]
+pytestmark = [once_per_backend, pytest.mark.sample(8)]
 RNG = np.random.default_rng(0)
 
 

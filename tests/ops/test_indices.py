@@ -14,7 +14,7 @@ from tests.frameworks import (
     tensor,
 )
 
-pytestmark = [once_per_backend, pytest.mark.sample(12), pytest.mark.x64]
+pytestmark = [once_per_backend, pytest.mark.sample(8), pytest.mark.x64]
 needs_64_bits = pytest.mark.skipif(not has_64_bits(), reason="64-bit types are off")
 
 

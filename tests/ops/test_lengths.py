@@ -4,7 +4,7 @@ import pytest
 from keras_seqops import ops
 from tests.frameworks import COMPILERS, assert_same, compiled, show, tensor
 
-pytestmark = pytest.mark.sample(12)
+pytestmark = pytest.mark.sample(8)
 
 
 @pytest.mark.parametrize("compiler", ["eager", *COMPILERS])

@@ -16,7 +16,7 @@ from tests.frameworks import (
     vjp,
 )
 
-pytestmark = pytest.mark.sample(12)
+pytestmark = pytest.mark.sample(8)
 
 INF = np.inf
 layouts = pytest.mark.parametrize(

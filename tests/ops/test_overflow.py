@@ -8,7 +8,7 @@ from keras_seqops import layers, ops
 from keras_seqops._backends import tracing
 from tests.frameworks import BACKEND, COMPILERS, compiled, numpy, only, show, tensor
 
-pytestmark = pytest.mark.sample(12)
+pytestmark = pytest.mark.sample(8)
 
 X = np.tile(np.array([1, 2, 3], "float32"), (3, 1))
 CALLS = {

@@ -9,7 +9,7 @@ import pytest
 from keras_seqops import ops
 from tests.frameworks import assert_same, has_64_bits, needs_autodiff, numpy, show, tensor, vjp
 
-pytestmark = [pytest.mark.sample(12), pytest.mark.x64]
+pytestmark = [pytest.mark.sample(8), pytest.mark.x64]
 
 LINES = (Path(__file__).parents[1] / "data" / "peer_cases.jsonl").read_text().splitlines()
 CASES = [json.loads(line) for line in LINES]

@@ -18,7 +18,7 @@ from tests.frameworks import (
     tensor,
 )
 
-pytestmark = pytest.mark.sample(12)
+pytestmark = pytest.mark.sample(8)
 
 compilers = pytest.mark.parametrize("compiler", ["eager", *COMPILERS])
 

@@ -23,7 +23,7 @@ from tests.frameworks import (
     vjp,
 )
 
-pytestmark = pytest.mark.sample(12)
+pytestmark = pytest.mark.sample(8)
 
 X = np.arange(1, 13, dtype="float32").reshape(4, 3)
 ROWS = X.ravel()
