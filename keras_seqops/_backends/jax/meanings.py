@@ -44,15 +44,12 @@ SELECT = elementwise(_select)
 
 def bound(equation: Any, *xs: Tensor) -> list[Tensor]:
     """The results of the equation for other inputs of the same shapes."""
-    inputs = [core.Var(x.aval) for x in equation.invars]
-    own = equation.replace(invars=inputs)
-    jaxpr = core.Jaxpr([], inputs, own.outvars, [own], own.effects, _debug_info())
-    return core.jaxpr_as_fun(core.ClosedJaxpr(jaxpr, []))(*xs)
-
-
-@functools.cache
-def _debug_info() -> Any:
-    return jax.make_jaxpr(lambda: ())().jaxpr.debug_info._replace(arg_names=None, result_paths=None)
+    pairs = zip(equation.invars, xs, strict=True)
+    given = {own: x for own, x in pairs if not isinstance(own, core.Literal)}
+    names = {"arg_names": ("",) * len(given), "result_paths": ("",) * len(equation.outvars)}
+    about = jax.make_jaxpr(lambda: ())().jaxpr.debug_info._replace(**names)
+    jaxpr = core.Jaxpr([], [*given], equation.outvars, [equation], equation.effects, about)
+    return core.jaxpr_as_fun(core.ClosedJaxpr(jaxpr, []))(*given.values())
 
 
 def _run(equation: Any, *xs: np.ndarray) -> list[np.ndarray]:
