@@ -1,6 +1,6 @@
 """Seeded random models, and a check against the stock model.
 
-`python -m tests.models.random_models 2000` checks that many, and prints the counts.
+`python -m tests.models.random_models 1000` checks that many, and prints the counts.
 """
 
 import collections
