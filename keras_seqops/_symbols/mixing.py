@@ -214,10 +214,13 @@ def taken_along(x: Symbols, index: Symbols, axis: int) -> Symbols:
     return apply("lookup", folded(x, [axis % x.ndim]), index)
 
 
-def with_gradients(y: Symbols, pairs: Sequence[tuple[Symbols, Symbols]]) -> Symbols:
-    """A result, which also depends on all that its custom gradient does for each input."""
+def with_gradients(y: Symbols, *pairs: Symbols) -> Symbols:
+    """A result, which also depends on all that its custom gradient does for each input.
+
+    `pairs` alternates between an input and its gradient.
+    """
     result = y
-    for x, gradient in pairs:
+    for x, gradient in zip(pairs[::2], pairs[1::2], strict=True):
         if field.is_weights(x) or is_known(x).all():
             continue
         if gradient.shape != y.shape:

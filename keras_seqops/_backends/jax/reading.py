@@ -12,7 +12,6 @@ from keras_seqops._backends.base.reading import Code, Spec
 from keras_seqops._backends.jax import meanings
 from keras_seqops._layout import Tensor
 from keras_seqops._symbols import mixing
-from keras_seqops._symbols.field import Symbols
 from keras_seqops._symbols.trace import Meaning, Node, Ref
 
 _CALLS = {"jit", "pjit", "closed_call", "core_call", "remat", "remat2", "checkpoint"}
@@ -115,12 +114,9 @@ class Reader(base.Reader):
         gradients = self._inlined(jax.make_jaxpr(backward)(*kinds), inputs)
         self._reads_gradients = True
 
-        def function(y: Symbols, *rest: Symbols) -> Symbols:
-            return mixing.with_gradients(y, list(zip(rest[::2], rest[1::2], strict=True)))
-
         pairs = [x for i, own in zip(floats, gradients, strict=True) for x in (inputs[i], own)]
         return [
-            self.trace.add("custom gradient", Meaning(function), [y, *pairs], y.shape)
+            self.trace.add("custom gradient", Meaning(mixing.with_gradients), [y, *pairs], y.shape)
             for y in results
         ]
 

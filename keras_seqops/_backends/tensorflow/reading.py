@@ -11,7 +11,6 @@ from keras_seqops._backends.base.reading import Code, Spec
 from keras_seqops._backends.tensorflow import meanings
 from keras_seqops._layout import Tensor
 from keras_seqops._symbols import mixing
-from keras_seqops._symbols.field import Symbols
 from keras_seqops._symbols.trace import Meaning, Node, Ref
 
 
@@ -85,12 +84,9 @@ class Reader(base.Reader):
         self._add(self._graph.get_operations()[count:])
         self._reads_gradients = True
 
-        def function(y: Symbols, *rest: Symbols) -> Symbols:
-            return mixing.with_gradients(y, list(zip(rest[::2], rest[1::2], strict=True)))
-
         pairs = [self._refs[x.name] for pair in zip(xs, gradients, strict=True) for x in pair]
         for y in ys:
             own = self._refs[y.name]
             self._refs[y.name] = self.trace.add(
-                "custom gradient", Meaning(function), [own, *pairs], own.shape
+                "custom gradient", Meaning(mixing.with_gradients), [own, *pairs], own.shape
             )

@@ -123,7 +123,7 @@ class Reader(base.Reader):
         gradients = [each for each in gradients if each.shape not in of_weights]
 
         def function(y: field.Symbols, *gradients: field.Symbols) -> field.Symbols:
-            return mixing.with_gradients(y, [(each, each) for each in gradients])
+            return mixing.with_gradients(y, *(x for each in gradients for x in (each, each)))
 
         y = self._written(x)
         refs = [y, *map(self.ref, gradients)]
