@@ -53,6 +53,13 @@ class Arrangement:
     def shape(self, timeline: Timeline) -> tuple[int, int]:
         return self._starts(timeline)[0]
 
+    def sizes(self, times: Times) -> dict[int, int]:
+        """Of the batch axis and the time axes of a tensor, by axis."""
+        sizes = {0: len(self.sequences)}
+        for axis, timeline in times.items():
+            sizes[0], sizes[axis] = self.shape(timeline)
+        return sizes
+
     def owners(self, timeline: Timeline) -> tuple[np.ndarray, np.ndarray]:
         """For each place, (batch, time): its sequence or -1, and its step."""
         shape, starts = self._starts(timeline)

@@ -4,6 +4,7 @@ import collections
 import contextlib
 
 from keras_seqops._backends import tracing
+from keras_seqops._models.fallback import strategies
 from keras_seqops._models.fallback.alone import Traits
 from keras_seqops._models.fallback.arrangement import Placing
 from keras_seqops._models.fallback.block import Block
@@ -32,6 +33,10 @@ class Evidence(Shapes):
     def contradict(self, result: int, axis: int) -> None:
         super().contradict(result, axis)
         self._coverages.clear()
+
+    def works_step_by_step(self, block: Block, demand: Demand) -> bool:
+        script = self.script(block, strategies.ON_ROWS, demand)
+        return script is not None and not any(line.is_followed for line in script)
 
     def traits(self, block: Block) -> Traits:
         if block.training not in self._traits:

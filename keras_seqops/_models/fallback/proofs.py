@@ -176,9 +176,7 @@ def read(
 
 
 def _shape(arrangement: Arrangement, slot: Any, operand: Any) -> tuple[int, ...]:
-    sizes = {0: len(arrangement.sequences)} if operand.is_batched else {}
-    for axis, timeline in slot.times.items():
-        sizes[0], sizes[axis] = arrangement.shape(timeline)
+    sizes = arrangement.sizes(slot.times) if operand.is_batched or slot.times else {}
     return tuple(sizes.get(axis, n) for axis, n in enumerate(operand.shape))
 
 

@@ -146,9 +146,7 @@ class StandIns:
         return keras.tree.pack_sequence_as(structure, results)
 
     def _shape(self, slot: Slot) -> tuple[int, ...]:
-        sizes = {0: len(self.arrangement.sequences)}
-        for axis, timeline in slot.times.items():
-            sizes[0], sizes[axis] = self.arrangement.shape(timeline)
+        sizes = self.arrangement.sizes(slot.times)
         shape = tuple(sizes.get(axis, n or 0) for axis, n in enumerate(slot.shape))
         if 0 in shape:
             raise Unreadable("calls a layer whose result has no known size")

@@ -94,8 +94,7 @@ class Fallback:
 
     def works_step_by_step(self) -> bool:
         demand = Demand((0,) * len(self.subgraph.roots), None, 0, has_spare_rows=True)
-        script = self.evidence.script(self.block, strategies.ON_ROWS, demand)
-        return script is not None and not any(line.is_followed for line in script)
+        return self.evidence.works_step_by_step(self.block, demand)
 
     @property
     def traits(self) -> alone.Traits:

@@ -86,8 +86,7 @@ class CodePlanner(StreamPlanner):
             return "deferred"
         clock = block.subgraph.timelines[0]
         if all(times and list(times.values()) == [clock] for times in block.times):
-            script = evidence.script(block, strategies.ON_ROWS, _CHUNKS)
-            if script is not None and not any(line.is_followed for line in script):
+            if evidence.works_step_by_step(block, _CHUNKS):
                 return strategies.ON_ROWS
             if evidence.rungs and (limit := _last_position(block, evidence, self.history)):
                 return limit
