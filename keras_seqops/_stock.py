@@ -1,5 +1,6 @@
 """Tells Keras's own classes and functions from those of users and other packages."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -18,3 +19,10 @@ def is_from_keras(x: Any) -> bool:
 Layer = next(
     kind for kind in keras.layers.Dense.__mro__ if kind.__name__ == "Layer" and is_from_keras(kind)
 )
+
+
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """An error and those behind it, since Keras raises errors again as other classes."""
+    while error is not None:
+        yield error
+        error = error.__context__

@@ -129,6 +129,10 @@ def wrap_losses(compiled: Any, wrapper: type) -> None:
             compiled._flat_losses[i] = entry._replace(loss=wrapper(entry.loss))
 
 
+def lists_of_metrics(compiled: Any) -> list[list[keras.metrics.Metric]]:
+    return [x.metrics for x in (*compiled._flat_metrics, *compiled._flat_weighted_metrics) if x]
+
+
 def loss_weights(compiled: Any) -> list[float]:
     return [1.0 if x.loss_weights is None else x.loss_weights for x in compiled._flat_losses]
 

@@ -636,6 +636,61 @@ def test_threads_may_run_the_stock_and_the_converted_model_at_once():
     assert type(model.layers[1].inner) is kl.Conv1D
 
 
+def test_reading_neither_shows_nor_undoes_an_assignment_in_another_thread():
+    seen = []
+
+    def meanwhile():
+        seen.append((layer.last, list(layer.widths)))
+        layer.note = len(seen)
+
+    def call(self, x):
+        self.last = x
+        self.widths.append(x.shape[1])
+        with concurrent.futures.ThreadPoolExecutor(1) as thread:
+            thread.submit(meanwhile).result()
+        return 2 * x
+
+    layer = layer_of(call)
+    layer.last, layer.widths = None, []
+    model = model_of(layer)
+    layer.last, layer.widths, seen[:] = None, [], []
+    converted(model, value=0)
+    assert seen
+    assert seen == [(None, [])] * len(seen)
+    assert (layer.last, layer.widths, layer.note) == (None, [], len(seen))
+
+
+def test_an_output_without_a_batch_axis_is_refused_unless_it_is_constant():
+    def with_output(function):
+        x = keras.Input((None, 4))
+        return keras.Model(x, [2 * x, kl.Lambda(function, name="extra")(x)])
+
+    for function in ko.mean, lambda x: ko.cast(ko.shape(x)[0], "float32") * ko.ones(3):
+        with pytest.raises(ValueError, match="extra gives an output without a batch axis"):
+            unpad(with_output(function), value=0)
+    ours = converted(with_output(lambda x: ko.arange(3.0)), value=0)
+    _, extra = ours(tensor(pad(floats([2, 5], 4), real_steps([2, 5], 5))))
+    assert numpy(extra).tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize(("patch", "width"), [(64, None), (10, 30)])
+def test_code_that_takes_only_multiples_of_a_patch_is_not_taken_for_one_width(patch, width):
+    def call(_, x):
+        return x - ko.mean(ko.reshape(x, (ko.shape(x)[0], -1, patch, 4)), (1, 2))[:, None]
+
+    layer, lengths = layer_of(call), [patch, 3 * patch]
+    sequences, mask = floats(lengths, 4), real_steps(lengths, 3 * patch)
+    ours = converted(model_of(layer, shape=(width, 4)), value=0)
+    expected = pad([x - x.mean(0) for x in sequences], mask)
+    np.testing.assert_allclose(numpy(ours(tensor(pad(sequences, mask)))), expected, atol=1e-5)
+
+
+def test_code_that_makes_frames_before_a_masking_is_refused():
+    frames = kl.Lambda(lambda x: x[:, ::2] - ko.mean(x, 1, keepdims=True), (None, 4), name="own")
+    with pytest.raises(ValueError, match="own may mix steps before the layer that marks"):
+        unpad(model_of(frames, kl.Masking(), kl.GRU(2), shape=(8, 4)))
+
+
 def test_an_error_on_one_sequence_is_raised():
     def call(_, x):
         if x.shape[1] == 6:

@@ -354,3 +354,12 @@ def test_in_place_too():
     model.compile(loss="mse", metrics=[metrics.F1Score("macro")])
     found = converted(model, value=0, inplace=True).evaluate(pad(X, MASK), garbage(y), verbose=0)
     assert found[1] == pytest.approx(float(stock.result()), rel=1e-4)
+
+
+def test_a_metric_of_the_users_stays_as_it_was():
+    model = converted(keras.Sequential([keras.Input((None, 1)), kl.Identity()]), value=0)
+    metric, x = keras.metrics.MeanAbsoluteError(), np.float32([[[1], [3]], [[2], [0]]])
+    model.compile(loss="mse", metrics=[metric])
+    names = set(vars(metric))
+    assert model.evaluate(x, 0 * x, verbose=0)[1] == pytest.approx(2)
+    assert (type(metric), set(vars(metric))) == (keras.metrics.MeanAbsoluteError, names)

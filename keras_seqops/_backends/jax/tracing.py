@@ -12,6 +12,7 @@ from keras_seqops._backends.jax.either import either
 from keras_seqops._backends.jax.watch import watched
 from keras_seqops._layout import Size, Tensor
 from keras_seqops._overflow import Overflow
+from keras_seqops._stock import causes
 
 _NEEDS_VALUES = jax.errors.JAXTypeError, jax.errors.JAXIndexError
 
@@ -41,10 +42,7 @@ def _traced_or_eager(traced: Callable[..., Any], eager: Callable[..., Any], argu
     try:
         return traced(*arguments)
     except Exception as error:
-        cause: BaseException | None = error
-        while cause is not None and not isinstance(cause, _NEEDS_VALUES):
-            cause = cause.__context__
-        if cause is None:
+        if not any(isinstance(cause, _NEEDS_VALUES) for cause in causes(error)):
             raise
     return eager(*arguments)
 

@@ -1,6 +1,5 @@
 """Graphs, XLA and devices."""
 
-import concurrent.futures
 import functools
 import os
 from collections.abc import Callable, Sequence
@@ -112,11 +111,6 @@ class Tracing(base.Tracing):
 
     def compiles_with_xla(self) -> bool:
         return sees_gpu()
-
-    def run_once(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """`outside_traces` stops every tape of its thread, even one that is started within it."""
-        with concurrent.futures.ThreadPoolExecutor(1) as thread:
-            return thread.submit(function, *arguments).result()
 
     def has_other_processes(self) -> bool:
         return "TF_CONFIG" in os.environ

@@ -72,8 +72,7 @@ class Arrangement:
         """One tensor from that of each sequence, which has a batch of 1."""
         if not times:
             return np.concatenate(parts)
-        sizes = {axis: self.shape(timeline)[1] for axis, timeline in times.items()}
-        sizes[0] = self.shape(next(iter(times.values())))[0]
+        sizes = self.sizes(times)
         result = np.empty([sizes.get(axis, n) for axis, n in enumerate(parts[0].shape)])
         result[...] = fill
         for i, x in enumerate(parts):

@@ -6,11 +6,11 @@ import contextlib
 from keras_seqops._backends import tracing
 from keras_seqops._models.fallback import strategies
 from keras_seqops._models.fallback.alone import Traits
-from keras_seqops._models.fallback.arrangement import Placing
+from keras_seqops._models.fallback.arrangement import Arrangement, Placing
 from keras_seqops._models.fallback.block import Block
 from keras_seqops._models.fallback.coverage import Coverage, Demand
 from keras_seqops._models.fallback.parts import Script
-from keras_seqops._models.fallback.proofs import Prover
+from keras_seqops._models.fallback.proofs import Prover, read
 from keras_seqops._models.fallback.samples import Roles
 from keras_seqops._models.fallback.scopes import reading
 from keras_seqops._models.fallback.shapes import Shapes
@@ -18,7 +18,7 @@ from keras_seqops._models.fallback.strategies import ON_ROWS, Strategy
 from keras_seqops._models.fallback.subgraph import Subgraph
 from keras_seqops._models.fallback.traits import traits_of
 from keras_seqops._symbols import widths
-from keras_seqops._symbols.field import Unreadable
+from keras_seqops._symbols.field import Unreadable, are_same
 
 
 class Evidence(Shapes):
@@ -60,6 +60,18 @@ class Evidence(Shapes):
                     )
                     self._mixes[block.training] = not keeps_apart
         return self._mixes[block.training]
+
+    def is_constant(self, block: Block) -> bool:
+        """Whether its results depend on no sequence, and on no size of the batch."""
+        prover, lengths = self._provers[block.training], self.first_lengths(block.subgraph)
+        with reading(block.subgraph), contextlib.suppress(Unreadable):
+            if lengths:
+                script, _ = prover.script_of(block, lengths[-1])
+                batch = Arrangement(block.subgraph.roots, [lengths[0]] * 2, names=[1, 2])
+                trace, inputs = read(block, batch, None, script)
+                alone = prover.alone(block, script, lengths[-1])
+                return all(map(are_same, trace.on(inputs()).results, alone.results))
+        return False
 
     def obstacle(self, block: Block) -> str:
         """Why no strategy is right, as the end of a sentence about the layer."""

@@ -7,19 +7,26 @@ from typing import Any
 import keras
 
 from keras_seqops import _backends
-from keras_seqops._models.fallback import hooks
-from keras_seqops._models.graph.overrides import class_behind, fixed, overridden
 
 
-def on_copies(layers: Sequence[keras.Layer]) -> contextlib.AbstractContextManager[None]:
-    """Meanwhile this thread works on copies of it."""
-    if _backends.NAME == "torch":
-        return _on_torch(layers)
-    return _on_tensorflow(layers) if _backends.NAME == "tensorflow" else contextlib.nullcontext()
+def is_variable(x: Any) -> bool:
+    """One of TensorFlow's."""
+    return hasattr(type(x), "read_value")
+
+
+def copy_of(variable: Any) -> Any:
+    import tensorflow as tf
+
+    with tf.init_scope():
+        return tf.Variable(variable, trainable=False)
 
 
 @contextlib.contextmanager
-def _on_torch(layers: Sequence[keras.Layer]) -> Iterator[None]:
+def on_copied_buffers(layers: Sequence[keras.Layer]) -> Iterator[None]:
+    """Meanwhile this thread works on copies of the buffers of torch's modules."""
+    if _backends.NAME != "torch":
+        yield
+        return
     import torch
 
     wrappers = [x for x in layers if isinstance(x, keras.layers.TorchModuleWrapper)]
@@ -44,16 +51,3 @@ def _on_torch(layers: Sequence[keras.Layer]) -> Iterator[None]:
         for module, name, x in held:
             if getattr(module, name) is not x:  # as after `self.count += 1`
                 setattr(module, name, x)
-
-
-def _on_tensorflow(layers: Sequence[keras.Layer]) -> contextlib.AbstractContextManager[None]:
-    import tensorflow as tf
-
-    def own(layer: keras.Layer) -> dict[str, Any]:
-        return {name: x for name, x in vars(layer).items() if isinstance(x, tf.Variable)}
-
-    def handle(layer: keras.Layer, _: Any, args: Any, kwargs: Any) -> Any:
-        copies = {name: fixed(tf.Variable(x, trainable=False)) for name, x in own(layer).items()}
-        return class_behind(type(layer)).call(overridden(layer, **copies), *args, **kwargs)
-
-    return hooks.handled(list(filter(own, layers)), handle, "weights")

@@ -10,24 +10,23 @@ from typing import Any, cast
 
 import keras
 
+from keras_seqops._models.fallback import attributes
 from keras_seqops._models.graph.overrides import class_behind, subclass
 
 # (layer, its own method, args, kwargs). Keras has filled in `training` and the masks by then.
 Handler = Callable[[keras.Layer, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
-_LEVELS = "masks", "rules", "weights"
+_LEVELS = "masks", "rules"
 _thread = threading.local()
 _lock = threading.Lock()
 _users: collections.Counter[int] = collections.Counter()
 
 
 @contextlib.contextmanager
-def handled(
-    layers: Sequence[keras.Layer], handler: Handler, level: str = "rules"
-) -> Iterator[None]:
-    """The layers have a subclass of their class meanwhile, and nothing else of theirs changes.
+def subclassed(layers: Sequence[keras.Layer]) -> Iterator[None]:
+    """Meanwhile each has a subclass of its class, which acts as that class does in other threads.
 
-    A call goes to the handler of each of `_LEVELS` in turn, and then to the layer.
+    Keras has no other way in: it looks a layer's methods up on each call.
     """
     with _lock:
         for layer in layers:
@@ -35,8 +34,7 @@ def handled(
             if _users[id(layer)] == 1:
                 object.__setattr__(layer, "__class__", _hooked(cast(Any, type(layer))))
     try:
-        with _handling(level, {id(vars(layer)): handler for layer in layers}):
-            yield
+        yield
     finally:
         with _lock:
             for layer in layers:
@@ -44,6 +42,15 @@ def handled(
                 if not _users[id(layer)]:
                     del _users[id(layer)]
                     object.__setattr__(layer, "__class__", type(layer).__bases__[0])
+
+
+@contextlib.contextmanager
+def handled(
+    layers: Sequence[keras.Layer], handler: Handler, level: str = "rules"
+) -> Iterator[None]:
+    """A call goes to the handler of each of `_LEVELS` in turn, and then to the layer."""
+    with subclassed(layers), _handling(level, {id(vars(layer)): handler for layer in layers}):
+        yield
 
 
 def unhandled() -> contextlib.AbstractContextManager[None]:
@@ -80,4 +87,5 @@ def _hooked(kind: type) -> type:
 
         return call
 
-    return subclass(kind, **{name: hook(name) for name in ("call", "quantized_call")})
+    calls = {name: hook(name) for name in ("call", "quantized_call")}
+    return subclass(kind, **calls, **attributes.members_for(kind))

@@ -5,6 +5,7 @@ from typing import Any
 
 import keras
 
+from keras_seqops._models.fallback import attributes
 from keras_seqops._models.fallback.evidence import Evidence
 from keras_seqops._models.fallback.forms import Lineage
 from keras_seqops._models.fallback.inlining import holds_code
@@ -29,10 +30,12 @@ class Knowledge:
         before = identity.described()
         key = identity.calls, frozenset(item for item in before.items() if item[1] is not None)
         if (entry := self._evidence.get(key)) is None:
-            with reading(identity.subgraph):
+            with reading(identity.subgraph) as shadows:
                 found = Evidence(identity.subgraph, roles)
-                after = identity.described()
+            after = identity.described()
             changed = {name for name in before | after if before.get(name) != after.get(name)}
+            for i, layer in enumerate(identity.subgraph.layers()):
+                changed |= {(i, name) for name in attributes.changed(layer, shadows)}
             entry = self._evidence[key] = found, changed
             if len(self._evidence) > _KEPT:
                 del self._evidence[next(iter(self._evidence))]

@@ -62,7 +62,8 @@ class LivePlanner(Planner):
         layer = keras.layers.Identity(name=slot.maker[0].name, autocast=False)
         subgraph = Subgraph(self, Call(layer, (slot,), {}, Value(slot.shape, slot.dtype)))
         step = Fallback(subgraph, self.knowledge, self.role, self.training, self.exact)
-        step.caveat = NO_BATCH
+        step.runs_as_stock = True
+        step.caveat = None if step.evidence.is_constant(step.block) else NO_BATCH
         self.decisions.append(Decision(layer.name, step, ""))
         return self._emit(step)[0]
 

@@ -20,14 +20,14 @@ from keras_seqops._models.fallback.arrangement import Arrangement, Placing, Root
 from keras_seqops._models.fallback.block import Block
 from keras_seqops._models.fallback.inlining import replay_inlined
 from keras_seqops._models.fallback.parts import Script
-from keras_seqops._models.fallback.refusals import causes, raise_unless_refusal
+from keras_seqops._models.fallback.refusals import raise_unless_refusal
 from keras_seqops._models.fallback.samples import Sample
-from keras_seqops._models.fallback.scopes import Symbolic
+from keras_seqops._models.fallback.scopes import Symbolic, keeping_attributes
 from keras_seqops._models.fallback.stand_ins import StandIns
 from keras_seqops._models.fallback.strategies import INLINED, WITH_ZEROS, Strategy, masked_slots
 from keras_seqops._models.fallback.subgraph import Subgraph
 from keras_seqops._models.graph.flag import current_flag
-from keras_seqops._models.graph.settings import keeping_attributes
+from keras_seqops._stock import causes
 from keras_seqops._symbols import field, mixing, widths
 from keras_seqops._symbols.elementwise import apply
 from keras_seqops._symbols.field import Symbols, Unreadable

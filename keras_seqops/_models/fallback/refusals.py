@@ -1,19 +1,12 @@
 """Tells code that refuses its data from a machine that has run out of memory or stack."""
 
-from collections.abc import Iterator
+from keras_seqops._stock import causes
 
 _OUT_OF_MEMORY = "out of memory", "can't allocate memory", "resource_exhausted", "oom when"
 
 
 class NeedsOwnLength(ValueError):
     """A program with static shapes cannot give some code each sequence at its own length."""
-
-
-def causes(error: BaseException | None) -> Iterator[BaseException]:
-    """Keras raises errors again as other classes."""
-    while error is not None:
-        yield error
-        error = error.__context__
 
 
 def raise_unless_refusal(error: Exception) -> None:

@@ -16,12 +16,11 @@ from keras_seqops._layout import Tensor
 from keras_seqops._models import private
 from keras_seqops._models.fallback import hooks
 from keras_seqops._models.fallback.refusals import raise_unless_refusal
-from keras_seqops._models.fallback.scopes import Isolated
+from keras_seqops._models.fallback.scopes import Isolated, keeping_attributes
 from keras_seqops._models.fallback.subgraph import Replay, Subgraph, ancestry, holds_positions
 from keras_seqops._models.graph.calls import is_tensor
 from keras_seqops._models.graph.masks import with_mask
 from keras_seqops._models.graph.quiet import quietly
-from keras_seqops._models.graph.settings import keeping_attributes
 from keras_seqops._models.program.steps import Slot
 from keras_seqops._models.program.timelines import Timeline
 from keras_seqops._symbols import field

@@ -11,11 +11,10 @@ from keras_seqops._backends import arrays, tracing
 from keras_seqops._backends.base import Reader
 from keras_seqops._layout import Tensor
 from keras_seqops._models import private
-from keras_seqops._models.fallback import foreign, hooks
+from keras_seqops._models.fallback import attributes, foreign, hooks
 from keras_seqops._models.fallback.subgraph import Subgraph
 from keras_seqops._models.graph.flag import current_flag
 from keras_seqops._models.graph.quiet import quietly
-from keras_seqops._models.graph.settings import keeping_attributes
 from keras_seqops._stock import Layer
 
 
@@ -37,6 +36,10 @@ class DeferredUpdates(keras.StatelessScope):
     def add_update(self, update: tuple[keras.Variable, Tensor]) -> None:
         super().add_update(update)
         self.updates[id(update[0])] = update
+
+    def kept(self) -> list[Tensor]:
+        """The new values of variables other than seeds."""
+        return [x for variable, x in self.updates.values() if not is_seed(variable)]
 
     def apply_updates(self, seeds_only: bool = False) -> None:
         """Call it after leaving the scope."""
@@ -62,7 +65,7 @@ class Isolated(DeferredUpdates):
 
     def __enter__(self) -> "Isolated":
         self._stack = contextlib.ExitStack()
-        self._stack.enter_context(foreign.on_copies(self._layers))
+        self._stack.enter_context(foreign.on_copied_buffers(self._layers))
         return super().__enter__()
 
     def __exit__(self, *details: Any) -> None:
@@ -76,16 +79,12 @@ class Isolated(DeferredUpdates):
             return arrays.full(tuple(variable.shape), 1, variable.dtype)
         return value
 
-    def kept(self) -> list[Tensor]:
-        """The new values of variables other than seeds."""
-        return [x for variable, x in self.updates.values() if not is_seed(variable)]
 
-
-class Symbolic(Isolated):
+class Symbolic(DeferredUpdates):
     """For a `Reader`, to which the value of each variable is unknown."""
 
     def __init__(self, reader: Reader, layers: Sequence[keras.Layer]) -> None:
-        super().__init__([])
+        super().__init__()
         self._reader = reader
         # Equal blocks share what was read, so a weight goes by its place.
         self._names = {id(x): i for i, x in enumerate(x for own in layers for x in own.weights)}
@@ -109,16 +108,22 @@ class Reads(DeferredUpdates):
 
 
 @contextlib.contextmanager
-def reading(subgraph: Subgraph) -> Iterator[None]:
+def keeping_attributes(layers: Sequence[keras.Layer]) -> Iterator[attributes.Shadows]:
+    with hooks.subclassed(layers), attributes.shadowed(layers) as shadows:
+        yield shadows
+
+
+@contextlib.contextmanager
+def reading(subgraph: Subgraph) -> Iterator[attributes.Shadows]:
     """Runs eagerly even inside a trace, and leaves the user's attributes and flag as they were."""
     with (
-        keeping_attributes(subgraph.layers()),
+        keeping_attributes(subgraph.layers()) as shadows,
         tracing.outside_traces(),
         hooks.unhandled(),
         quietly(),
     ):
         flag = current_flag()
         try:
-            yield
+            yield shadows
         finally:
             current_flag(training=flag)

@@ -131,6 +131,9 @@ class Shapes:
                     continue
                 rungs = sorted({1, max(top // 2, 1), top})
                 self.rungs = [rung for rung in rungs if _has_steps(shapes_at(rung))]
+                if len(self.rungs) == 1:  # patches take the multiples of their size
+                    divisors = (n for n in range(2, top // 2) if top % n == 0)
+                    self.rungs[:0] = [n for n in divisors if _has_steps(shapes_at(n))][:2]
                 twice = shapes_at(top, 2)
                 if len(self.rungs) > 1 and twice is not None:
                     lineages = [

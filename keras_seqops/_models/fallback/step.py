@@ -55,7 +55,9 @@ class Fallback:
         self.evidence = self._look_up()
         self.block = Block(subgraph, self.evidence.sample, self.evidence.forms, training)
         self.holes = set(self.evidence.has_holes)
-        self.caveat = caveats.ONE_WIDTH if self.evidence.has_one_width else None  # in every batch
+        is_fixed = any(x.shape[axis] for x in subgraph.operands for axis in x.times)
+        self.caveat = caveats.ONE_WIDTH if is_fixed and self.evidence.has_one_width else None
+        self.runs_as_stock = False  # for an output without a batch axis
         self._version = self._identity.version
         self._ahead: Program | None = None
 
@@ -83,6 +85,8 @@ class Fallback:
         """How it will run and why, as far as the first reading can tell."""
         if self.caveat is not None:
             return Outlook("padded", self.caveat.reason, self.caveat)
+        if self.runs_as_stock:
+            return Outlook("padded", "gives the same for any batch")
         demand = Demand((0,) * len(self.subgraph.roots), None, 0, under_xla)
         for strategy, _ in self._proven(demand, under_xla):
             return Outlook(strategy.how, strategy.why)
@@ -123,7 +127,7 @@ class Fallback:
             results = None
         elif self.caveat is caveats.ONE_WIDTH:
             results = strategies.at_full_width(self.block, run, tensors)
-        elif self.caveat is not None or is_building:
+        elif self.runs_as_stock or is_building:
             results = strategies.as_stock(self.block, run, tensors, inputs)
         else:
             results = self._best(run, tensors, inputs)

@@ -1,6 +1,5 @@
 """What the behaviour of layers may depend on: their attributes, and what their code reads."""
 
-import contextlib
 import dataclasses
 import functools
 import math
@@ -167,42 +166,6 @@ def _names_in_calls(kind: type) -> set[str]:
 
 def settings_of(operation: Any) -> dict[str, Any]:
     return {name: x for name, x in vars(operation).items() if not private.is_bookkeeping(name)}
-
-
-@contextlib.contextmanager
-def keeping_attributes(layers: Iterable[keras.Layer]) -> Iterator[None]:
-    """Puts back what code assigns on them, such as a counter, or a cache of made-up values."""
-    before = [(x, len(x.variables), settings_of(x)) for x in layers if x.built]
-    contents = [
-        (x, dict(x) if isinstance(x, dict) else list(x))
-        for _, _, settings in before
-        for x in settings.values()
-        if isinstance(x, (dict, list)) and len(x) <= _ENTRIES
-    ]
-    try:
-        yield
-    finally:
-        has_built = any(len(layer.variables) != count for layer, count, _ in before)
-        for layer, count, settings in before:
-            if len(layer.variables) == count:  # or it has built a part, which must last
-                for name in settings_of(layer).keys() - settings.keys():
-                    del vars(layer)[name]
-                vars(layer).update(settings)
-        for x, content in () if has_built else contents:
-            _restore(x, content)
-
-
-def _restore(x: Any, content: Any) -> None:
-    """Only the entries that changed, since Keras refuses a layer that is added again."""
-    before = content if isinstance(content, dict) else dict(enumerate(content))
-    for key in [*(x if isinstance(x, dict) else range(len(x)))][::-1]:
-        if key not in before:
-            del x[key]
-    for key, value in before.items():
-        if isinstance(x, list) and key == len(x):
-            x.append(value)
-        elif (isinstance(x, dict) and key not in x) or x[key] is not value:
-            x[key] = value
 
 
 def describe_code(operation: Any, numbers: Numbers = _NONE) -> dict[str, Hashable]:

@@ -2,16 +2,17 @@
 
 import dataclasses
 import warnings
+from collections.abc import Set
 
 import keras
 
 from keras_seqops._backends import tracing
 from keras_seqops._models import private
-from keras_seqops._models.fallback.caveats import TOO_EARLY, Caveat
+from keras_seqops._models.fallback.caveats import NO_BATCH, TOO_EARLY, Caveat
 from keras_seqops._models.fallback.step import Fallback
 from keras_seqops._models.graph.calls import Value
 from keras_seqops._models.plan.conversion import Conversion
-from keras_seqops._models.plan.effects import mixes_steps
+from keras_seqops._models.plan.effects import may_mix_steps
 from keras_seqops._models.plan.options import Options
 
 
@@ -30,15 +31,21 @@ def predicts_under_xla(model: keras.Model) -> bool:
     return tracing.compiles_with_xla() and all(x.supports_jit for x in private.layers_in(model))
 
 
+def _too_early(conversion: Conversion, whole: Set[Value] = frozenset()) -> list[str]:
+    """The calls that may read padding which only a later layer marks. One text has none."""
+    planner = conversion.plan_for(False).planner
+    return [
+        call.name
+        for call, origins in planner.before_padding.items()
+        if any(x not in whole and (x.dtype, x.shape[1:]) != ("string", (1,)) for x in origins)
+        and may_mix_steps(call, planner.knowledge)
+    ]
+
+
 def entries(conversion: Conversion, under_xla: bool) -> list[Entry]:
     """For inference, in the order of the graph."""
     planner = conversion.plan_for(False).planner
-    early = [
-        call.name
-        for call in planner.before_padding
-        if mixes_steps(call, planner.knowledge) is not False
-    ]
-    found = [Entry(name, "padded", TOO_EARLY.reason, TOO_EARLY) for name in early]
+    found = [Entry(name, "padded", TOO_EARLY.reason, TOO_EARLY) for name in _too_early(conversion)]
     for name, how, why in planner.decisions:
         if isinstance(how, Fallback):
             runs, more, caveat = how.outlook(under_xla)
@@ -69,29 +76,28 @@ def check(conversion: Conversion, inputs: dict[str, Value], options: Options) ->
             "input for `mask`, `lengths` or `value`. For an input without any, pass "
             f"`value={{{missed[0]!r}: None}}`."
         )
-    for call, origins in planner.before_padding.items():
-        if not origins <= whole and mixes_steps(call, planner.knowledge):
+    for name in _too_early(conversion, whole):
+        raise ValueError(
+            f"{name} may mix steps before the layer that marks the padding, so it would read the "
+            "padding. Say where that is with `mask`, `lengths` or `value`; for an input without "
+            "any, `value={name: None}`."
+        )
+    for name, step, _ in planner.decisions:
+        if isinstance(step, Fallback) and step.caveat is NO_BATCH:
             raise ValueError(
-                f"{call.name} may mix steps before the layer that marks the padding, so it would "
-                "read the padding. Say where that is with `mask`, `lengths` or `value`; for an "
-                "input without any, `value={name: None}`."
+                f"{name} gives an output without a batch axis, in which the padding would count. "
+                "Keep the batch axis first, or hand a loss to `add_loss`."
             )
 
 
 def warn(conversion: Conversion) -> None:
-    """Of code without a rule. With `exact`, what holds for every batch is an error."""
-    planner, names = conversion.plan_for(False).planner, dict[Caveat, list[str]]()
-    caveats: list[tuple[str, Caveat | None]] = [
-        (call.name, TOO_EARLY)
-        for call in planner.before_padding
-        if mixes_steps(call, planner.knowledge) is None
+    """Of layers for which a sequence has no result alone. With `exact` that is an error."""
+    notes = [
+        step.caveat.about(name)
+        for name, step, _ in conversion.plan_for(False).planner.decisions
+        if isinstance(step, Fallback) and step.caveat
     ]
-    caveats += [(name, x.caveat) for name, x, _ in planner.decisions if isinstance(x, Fallback)]
-    for name, caveat in dict.fromkeys(caveats):
-        if caveat is not None:
-            names.setdefault(caveat, []).append(name)
-    notes = [caveat.about(" and of ".join(layers)) for caveat, layers in names.items()]
     if notes and conversion.exact:
         raise ValueError(f"`unpad(exact=True)` cannot go on. {' '.join(notes)}")
     if notes:
-        warnings.warn(f"`unpad`: {' '.join(notes)}", stacklevel=4)
+        warnings.warn(f"`unpad`: {' '.join(dict.fromkeys(notes))}", stacklevel=4)

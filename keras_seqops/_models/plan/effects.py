@@ -26,8 +26,8 @@ class _Mixing(Planner):
         return super().emit(function, *arguments, **facts)
 
 
-def mixes_steps(call: Call, knowledge: Knowledge) -> bool | None:
-    """For a call on plain slots, whose axis 1 would be time. None if that cannot be told."""
+def may_mix_steps(call: Call, knowledge: Knowledge) -> bool:
+    """For a call on plain slots, whose axis 1 would be time."""
     planner, timeline = _Mixing(training=False), Timeline()
     slots = {
         x: Slot(x.shape, x.dtype, times={1: timeline} if x.origins else {}) for x in call.inputs
@@ -37,12 +37,10 @@ def mixes_steps(call: Call, knowledge: Knowledge) -> bool | None:
         return planner.mixes
     tensors = [*(x for x in slots.values() if x.times), *values_in(call.outputs)]
     if len({x.shape[1:2] for x in tensors}) > 1 or any(x.dtype == "string" for x in tensors):
-        return None  # the steps may only arise in it
+        return True  # it makes other steps of them
     reader = LivePlanner(False, knowledge, exact=False)
     reader.call(call.mapped(slots.get))
     steps = [how for _, how, _ in reader.decisions if isinstance(how, Fallback)]
-    if not all(step.evidence.rungs for step in steps):
-        return None
     return not all(step.works_step_by_step() for step in steps)
 
 

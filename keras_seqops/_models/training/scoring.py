@@ -1,7 +1,6 @@
 """Routes the compiled losses and metrics of a model through their forms for real steps."""
 
 import dataclasses
-import functools
 import threading
 import types
 from collections.abc import Callable
@@ -13,7 +12,9 @@ from keras_seqops import ops
 from keras_seqops._backends import arrays
 from keras_seqops._layout import Tensor
 from keras_seqops._models import private
+from keras_seqops._models.graph.calls import stock_of
 from keras_seqops._models.graph.masks import mask_of, with_mask
+from keras_seqops._models.graph.overrides import class_behind, overridden
 from keras_seqops._models.plan import outputs
 from keras_seqops._models.program.frames import sizes_differ
 from keras_seqops._models.training import lengths, losses, metrics
@@ -198,13 +199,16 @@ class _Routed:
 
 
 def _route_metrics(compiled: Any) -> None:
-    for metric in compiled.metrics:
-        _bind(metric, "update_state", _update_metric)
+    """The metrics may be the user's own objects, which stay as they are."""
+    for listed in private.lists_of_metrics(compiled):
+        for i, metric in enumerate(listed):
+            if type(metric).update_state is not _update_metric:
+                listed[i] = overridden(metric, update_state=_update_metric)
 
 
 def _update_metric(metric: Any, y_true: Tensor, y_pred: Tensor, *args: Any, **kwargs: Any) -> Any:
-    method = functools.partial(type(metric).update_state, metric)
-    steps = _steps_for(y_true, y_pred)
+    metric = stock_of(metric, class_behind(type(metric)))
+    method, steps = metric.update_state, _steps_for(y_true, y_pred)
     if steps is None:
         return method(y_true, y_pred, *args, **kwargs)
     weights = args[0] if args else kwargs.get("sample_weight")

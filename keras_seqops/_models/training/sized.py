@@ -13,13 +13,14 @@ import numpy as np
 from keras_seqops import _overflow
 from keras_seqops._backends import tracing
 from keras_seqops._models import keras_versions
-from keras_seqops._models.fallback.refusals import NeedsOwnLength, causes
+from keras_seqops._models.fallback.refusals import NeedsOwnLength
 from keras_seqops._models.graph.overrides import fixed, overridden
 from keras_seqops._models.plan import outputs, rows
 from keras_seqops._models.program import bins
 from keras_seqops._models.training import lengths
 from keras_seqops._models.training.buckets import Buckets
 from keras_seqops._models.training.inputs import Inputs
+from keras_seqops._stock import causes
 
 _BYPASSED = (
     "The `{}` of {!r} calls no converted model, so the padding would count. Have it call `self`, "

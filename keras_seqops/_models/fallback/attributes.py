@@ -1,0 +1,127 @@
+"""Keeps what code assigns to its layers, such as a counter or a cache, to this thread.
+
+The layers themselves never hold a value that came of example data, so nothing is put back.
+"""
+
+import collections
+import contextlib
+import copy
+import inspect
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import keras
+
+from keras_seqops._models import private
+from keras_seqops._models.fallback import foreign
+from keras_seqops._models.graph.settings import settings_of
+
+Shadows = dict[int, dict[str, Any]]  # by the identity of a layer's own attributes
+
+_CONTAINERS = list, dict, set, collections.deque
+_LARGEST = 256  # a container of more entries is data
+_ABSENT = object()
+_thread = threading.local()
+
+
+@contextlib.contextmanager
+def shadowed(layers: Sequence[keras.Layer]) -> Iterator[Shadows]:
+    """The layers must be `hooks.subclassed`. If a part gets built meanwhile, all changes last."""
+    outer: Shadows = getattr(_thread, "shadows", {})
+    counts = [(layer, len(layer.variables)) for layer in layers if layer.built]
+    own: Shadows = {}
+    for layer, _ in counts:
+        mutable = {name: x for name, x in settings_of(layer).items() if _is_mutable(x)}
+        own[id(vars(layer))] = shadow = {}
+        for name, x in (mutable | outer.get(id(vars(layer)), {})).items():
+            _intercept(type(layer), name)
+            shadow[name] = _copied(x)
+    _thread.shadows = outer | own
+    try:
+        yield own
+    finally:
+        _thread.shadows = outer
+        for layer, count in counts:
+            for name, x in own[id(vars(layer))].items() if len(layer.variables) != count else ():
+                if x is not _ABSENT and not _is_same(x, getattr(layer, name, _ABSENT)):
+                    outer.get(id(vars(layer)), vars(layer))[name] = x
+
+
+def changed(layer: keras.Layer, shadows: Shadows) -> list[str]:
+    shadow = shadows.get(id(vars(layer)), {})
+    return [name for name, x in shadow.items() if not _is_same(x, vars(layer).get(name, _ABSENT))]
+
+
+def members_for(kind: Any) -> dict[str, Callable[..., None]]:
+    """For the subclass that a layer of this class has meanwhile."""
+
+    def assign(layer: keras.Layer, name: str, x: Any = _ABSENT) -> None:
+        shadow = _shadow_of(layer)
+        is_property = inspect.isdatadescriptor(inspect.getattr_static(kind, name, None))
+        is_part = isinstance(x, (keras.Variable, keras.Operation))
+        if shadow is not None and not (is_property or is_part or private.is_bookkeeping(name)):
+            _intercept(type(layer), name)
+            shadow[name] = x
+        elif x is _ABSENT:
+            kind.__delattr__(layer, name)
+        else:
+            kind.__setattr__(layer, name, x)
+
+    return {"__setattr__": assign, "__delattr__": assign}
+
+
+def _shadow_of(layer: keras.Layer) -> dict[str, Any] | None:
+    return getattr(_thread, "shadows", {}).get(id(vars(layer)))
+
+
+def _intercept(kind: Any, name: str) -> None:
+    if not inspect.isdatadescriptor(inspect.getattr_static(kind, name, None)):
+        setattr(kind, name, _Attribute(kind, name))
+
+
+class _Attribute:
+    """This thread's value if it has one, and otherwise as any attribute."""
+
+    def __init__(self, kind: type, name: str) -> None:
+        self._kind, self._name = kind, name
+
+    def __get__(self, layer: Any, kind: Any = None) -> Any:
+        for own in () if layer is None else (_shadow_of(layer) or {}, vars(layer)):
+            if self._name in own:
+                if own[self._name] is _ABSENT:
+                    raise AttributeError(self._name)
+                return own[self._name]
+        return getattr(super(self._kind, kind if layer is None else layer), self._name)
+
+    def __set__(self, layer: keras.Layer, x: Any) -> None:
+        vars(layer)[self._name] = x
+
+    def __delete__(self, layer: keras.Layer) -> None:
+        del vars(layer)[self._name]
+
+
+def _is_mutable(x: Any) -> bool:
+    is_small = isinstance(x, _CONTAINERS) and len(x) <= _LARGEST
+    return is_small or foreign.is_variable(x)
+
+
+def _copied(x: Any) -> Any:
+    if not _is_mutable(x):
+        return x
+    if not isinstance(x, _CONTAINERS):
+        return foreign.copy_of(x)
+    is_tracked = type(x).__module__.partition(".")[0] in ("keras", "tensorflow")
+    result = next(k for k in _CONTAINERS if isinstance(x, k))(x) if is_tracked else copy.copy(x)
+    for key in () if isinstance(x, set) else list(x if isinstance(x, dict) else range(len(x))):
+        result[key] = _copied(x[key])
+    return result
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    if isinstance(a, dict) and isinstance(b, dict):
+        return _is_same(list(a), list(b)) and _is_same(list(a.values()), list(b.values()))
+    if isinstance(a, _CONTAINERS) and isinstance(b, _CONTAINERS):
+        return len(a) == len(b) and all(map(_is_same, a, b))
+    is_simple = type(a) is type(b) and isinstance(a, (int, float, str))
+    return a is b or (is_simple and a == b) or foreign.is_variable(b)
