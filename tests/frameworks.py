@@ -1,6 +1,8 @@
 """Autodiff and compilers of the active backend behind one set of names."""
 
 import os
+import sys
+from importlib.metadata import entry_points
 
 import keras
 import numpy as np
@@ -17,12 +19,20 @@ elif BACKEND == "jax":
 elif BACKEND == "torch":
     import torch
 
+IS_PRETEND_CUDA = "tests.devices.pretend_cuda" in sys.modules
+if BACKEND == "torch":
+    ON_GPU = IS_PRETEND_CUDA or torch.cuda.is_available()
+elif BACKEND == "tensorflow":
+    ON_GPU = bool(tf.config.get_visible_devices("GPU"))
+else:  # asking JAX would start it before its flags are set
+    ON_GPU = BACKEND == "jax" and any("cuda" in x.name for x in entry_points(group="jax_plugins"))
+
 # "graph" has every size unknown; the others need static shapes.
 ALL_COMPILERS = {"tensorflow": ["graph", "xla"], "jax": ["jit"], "torch": ["compile"]}.get(
     BACKEND, []
 )
-if BACKEND == "torch" and IS_OLDEST_KERAS:
-    ALL_COMPILERS = []  # its own ops break the graph
+if BACKEND == "torch" and (IS_OLDEST_KERAS or IS_PRETEND_CUDA):
+    ALL_COMPILERS = []  # the ops of that Keras break the graph, and so does that device
 STATIC_COMPILER = ALL_COMPILERS[-1:]
 # XLA and torch.compile never see a kernel, so one of the two runs of a backend covers them.
 COMPILERS = [c for c in ALL_COMPILERS if c == "graph" or not KERNELS_ON]
@@ -37,8 +47,10 @@ needs_autodiff = only("tensorflow", "jax", "torch")
 reads_ops = only("tensorflow", "jax", "torch")
 needs_kernels = pytest.mark.skipif(not KERNELS_ON, reason="the kernels are not in use")
 once_per_backend = pytest.mark.skipif(
-    BACKEND in ("tensorflow", "torch") and not KERNELS_ON, reason="covered by the run with kernels"
+    BACKEND in ("tensorflow", "torch") and not (KERNELS_ON or ON_GPU),
+    reason="covered by the run with kernels",
 )
+on_a_cpu = pytest.mark.skipif(ON_GPU, reason="an accelerator takes another path")
 
 
 def tensor(x):

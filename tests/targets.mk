@@ -7,6 +7,7 @@ TWO_AT_A_TIME = OMP_WAIT_POLICY=passive $(MAKE) -j2 --output-sync --no-print-dir
 KERNELS = KERAS_SEQOPS_KERNELS=always
 PORTABLE = KERAS_SEQOPS_KERNELS=off
 X64 = KERAS_X64_MODE=explicit_x64
+PRETEND_CUDA = -p tests.devices.pretend_cuda
 WITH_SLOW = -m 'not large and not install'
 
 # The runs, from the longest. ARGS goes to pytest.
@@ -21,6 +22,8 @@ run-tensorflow-portable:
 	KERAS_BACKEND=tensorflow $(PORTABLE) $(X64) $(PYTEST) $(ARGS)
 run-torch-portable:
 	KERAS_BACKEND=torch $(PORTABLE) $(X64) $(PYTEST) $(ARGS)
+run-pretend-cuda:
+	$(PYTEST) $(PRETEND_CUDA) tests/devices tests/ops tests/layers tests/loading tests/models tests/streaming
 run-numpy:
 	KERAS_BACKEND=numpy $(PORTABLE) $(X64) $(PYTEST) --cases all
 run-x64:
@@ -29,6 +32,8 @@ run-x64:
 	KERAS_BACKEND=torch $(KERNELS) $(X64) $(PYTEST) -m 'x64 and not slow' --cases all
 run-large:
 	KERAS_BACKEND=torch $(KERNELS) $(X64) $(PYTEST) -m large tests/kernels
+run-hub-pretend-cuda:
+	$(PYTEST) $(PRETEND_CUDA) tests/models/test_keras_hub.py
 run-hub-%:
 	KERAS_BACKEND=$* $(PORTABLE) $(PYTEST) $(WITH_SLOW) $(if $(filter torch,$*),--cases all) $(ARGS) tests/models/test_keras_hub.py
 
@@ -36,11 +41,11 @@ test: kernels
 	$(TWO_AT_A_TIME) $(RUNS) ARGS="--cases one"
 
 test-long: kernels
-	$(TWO_AT_A_TIME) test-hub $(RUNS) run-numpy run-x64 run-large ARGS="$(WITH_SLOW) $(ARGS)"
+	$(TWO_AT_A_TIME) test-hub $(RUNS) run-pretend-cuda run-numpy run-x64 run-large ARGS="$(WITH_SLOW) $(ARGS)"
 
 test-hub:
 	$(MAKE) hub-packages
-	$(IN_HUB_VENV) -j1 run-hub-torch run-hub-jax run-hub-tensorflow
+	$(IN_HUB_VENV) -j1 run-hub-torch run-hub-pretend-cuda run-hub-jax run-hub-tensorflow
 
 hub-packages:
 	$(IN_HUB_VENV) .venv-keras-3.15/.has-tensorflow+jax+torch+hub+test
@@ -59,15 +64,6 @@ test-oldest:
 test-keras-3.15:
 	$(IN_HUB_VENV) test
 
-# Needs a GPU, a torch built for it, and compute-sanitizer from the CUDA toolkit.
-test-gpu: $(GPU_EXTRAS_tensorflow) kernels
-	$(PY) -c "import torch; assert torch.cuda.is_available(), 'torch sees no GPU'"
-	$(PY) -c "import tensorflow as tf; assert tf.config.list_physical_devices('GPU'), 'TensorFlow sees no GPU'"
-	$(PY) -m keras_seqops check
-	$(X64) $(MAKE) run-torch ARGS="tests/kernels"
-	$(X64) $(MAKE) run-tensorflow ARGS="--cases all tests/kernels/test_parity.py tests/ops/test_against_reference.py"
-	for backend in torch tensorflow; do for tool in memcheck racecheck; do \
-		KERAS_BACKEND=$$backend $(KERNELS) $(X64) \
-		PYTORCH_NO_CUDA_MEMORY_CACHING=1 TF_GPU_ALLOCATOR=cuda_malloc \
-		compute-sanitizer --tool $$tool --error-exitcode 1 $(PYTEST) --cases all tests/kernels/test_parity.py \
-		|| exit; done; done
+# It installs nothing, and so takes the Python of the system if there is no environment yet.
+test-gpu:
+	$(or $(wildcard $(PY)),$(PYTHON)) -m tests.devices.report $(ARGS)

@@ -9,6 +9,7 @@ from keras_seqops._audit.converted import entries_of
 from keras_seqops._audit.reading import read_model, read_padding
 from keras_seqops._audit.replay import Replay, flattened
 from keras_seqops._audit.report import Report
+from keras_seqops._backends import tracing
 from keras_seqops._core.pairs import Padded
 from keras_seqops._models.graph.calls import is_converted, shows_its_graph
 from keras_seqops._models.graph.quiet import quietly
@@ -67,7 +68,7 @@ def audit(
     has_layers = shows_its_graph(model)
     if is_converted(model) and all(x is None for x in options.values()):
         options = model._unpad_options.padding
-    with quietly():
+    with quietly(), tracing.checked_lookups():
         graph, inputs, data = read_model(model, x)
         groups = read_padding(graph, inputs, data, options)
         graph = flattened(graph)

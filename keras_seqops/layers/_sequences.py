@@ -230,7 +230,7 @@ def _is_mask_over_last(given: Tensor, sequences: int | None, width: int | None) 
     if differ(size, sequences):
         return size != 1
     if size is not None and size == width and size > 1 and not is_symbolic(given):
-        values = tracing.host_values(given, wait=False)
+        values = tracing.host_values(given, wait=True)
         if values is not None and np.isin(values, (0, 1)).all() and values.any():
             raise ValueError(
                 f"The second input, of shape {values.shape}, holds only 0 and 1 and may be lengths "

@@ -12,6 +12,7 @@ from tests.frameworks import (
     keras_mask,
     needs_autodiff,
     numpy,
+    on_a_cpu,
     show,
     tensor,
 )
@@ -101,6 +102,7 @@ def test_results_feed_the_next_layer():
         layers.SequencePool(packed=True)(packed.values)
 
 
+@on_a_cpu
 def test_masked_indices_may_hold_anything():
     cells, mask = np.array([[[1, 2], [-1, -1]]]), np.array([[True, False]])
     assert show(layers.Ravel((3, 4))(cells, mask=mask)) == [[6, -1]]

@@ -6,7 +6,7 @@ import pytest
 
 from keras_seqops import unpad
 from keras_seqops._primitives import by_column
-from tests.frameworks import assert_same, numpy, only, tensor, vjp
+from tests.frameworks import assert_same, numpy, on_a_cpu, only, tensor, vjp
 
 pytestmark = pytest.mark.sample(3)
 
@@ -15,6 +15,7 @@ LENGTHS = [9, 0, 1, 14, 6]
 
 @only("torch")
 @pytest.mark.parametrize("size", [None, 37])
+@on_a_cpu
 def test_results_and_gradients(size, monkeypatch):
     monkeypatch.setattr(by_column, "_SMALL", 1)
     applied, applies = [], by_column._applies

@@ -390,7 +390,7 @@ def test_no_grad_inside_call_holds():
 
     x = tensor(np.float32([[[1] * 4, [0] * 4], [[1] * 4] * 2])).requires_grad_()
     converted(model_of(layer_of(frozen)), value=0)(x).sum().backward()
-    np.testing.assert_allclose(x.grad[0, :, 0], [np.e, 0], rtol=1e-6)
+    np.testing.assert_allclose(numpy(x.grad)[0, :, 0], [np.e, 0], rtol=1e-6)
 
 
 @only("torch")

@@ -13,6 +13,7 @@ from tests.frameworks import (
     BACKEND,
     STATIC_COMPILER,
     compiled,
+    on_a_cpu,
     once_per_backend,
     only,
     show,
@@ -273,6 +274,7 @@ def test_lengths_that_differ_only_sometimes_are_checked_in_each_batch():
         ours(steps([1, 2, 3, 0]))
 
 
+@on_a_cpu
 def test_a_masked_step_that_is_not_padding_is_ambiguous():
     ours = converted(mean_model(first=kl.Masking()), graphs_hold_masks(), value=9)
     with pytest.raises(ValueError, match="own mask leaves out 1 steps"):

@@ -9,7 +9,7 @@ from keras import ops as ko
 from keras_seqops import audit
 from keras_seqops._backends import new_reader
 from keras_seqops._symbols import field
-from tests.frameworks import numpy, once_per_backend, only, reads_ops, tensor
+from tests.frameworks import numpy, on_a_cpu, once_per_backend, only, reads_ops, tensor
 from tests.models import misbehaving as own
 from tests.models.alone import assert_row, floats, pad, randomize, real_steps, run_alone, tokens
 from tests.models.test_architectures import converted, whole
@@ -222,6 +222,7 @@ def test_a_graph_for_any_width_has_no_limit_within_it(end):
 
 
 @only("torch")
+@on_a_cpu
 def test_code_that_works_behind_the_back_of_torch():
     def centre(_, x):
         y = x.detach().numpy()

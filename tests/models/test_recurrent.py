@@ -7,7 +7,8 @@ from keras import layers as kl
 from keras import ops as ko
 
 from keras_seqops import kernels
-from keras_seqops._backends import tracing
+from keras_seqops._backends import loops, tracing
+from keras_seqops._backends.base.loops import Shapes
 from tests.frameworks import (
     BACKEND,
     COMPILERS,
@@ -15,6 +16,7 @@ from tests.frameworks import (
     assert_same,
     needs_autodiff,
     numpy,
+    on_a_cpu,
     once_per_backend,
     only,
     tensor,
@@ -108,7 +110,14 @@ def test_values_and_gradients(name, compiler):
     check(name, compiler)
 
 
+@once_per_backend
+def test_a_cell_that_is_not_finite_at_zero_on_a_padded_batch_with_an_empty_sequence(monkeypatch):
+    monkeypatch.setattr(loops, "shapes", lambda x: Shapes.NO_LOOP)
+    check("own cell", "jit" if BACKEND == "jax" else "eager")
+
+
 @only("jax")
+@on_a_cpu
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["lstm", "gru", "simple"])
 def test_the_kernel_on_jax(name, kernel_calls):
@@ -127,6 +136,7 @@ def test_where_a_mask_would_cost_cudnn_the_layer_gets_none(name, monkeypatch):
         return kind(self, sequences, initial_state, mask, training)
 
     monkeypatch.setattr(tracing, "masks_cost_cudnn", lambda *_: True)
+    monkeypatch.setattr(tracing, "packs_for_cudnn", lambda *_: False)
     monkeypatch.setattr(kl.RNN, "call", noted)
     check(name, "jit" if BACKEND == "jax" else "eager")
     assert all(mask is None for mask, _ in masks)

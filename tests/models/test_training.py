@@ -9,7 +9,15 @@ from keras import layers as kl
 
 from keras_seqops import unpad
 from keras_seqops._models.keras_versions import models_override_training
-from tests.frameworks import keras_mask, needs_autodiff, once_per_backend, show, tensor
+from tests.frameworks import (
+    keras_mask,
+    needs_autodiff,
+    on_a_cpu,
+    once_per_backend,
+    only,
+    show,
+    tensor,
+)
 from tests.models.alone import (
     assert_row,
     flat,
@@ -181,3 +189,24 @@ def test_a_model_that_was_compiled_with_a_custom_loss_converts():
     ours = unpad(model)
     ours.compile("sgd", own_loss)
     assert ours.test_on_batch(np.float32([[[-3], [0]]]), np.zeros((1, 1))) == 3
+
+
+@only("torch")
+@on_a_cpu
+@pytest.mark.slow
+def test_a_compiled_step_traces_its_gradients_as_the_stock_step_does(monkeypatch):
+    import torch
+
+    def noting(step):
+        def run(batch):
+            seen.append(getattr(torch._dynamo.config, "trace_autograd_ops", None))
+            return step(batch)
+
+        return run
+
+    stock, seen = keras.Sequential([keras.Input((None, 1)), kl.Dense(1)]), []
+    monkeypatch.setattr(torch, "compile", noting)
+    for model in stock, converted(stock, value=0):
+        model.compile("sgd", "mse", jit_compile=True)
+        model.train_on_batch(*[np.ones((1, 2, 1), "float32")] * 2)
+    assert seen[0] == seen[1]

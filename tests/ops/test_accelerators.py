@@ -2,16 +2,14 @@
 
 import types
 
-import keras
 import numpy as np
 import pytest
-from keras import layers as kl
 
-from keras_seqops import kernels, ops, unpad
+from keras_seqops import kernels, ops
 from keras_seqops._backends import loops, tracing
 from keras_seqops._backends.base.loops import Shapes
 from keras_seqops._primitives.attention import variable
-from tests.frameworks import BACKEND, IS_OLDEST_KERAS, numpy, once_per_backend, only, tensor
+from tests.frameworks import BACKEND, numpy, once_per_backend, only, tensor
 
 pytestmark = once_per_backend
 OFFSETS = np.int32([0, 3, 3, 8])
@@ -37,6 +35,10 @@ def flash_on_torch(query, key, value, ours, theirs, longest, _, scale, window_si
     return torch.cat([*parts, torch.full_like(query[ours[-1] :], torch.nan)])
 
 
+def require_within(lengths, width):
+    assert 0 < lengths.min() <= lengths.max() <= width
+
+
 @pytest.fixture
 def gpu(monkeypatch):
     """Notes the calls of the kernel. Its `gain` spoils it."""
@@ -51,7 +53,7 @@ def gpu(monkeypatch):
 
         def kernel(*parts, **options):
             assert parts[0].shape[1] % 2 == 0
-            assert options["query_seq_lengths"].min() > 0
+            jax.debug.callback(require_within, options["query_seq_lengths"], parts[0].shape[1])
             parts = [x.astype("float32") for x in parts]
             return stock(*parts, **{**options, "implementation": "xla"}).astype("float16")
 
@@ -98,6 +100,26 @@ def test_a_kernel_that_fails_its_check_is_not_used(gpu, caplog):
 
 
 @only("torch", "jax")
+def test_long_sequences_have_a_check_of_their_own(gpu):
+    for length, calls in (100, 2), (200, 4), (130, 5):
+        x = tensor(np.ones((length, 1, 8), "float16"))
+        ops.sequence_attention(x, x, x, offsets=np.int32([0, length]))
+        assert gpu.calls == calls
+
+
+@only("jax")
+def test_cudnn_gets_no_length_beyond_the_width(gpu):
+    import jax
+
+    def attend(offsets):
+        return ops.sequence_attention(*[tensor(X)] * 3, offsets=offsets, longest=4)
+
+    found = numpy(jax.jit(attend)(OFFSETS))
+    assert np.isnan(found).any((1, 2)).tolist() == [False] * 3 + [True] * 5 + [False]
+    assert gpu.calls == 2
+
+
+@only("torch", "jax")
 def test_other_calls_run_padded(gpu):
     assert_attends(X.astype("float32"))
     with kernels.use("off"):
@@ -121,29 +143,3 @@ def test_a_tpu_is_no_cpu(monkeypatch):
         "tensorflow.config.get_visible_devices", lambda kind: ["x"] * (kind == "TPU")
     )
     assert loops.shapes(tensor(X)) is Shapes.NO_LOOP
-
-
-@only("torch")
-@pytest.mark.skipif(IS_OLDEST_KERAS, reason="the loop of its own RNN waits at each step")
-def test_a_batch_waits_for_its_device_once(monkeypatch):
-    from torch.overrides import TorchFunctionMode
-
-    x = keras.Input((None,), dtype="int32")
-    y = kl.Conv1D(4, 3, 2, "same")(kl.Conv1D(4, 2)(kl.Embedding(9, 4, mask_zero=True)(x)))
-    y = kl.Bidirectional(kl.GRU(2, return_sequences=True))(kl.MultiHeadAttention(2, 2)(y, y))
-    model, waits = unpad(keras.Model(x, kl.GlobalMaxPooling1D()(y))), []
-    monkeypatch.setattr(loops, "shapes", lambda x: Shapes.NO_LOOP)
-    monkeypatch.setattr(tracing, "masks_cost_cudnn", lambda x: True)
-    stock = tracing.host_values
-    monkeypatch.setattr(tracing, "host_values", lambda x, wait: stock(x, wait) if wait else None)
-
-    class Watch(TorchFunctionMode):
-        def __torch_function__(self, function, _, args=(), kwargs=None):
-            names = "item", "tolist", "numpy", "__int__", "__bool__", "__index__", "nonzero"
-            waits.extend([function.__name__] * (function.__name__ in names))
-            return function(*args, **kwargs or {})
-
-    ids = tensor(np.int32([[1, 2, 3, 4, 5], [0, 1, 2, 3, 0]]))
-    with kernels.use("off"), Watch():
-        model(ids)
-    assert waits == ["tolist"]

@@ -5,7 +5,15 @@ import numpy as np
 import pytest
 
 from keras_seqops import layers, ops
-from tests.frameworks import assert_same, has_64_bits, once_per_backend, only, show, tensor
+from tests.frameworks import (
+    assert_same,
+    has_64_bits,
+    on_a_cpu,
+    once_per_backend,
+    only,
+    show,
+    tensor,
+)
 
 pytestmark = once_per_backend
 X = np.arange(6, dtype="float32").reshape(2, 3)
@@ -104,6 +112,7 @@ def label(value):
 
 @pytest.mark.parametrize("as_tensors", [False, True])
 @pytest.mark.parametrize(("op", "x", "arguments", "message"), BAD_VALUES, ids=label)
+@on_a_cpu
 def test_bad_values_name_the_row(op, x, arguments, message, as_tensors):
     if as_tensors:
         x = keras.ops.convert_to_tensor(x)
@@ -135,6 +144,7 @@ def test_bad_calls_fail_as_early_as_model_construction(op, x, arguments, message
         ([ROWS, ROWS], {"offsets": [[0, 6], [0, 1, 6]]}, r"`xs\[1\]` must have the batch"),
     ],
 )
+@on_a_cpu
 def test_bad_concat(xs, arguments, message):
     with pytest.raises((ValueError, TypeError), match=message):
         ops.sequence_concat(xs, **arguments)
@@ -221,6 +231,7 @@ def test_a_float_length_that_is_off_by_a_rounding_error():
         assert show(ops.lengths_to_offsets(given)) == [0, 1, 4]
 
 
+@on_a_cpu
 def test_variables_are_checked_like_tensors():
     variable = keras.Variable([2, 9], dtype="int32", trainable=False)
     for lengths in variable, variable.value:

@@ -8,6 +8,7 @@ from tests.frameworks import (
     assert_same,
     compiled,
     has_64_bits,
+    on_a_cpu,
     once_per_backend,
     only,
     show,
@@ -103,6 +104,7 @@ def test_bad_input(op, indices, arguments, message):
 
 
 @only("tensorflow", "jax", "torch")
+@on_a_cpu
 def test_int32_tensors_do_not_overflow_an_open_shape():
     with pytest.raises(ValueError, match="int64 indices"):
         ops.ravel_multi_index(tensor(np.array([2**30, 1], "int32")), (-1, 8))

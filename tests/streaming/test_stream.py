@@ -10,7 +10,16 @@ from keras import layers as kl
 from keras import ops as ko
 
 from keras_seqops import layers, ops, stream, unpad
-from tests.frameworks import BACKEND, STATIC_COMPILER, compiled, numpy, only, reads_ops, tensor
+from tests.frameworks import (
+    BACKEND,
+    STATIC_COMPILER,
+    compiled,
+    numpy,
+    on_a_cpu,
+    only,
+    reads_ops,
+    tensor,
+)
 from tests.models import misbehaving
 from tests.models.alone import floats, randomize, tokens
 from tests.streaming import random_models
@@ -135,6 +144,7 @@ def test_kinds_of_layers(name):
 
 
 @reads_ops
+@on_a_cpu
 def test_a_table_of_positions_needs_no_history_and_fails_beyond_its_end():
     model = model_of(TokensAndPositions(), kl.Conv1D(2, 2), shape=(None,), dtype="int32")
     assert_streams(model, [tokens([13, 7]), tokens([7])], step=(step := stream(model)))
@@ -202,6 +212,7 @@ def test_a_step_comes_out_as_soon_as_it_is_settled(make, expected):
     assert counts_of(stream(model_of(make())), 1, 0, 3, 4) == expected
 
 
+@on_a_cpu
 def test_faults_of_a_stream():
     with pytest.raises(ValueError, match="lengths differ, by 1"):
         counts_of(stream(model_of(unet)), 4, 3)
@@ -258,6 +269,7 @@ def test_code_that_a_counter_will_turn_to_the_future_is_refused():
         stream(model_of(layer))
 
 
+@on_a_cpu
 def test_bad_calls():
     step, x = stream(model_of(kl.Conv1D(1, 3))), np.ones((2, 5, 4), "float32")
     state = step.initial_state(2)

@@ -96,6 +96,13 @@ class Arrays:
     equal = staticmethod(ops.equal)
     nonzero = staticmethod(ops.nonzero)
 
+    def random_integers(self, shape: Any, bound: int, seed: Any) -> Tensor:
+        return keras.random.randint(shape, 0, bound, "int32", seed)
+
+    def cut(self, x: Tensor, ends: list[int]) -> Sequence[Tensor]:
+        """Along the first axis."""
+        return ops.split(x, ends)
+
     def split(self, x: Tensor, parts: int) -> Sequence[Tensor]:
         """The columns of a matrix, in equal parts."""
         return ops.split(x, parts, 1)

@@ -42,8 +42,20 @@ class Tracing:
     def exports_to_litert(self) -> bool:
         return False
 
-    def masks_cost_cudnn(self, x: Tensor) -> bool:
-        """Whether a stock recurrent layer could use cuDNN for `x`, but only without a mask."""
+    def masks_cost_cudnn(self, x: Tensor, dtype: str) -> bool:
+        """Whether a recurrent layer of `dtype` could use cuDNN for `x`, but only without a mask."""
+        return False
+
+    def packs_for_cudnn(self, x: Tensor) -> bool:
+        """Whether the framework can then hand cuDNN packed sequences."""
+        return False
+
+    def checked_lookups(self) -> contextlib.AbstractContextManager[Any]:
+        """A block in which an index out of range does no harm, on any device."""
+        return contextlib.nullcontext()
+
+    def hides_bad_lookups(self) -> bool:
+        """Whether an index out of range gives neither an error nor NaN."""
         return False
 
     def fuses_attention(self, x: Tensor) -> bool:

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from keras_seqops._backends import base
+from keras_seqops._backends.jax import private
 from keras_seqops._backends.jax.either import either
 from keras_seqops._backends.jax.watch import watched
 from keras_seqops._layout import Size, Tensor
@@ -47,6 +48,11 @@ def _traced_or_eager(traced: Callable[..., Any], eager: Callable[..., Any], argu
     return eager(*arguments)
 
 
+def _has_cudnn() -> bool:
+    """An export may run anywhere."""
+    return jax.default_backend() == "gpu" and not private.exporter_on_stack()
+
+
 class Tracing(base.Tracing):
     def host_values(self, x: Tensor, wait: bool) -> np.ndarray | None:
         if isinstance(x, jax.core.Tracer) or not x.is_fully_addressable:
@@ -66,11 +72,11 @@ class Tracing(base.Tracing):
     def under_xla(self) -> bool:
         return True
 
-    def masks_cost_cudnn(self, x: Tensor) -> bool:
-        return jax.default_backend() == "gpu"
+    def masks_cost_cudnn(self, x: Tensor, dtype: str) -> bool:
+        return dtype == "float32" and _has_cudnn()  # JAX's binding takes no other
 
     def fuses_attention(self, x: Tensor) -> bool:
-        return jax.default_backend() == "gpu"  # on a TPU, Keras takes the first row's mask for all
+        return _has_cudnn()  # on a TPU, Keras takes the first row's mask for all
 
     outside_traces = staticmethod(jax.core.eval_context)
 

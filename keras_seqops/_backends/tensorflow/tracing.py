@@ -78,6 +78,9 @@ class Tracing(base.Tracing):
     def runs_on_cpu(self, x: Tensor) -> bool:
         return not on_accelerator()
 
+    def hides_bad_lookups(self) -> bool:
+        return on_accelerator()
+
     def exports_to_litert(self) -> bool:
         return private.exporter_on_stack(private.LITERT)
 

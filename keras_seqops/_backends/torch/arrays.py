@@ -6,6 +6,7 @@ given. Any further reason stands beside its override.
 
 from typing import Any
 
+import keras
 import numpy as np
 import torch
 
@@ -83,6 +84,18 @@ class Arrays(base.Arrays):
         # ONNX is traced with unknown sizes set to 1, and one offset describes no sequence.
         missing = (1 - x.shape[axis]).clamp(min=0)
         return torch.cat([x, x.new_zeros((*x.shape[:axis], missing, *x.shape[axis + 1 :]))], axis)
+
+    def random_integers(self, shape: Any, bound: int, seed: Any) -> Tensor:
+        # Keras would wait for the device to read the seed. Its dropout does not, if none was given.
+        device = self.arange(0).device
+        is_free = isinstance(seed, keras.random.SeedGenerator) and seed.get_config()["seed"] is None
+        if is_free and device.type != "cpu":
+            return torch.randint(bound, shape, dtype=torch.int32, device=device)
+        return super().random_integers(shape, bound, seed)
+
+    def cut(self, x: Tensor, ends: list[int]) -> tuple[Tensor, ...]:
+        # keras.ops takes the ends to the device and back.
+        return x.split(np.diff([0, *ends, len(x)]).tolist())
 
     def split(self, x: Tensor, parts: int) -> tuple[Tensor, ...]:
         return x.chunk(parts, 1)

@@ -12,7 +12,7 @@ import torch
 
 from keras_seqops._backends import base
 from keras_seqops._backends.base.reading import Code, Spec
-from keras_seqops._backends.torch import meanings, private
+from keras_seqops._backends.torch import lookups, meanings, private
 from keras_seqops._backends.torch.arrays import Arrays
 from keras_seqops._layout import Tensor
 from keras_seqops._symbols import field, mixing
@@ -208,6 +208,8 @@ class Reader(base.Reader):
         if function is torch.nn.functional.scaled_dot_product_attention:
             meaning, operands, shape = meanings.attention(*args, **kwargs)
             return self.opaque(name, meaning, operands, [(shape, arrays.dtype(operands[0]))])[0]
+        with self.paused():
+            lookups.check(function, args, kwargs)
         return function(*args, **kwargs)
 
 

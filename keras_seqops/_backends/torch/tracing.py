@@ -13,7 +13,7 @@ from torch.autograd import forward_ad
 from keras_seqops import _overflow
 from keras_seqops._backends import base
 from keras_seqops._backends.base.tracing import Function
-from keras_seqops._backends.torch import private
+from keras_seqops._backends.torch import lookups, private
 from keras_seqops._layout import Size, Tensor
 from keras_seqops._overflow import Overflow
 
@@ -101,8 +101,14 @@ class Tracing(base.Tracing):
     def runs_on_cpu(self, x: Tensor) -> bool:
         return x.is_cpu
 
-    def masks_cost_cudnn(self, x: Tensor) -> bool:
+    def masks_cost_cudnn(self, x: Tensor, dtype: str) -> bool:
         return x.is_cuda and not is_exporting()
+
+    def packs_for_cudnn(self, x: Tensor) -> bool:
+        return runs_eagerly([x])
+
+    def checked_lookups(self) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext() if keras.ops.zeros(()).is_cpu else lookups.Checked()
 
     def fuses_attention(self, x: Tensor) -> bool:
         return x.is_cuda and x.dtype is not torch.float64 and not is_exporting()

@@ -45,7 +45,7 @@ class Group(NamedTuple):
 
 class Results(NamedTuple):
     results: list[Tensor]  # padded at the end
-    lengths: list[Tensor]  # of each irregular timeline
+    lengths: list[Any]  # of each irregular timeline; on the host, if the call is eager
     losses: list[Tensor]
     surprises: set[tuple[int, int]]  # the results and axes whose sizes the block does not foresee
 
@@ -83,7 +83,7 @@ def run(
         for (axis, timeline), (rows, x) in itertools.product((times or {}).items(), pieces):
             if timeline in irregular:
                 irregular[timeline][rows] = x.shape[axis]
-    return Results(results, list(map(arrays.convert, irregular.values())), losses, set())
+    return Results(results, list(irregular.values()), losses, set())
 
 
 def _surprises(
@@ -126,9 +126,7 @@ def _in_groups(
 
     def split(x: Tensor) -> Sequence[Tensor]:
         """A gather for each group would make a gradient as large as the batch for each."""
-        return (
-            keras.ops.split(arrays.take(x, arrays.convert(order, "int32")), ends) if ends else [x]
-        )
+        return arrays.cut(arrays.take(x, arrays.convert(order, "int32")), ends) if ends else [x]
 
     parts = [
         split(x) if own else [x] * (len(ends) + 1) for x, own in zip(tensors, batched, strict=True)

@@ -109,10 +109,12 @@ def _is_mutable(x: Any) -> bool:
 def _copied(x: Any) -> Any:
     if not _is_mutable(x):
         return x
-    if not isinstance(x, _CONTAINERS):
+    if foreign.is_variable(x):
         return foreign.copy_of(x)
     is_tracked = type(x).__module__.partition(".")[0] in ("keras", "tensorflow")
-    result = next(k for k in _CONTAINERS if isinstance(x, k))(x) if is_tracked else copy.copy(x)
+    result: Any = (
+        next(k for k in _CONTAINERS if isinstance(x, k))(x) if is_tracked else copy.copy(x)
+    )
     for key in () if isinstance(x, set) else list(x if isinstance(x, dict) else range(len(x))):
         result[key] = _copied(x[key])
     return result

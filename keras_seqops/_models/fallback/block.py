@@ -5,6 +5,8 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from keras_seqops._backends import arrays
 from keras_seqops._layout import Tensor, padded
 from keras_seqops._models.fallback.forms import Form
@@ -69,8 +71,10 @@ class Block:
             for axis, timeline in (times or {}).items():
                 if timeline in self.irregular.values():
                     width = arrays.shape(x)[axis]
-                    own = arrays.as_index(lengths(timeline, width))
-                    run.start(timeline, padded(batch, width, 1, own))
+                    own = lengths(timeline, width)
+                    known = own if isinstance(own, np.ndarray) else None
+                    own = arrays.as_index(arrays.convert(own))
+                    run.start(timeline, padded(batch, width, 1, own), known=known)
                     run[timeline].places = None
 
     def packed(self, run: Run, results: Sequence[Tensor]) -> list[Tensor]:

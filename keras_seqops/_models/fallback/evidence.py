@@ -2,9 +2,10 @@
 
 import collections
 import contextlib
+import dataclasses
 
 from keras_seqops._backends import tracing
-from keras_seqops._models.fallback import strategies
+from keras_seqops._models.fallback import examples, strategies
 from keras_seqops._models.fallback.alone import Traits
 from keras_seqops._models.fallback.arrangement import Arrangement, Placing
 from keras_seqops._models.fallback.block import Block
@@ -17,13 +18,18 @@ from keras_seqops._models.fallback.shapes import Shapes
 from keras_seqops._models.fallback.strategies import ON_ROWS, Strategy
 from keras_seqops._models.fallback.subgraph import Subgraph
 from keras_seqops._models.fallback.traits import traits_of
+from keras_seqops._stock import causes
 from keras_seqops._symbols import widths
 from keras_seqops._symbols.field import Unreadable, are_same
+
+_WIDE = 160, 80, 40, 20  # for a trace that takes any width
 
 
 class Evidence(Shapes):
     def __init__(self, subgraph: Subgraph, roles: Roles) -> None:
         super().__init__(subgraph, roles)
+        self._wide: int | None = None
+        self._doubts: bool | None = None
         # Each is by the value of `training`.
         self._traits: dict[bool | None, Traits] = {}
         self._provers: dict[bool | None, Prover] = collections.defaultdict(Prover)
@@ -33,6 +39,31 @@ class Evidence(Shapes):
     def contradict(self, result: int, axis: int) -> None:
         super().contradict(result, axis)
         self._coverages.clear()
+
+    def takes(self, block: Block, width: int) -> bool:
+        """A table of positions may be too short. That raises, gives NaN, or shows on symbols."""
+        lengths = (width,) * len(block.subgraph.roots)
+        given = self.example(block.subgraph, lengths)
+        with reading(block.subgraph):
+            found = examples.values_of(block.subgraph, given, lambda results, _: results)
+            if found is None or any((x != x).any() for x in found):
+                return False
+            if not (tracing.hides_bad_lookups() and self.rungs):
+                return True
+            prover = self._provers[block.training]
+            try:
+                script, _ = prover.script_of(block, self.first_lengths(block.subgraph)[-1])
+                prover.alone(block, script, lengths)
+            except Unreadable as error:
+                return not any(isinstance(cause, IndexError) for cause in causes(error))
+        return True
+
+    def wide(self, block: Block) -> int:
+        """A width that stands for all, in a trace that takes any."""
+        if self._wide is None:
+            can_ask = self.sample is not None and tracing.can_run_eagerly()
+            self._wide = next((n for n in _WIDE if not can_ask or self.takes(block, n)), 1)
+        return self._wide
 
     def works_step_by_step(self, block: Block, demand: Demand) -> bool:
         script = self.script(block, strategies.ON_ROWS, demand)
@@ -60,6 +91,19 @@ class Evidence(Shapes):
                     )
                     self._mixes[block.training] = not keeps_apart
         return self._mixes[block.training]
+
+    def has_doubtful_masks(self, block: Block) -> bool:
+        """Whether the Keras masks of its results may depend on the data."""
+        prover, lengths = self._provers[False], self.first_lengths(block.subgraph)
+        block = dataclasses.replace(block, training=False)
+        if self._doubts is None:
+            self._doubts = True
+            with reading(block.subgraph), contextlib.suppress(Unreadable):
+                for own in lengths[-1:]:
+                    script, _ = prover.script_of(block, own)
+                    masks = prover.alone(block, script, own).results[-len(block.subgraph.masked) :]
+                    self._doubts = not all((x == 1).all() for x in masks)
+        return self._doubts
 
     def is_constant(self, block: Block) -> bool:
         """Whether its results depend on no sequence, and on no size of the batch."""

@@ -19,7 +19,7 @@ _LEAP = 1021
 def alone(
     block: Block,
     traits: Traits,
-    run_alone: Callable[[Sequence[Tensor], Sequence[Tensor]], Results],
+    run_alone: Callable[[Sequence[Tensor], Sequence[np.ndarray]], Results],
     given: Sequence[Tensor],
     lengths: Sequence[Tensor],
 ) -> Results:
@@ -33,7 +33,7 @@ def alone(
         nothing = _total([arrays.reshape(x, (-1,))[:0] for x in filter(_is_float, tensors)])
         dense = [x * 1 if _is_float(x) else x for x in tensors]
         with DeferredUpdates(zip(weights, dense[second:], strict=True)) as scope:
-            outcome = run_alone(dense[:first], dense[first:second])
+            outcome = run_alone(dense[:first], [x.numpy() for x in dense[first:second]])
         scope.apply_updates()
         if outcome.surprises:
             raise ValueError(
@@ -41,7 +41,7 @@ def alone(
                 "graph cannot hold. Compile the model again; it knows them now."
             )
         results = [x for x in outcome.results if x is not None]
-        return [*results, *outcome.lengths, _total(outcome.losses) + nothing]
+        return [*results, *map(arrays.convert, outcome.lengths), _total(outcome.losses) + nothing]
 
     specs: list[Any] = [
         (x.dtype, [None if axis in (0, *times) else n for axis, n in enumerate(x.shape)])

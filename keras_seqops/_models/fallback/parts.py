@@ -47,7 +47,8 @@ class Line(NamedTuple):
     is_followed: bool  # it runs by that rule
 
 
-Script = list[Line]
+class Script(list[Line]):
+    has_doubtful_masks = False  # made of the data, so that only a batch shows what they leave out
 
 
 def stock_parts(subgraph: Subgraph) -> list[keras.Layer]:
@@ -103,9 +104,14 @@ class RulesInside:
         parts = stock_parts(self.block.subgraph)
         self._numbers = {id(vars(layer)): i for i, layer in enumerate(parts)}
         self._lines, self.is_off_script = iter(self.script), False
+        self._masks: dict[int, tuple[Tensor, Times]] = {}  # that were taken for the padding
         with hooks.handled(parts, self._handle):
             yield
         self.is_off_script |= next(self._lines, None) is not None
+        if self._masks:
+            counts = sum(self._left_out(*pair) for pair in self._masks.values())
+            is_doubtful, name = self.script.has_doubtful_masks, self.block.subgraph.name
+            self.is_off_script |= leaves_out_steps(self.run, counts, is_doubtful, name)
 
     def _handle(
         self, layer: keras.Layer, method: Callable[..., Any], args: Any, kwargs: Any
@@ -126,7 +132,7 @@ class RulesInside:
             if program is None:
                 self.is_off_script = True
                 return method(*args, **kwargs)
-            return self._follow(layer, program, list(slots.values()), list(tensors.values()))
+            return self._follow(program, list(slots.values()), list(tensors.values()))
 
     def _slots(self, line: Line, given: dict[str, Tensor]) -> dict[int, Slot]:
         slots: dict[int, Slot] = {}
@@ -137,7 +143,7 @@ class RulesInside:
             self.is_off_script |= any(sizes_differ(*pair) for pair in widths)
             is_by_key = name == "attention_mask" and slot.is_packed and not self.is_off_script
             if is_by_key and self.run[slot.timeline].is_full:
-                left_out = tracing.eager_counts(self._left_out(x, slot.times))
+                left_out = tracing.host_values(self._left_out(x, slot.times), wait=False)
                 slot.ones = left_out is not None and not left_out.any()
         return slots
 
@@ -156,13 +162,11 @@ class RulesInside:
         rows = arrays.reshape(arrays.cast(rows, "int32"), (arrays.shape(rows)[0], -1))
         return self.run[timeline].count(arrays.equal(arrays.extreme(rows, 1, "min"), 0))
 
-    def _follow(
-        self, layer: Any, program: Program, slots: list[Slot], tensors: list[Tensor]
-    ) -> Any:
+    def _follow(self, program: Program, slots: list[Slot], tensors: list[Tensor]) -> Any:
         run, given = self.run, []
         for slot, x in zip(slots, tensors, strict=True):
             if slot.ones and slot.rank == 2:
-                self._require_all_true(layer, x, slot.times)
+                self._masks.setdefault(id(x), (x, slot.times))
             given.append(
                 arrays.alias(x) if self.is_on_rows or not slot.times else run.packed(x, slot.times)
             )
@@ -173,13 +177,16 @@ class RulesInside:
             results.append(x if self.is_on_rows else run.padded(x, slot.times))
         return keras.tree.pack_sequence_as(program.outputs, results)
 
-    def _require_all_true(self, layer: Any, mask: Tensor, times: Times) -> None:
-        left_out = self._left_out(mask, times)
-        known = tracing.eager_counts(left_out)
-        if known is None:
-            self.run.limit(left_out, 0, Overflow.MASKED, where=layer.name)
-        else:
-            self.is_off_script |= bool(known.any())
+
+def leaves_out_steps(run: Run, counts: Tensor, is_doubtful: bool, name: str) -> bool:
+    """Of a mask, with these `counts` by sequence. If the host cannot tell, such a one gives NaN.
+
+    Only a mask that reading has left in doubt is worth a wait for the device.
+    """
+    known = tracing.eager_counts(counts) if is_doubtful else tracing.host_values(counts, wait=False)
+    if known is None:
+        run.limit(counts, 0, Overflow.MASKED, where=name)
+    return known is not None and bool(known.any())
 
 
 def _planned(layer: keras.Layer, inputs: list[Slot], args: Any, kwargs: Any) -> Program | None:

@@ -5,11 +5,12 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_seqops._backends import arrays, tracing
+from keras_seqops._backends import arrays
 from keras_seqops._layout import Tensor
 from keras_seqops._models import private
 from keras_seqops._models.fallback.caveats import NO_BATCH
 from keras_seqops._models.fallback.identity import Knowledge
+from keras_seqops._models.fallback.parts import leaves_out_steps
 from keras_seqops._models.fallback.samples import Role, sample_of
 from keras_seqops._models.fallback.scopes import reading
 from keras_seqops._models.fallback.step import Fallback
@@ -20,7 +21,6 @@ from keras_seqops._models.program.frames import Run, to_rows
 from keras_seqops._models.program.steps import Slot
 from keras_seqops._models.rules.planner import Decision, Planner
 from keras_seqops._models.rules.table import Refusal
-from keras_seqops._overflow import Overflow
 
 
 class LivePlanner(Planner):
@@ -85,14 +85,12 @@ class LivePlanner(Planner):
         if mask.rank > 2 or always or i in step.holes or step.subgraph.masks_any_value:
             facts = {"times": x.times, "has_holes": mask.rank == 2}
             return self.emit(lambda _, x, mask: with_mask(x, mask), x, mask, like=x, **facts)
-        timeline = mask.timeline
+        timeline, is_doubtful = mask.timeline, step.evidence.has_doubtful_masks(step.block)
 
         def check(run: Run, mask: Tensor) -> None:
             left_out = run[timeline].count(~arrays.cast(to_rows(mask), "bool"))
-            known = tracing.eager_counts(left_out)
-            if known is None:
-                run.limit(left_out, 0, Overflow.MASKED, where=step.subgraph.name)
-            elif known.any() and not private.is_building():
+            has_holes = leaves_out_steps(run, left_out, is_doubtful, step.subgraph.name)
+            if has_holes and not private.is_building():
                 step.evidence.has_holes.add(i)
                 run.is_stale = True
 

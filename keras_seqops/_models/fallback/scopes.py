@@ -66,6 +66,7 @@ class Isolated(DeferredUpdates):
     def __enter__(self) -> "Isolated":
         self._stack = contextlib.ExitStack()
         self._stack.enter_context(foreign.on_copied_buffers(self._layers))
+        self._stack.enter_context(tracing.checked_lookups())
         return super().__enter__()
 
     def __exit__(self, *details: Any) -> None:

@@ -8,18 +8,15 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_seqops._backends import tracing
 from keras_seqops._models.fallback import examples, proofs
 from keras_seqops._models.fallback.arrangement import Arrangement, RootLengths
 from keras_seqops._models.fallback.forms import Form, Lineage, Observer, Shape, forms_of
 from keras_seqops._models.fallback.samples import Roles, sample_of
-from keras_seqops._models.fallback.scopes import reading
 from keras_seqops._models.fallback.subgraph import Subgraph
 from keras_seqops._models.graph.calls import values_in
 
 # The longest sequence of the first reading. Its size must not be that of any other axis.
 _TOPS = 17, 19, 11, 7, 5, 67, 64, 16, 263, 1031, 4096
-_WIDE = 160, 80, 40, 20  # for a trace that takes any width
 
 
 class Shapes:
@@ -30,7 +27,6 @@ class Shapes:
         self.rungs: list[int] = []
         self.lengths_may_differ = True  # between roots
         self.has_holes: set[int] = set()  # the results whose own masks leave out real steps
-        self._wide: int | None = None
         self.forms = self._traced_forms(subgraph) or self._declared_forms(subgraph)
         if self.rungs and subgraph.masked:
             self.has_holes = self._guessed_holes(subgraph)
@@ -55,20 +51,6 @@ class Shapes:
     @property
     def has_one_width(self) -> bool:
         return self.sample is not None and not self.rungs
-
-    def takes(self, subgraph: Subgraph, width: int) -> bool:
-        """A table of positions may be too short, which on JAX gives NaN."""
-        given = self.example(subgraph, (width,) * len(subgraph.roots))
-        with reading(subgraph):
-            found = examples.values_of(subgraph, given, lambda results, _: results)
-        return found is not None and not any((x != x).any() for x in found)
-
-    def wide(self, subgraph: Subgraph) -> int:
-        """A width that stands for all, in a trace that takes any."""
-        if self._wide is None:
-            can_ask = self.sample is not None and tracing.can_run_eagerly()
-            self._wide = next((n for n in _WIDE if not can_ask or self.takes(subgraph, n)), 1)
-        return self._wide
 
     def contradict(self, result: int, axis: int) -> None:
         """A batch has shown that the lengths on this axis are others than we thought."""

@@ -183,6 +183,7 @@ class StandIns:
             return True
         if slot.ones and not self.block.subgraph.masks_itself:
             raise Unreadable("hands a layer a mask that may leave out real steps")
+        (self.lines if self.script is None else self.script).has_doubtful_masks |= slot.ones
         return slot.ones
 
     def _result(self, name: Hashable, slot: Slot, i: int, total: Symbols) -> Symbols:

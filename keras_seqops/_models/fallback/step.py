@@ -73,7 +73,7 @@ class Fallback:
         if self._exact:
             return False
         self._refresh()
-        widths = (self.evidence.wide(self.subgraph),) * len(self.subgraph.roots)
+        widths = (self.evidence.wide(self.block),) * len(self.subgraph.roots)
         script = self.evidence.script(self.block, strategies.INLINED, Demand(widths, None, 0, True))
         if self._is_stale() or script is None:
             return False
@@ -171,7 +171,7 @@ class Fallback:
         else:
             sizes, sequences = [frame.known_width for frame in frames], None
             widths = tuple(
-                n if isinstance(n, int) else self.evidence.wide(self.subgraph) for n in sizes
+                n if isinstance(n, int) else self.evidence.wide(self.block) for n in sizes
             )
         counts = [run[timeline].rows for timeline in self.subgraph.timelines]
         most = ANY_ROWS if tracing.can_call_eagerly() else max(widths)
@@ -233,11 +233,13 @@ class Fallback:
         given = [
             run.padded(x, slot.times) for slot, x in zip(subgraph.operands, tensors, strict=True)
         ]
-        lengths = [run[timeline].lengths for timeline in (*subgraph.timelines, *subgraph.roots)]
-        if tracing.eager_counts(lengths[0]) is None:
+        timelines = *subgraph.timelines, *subgraph.roots
+        known: list[Any] = [run[timeline].known for timeline in timelines]
+        if any(x is None for x in known):
+            lengths = [run[timeline].lengths for timeline in timelines]
             outcome = in_graph.alone(block, self.traits, self._alone_eagerly, given, lengths)
         else:
-            outcome = self._alone_eagerly(given, lengths)
+            outcome = self._alone_eagerly(given, known)
         if outcome.surprises:
             return None
         self._add_losses(outcome.losses)
@@ -245,8 +247,7 @@ class Fallback:
         block.start_irregular(run, outcome.results, lambda timeline, _: irregular[timeline])
         return block.packed(run, outcome.results)
 
-    def _alone_eagerly(self, given: Sequence[Tensor], lengths: Sequence[Tensor]) -> alone.Results:
-        known: list[Any] = list(map(tracing.eager_counts, lengths))
+    def _alone_eagerly(self, given: Sequence[Tensor], known: Sequence[np.ndarray]) -> alone.Results:
         count = len(self.subgraph.timelines)
         mixes = functools.partial(self.evidence.mixes_sequences, self.block)
         outcome = alone.run(self.block, self.traits, mixes, given, known[:count], known[count:])

@@ -5,8 +5,6 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import keras
-
 from keras_seqops._backends import arrays
 from keras_seqops._layout import Layout, Tensor
 from keras_seqops._models import private
@@ -84,9 +82,7 @@ def _padded(
             return None
     run.invalidate(inner.invalid)
     # A cut at some number of steps is the commonest cause of such lengths.
-    block.start_irregular(
-        run, results, lambda _, width: keras.ops.minimum(run[first].lengths, arrays.as_index(width))
-    )
+    block.start_irregular(run, results, lambda _, width: run[first].cut_at(width))
     return block.packed(run, results)
 
 

@@ -157,8 +157,7 @@ class Conversion:
         if not real or private.is_building():
             return self._run(inputs, training, steps)
         flags = arrays.as_index(second_axis.is_padded(real))
-        on_host = tracing.eager_counts(flags)
-        if on_host is None or not on_host.any():
+        if not second_axis.is_known_to_have_any(flags):
             return self._run(inputs, training, steps, flags)
         given = dict(zip(self.graph.inputs, inputs, strict=True))
         run = functools.partial(self._run, training=training, known={})

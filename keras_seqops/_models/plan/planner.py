@@ -238,9 +238,9 @@ class ModelPlanner(LivePlanner):
             ]
             known = next((run.known[x] for x in described if x in run.known), None)
             places = padding.places(*given, known=known)
-            rows = rows_for(padding, places, size)
+            rows = rows_for(padding, size)
             run.start(root, places, rows)
-            run[root].fits_bins = rows is not None and fit_bins_too()
+            run[root].fits_bins = not run[root].is_exact and fit_bins_too()
 
         self.emit(start, slots)
 

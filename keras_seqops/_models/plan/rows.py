@@ -4,10 +4,7 @@ import contextlib
 import threading
 from collections.abc import Iterator
 
-from keras_seqops._backends import arrays, tracing
-from keras_seqops._layout import Layout
 from keras_seqops._models.plan.padding import Padding
-from keras_seqops._primitives.rows import lengths_of
 
 Rows = dict[Padding, int]
 
@@ -29,11 +26,7 @@ def fit_bins_too() -> bool:
     return getattr(_thread, "fit_bins", False)
 
 
-def rows_for(padding: Padding, places: Layout, size: int | None) -> int | None:
-    """`size` is a limit only in a trace that is not one of Keras's steps."""
-    if (rows := getattr(_thread, "rows", None)) is not None:
-        return rows.get(padding)
-    if size is None:
-        return None
-    needed = tracing.eager_counts(arrays.as_index(lengths_of(places)))
-    return size if needed is None or needed.sum() <= size else None
+def rows_for(padding: Padding, size: int | None) -> int | None:
+    """Keras's steps choose for themselves. Any other call takes the user's `size`."""
+    rows = getattr(_thread, "rows", None)
+    return size if rows is None else rows.get(padding)

@@ -68,6 +68,11 @@ def is_padded(real: Real) -> Tensor:
     return keras.ops.any(arrays.stack(each, 0), 0)
 
 
+def is_known_to_have_any(flags: Tensor) -> bool:
+    on_host = tracing.eager_counts(flags)
+    return on_host is not None and bool(on_host.any())
+
+
 @dataclasses.dataclass
 class _Group:
     rows: np.ndarray

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import keras
+import numpy as np
 
 from keras_seqops._backends import arrays
 from keras_seqops._layout import Tensor, padded
@@ -130,7 +131,9 @@ class Builder:
             )
 
         def check(run: Run) -> None:
-            difference = abs(run[ours].lengths - run[theirs].lengths)
+            a, b = run[ours].checkable, run[theirs].checkable
+            is_mixed = isinstance(a, np.ndarray) != isinstance(b, np.ndarray)
+            difference = abs(run[ours].lengths - run[theirs].lengths if is_mixed else a - b)
             run.limit(difference, 0, Overflow.MERGE, where=name)
 
         self.each_step(check)
@@ -181,7 +184,7 @@ class Builder:
 
     def require_positions(self, timeline: Timeline, count: int, name: str) -> None:
         self.each_step(
-            lambda run: run.limit(run[timeline].lengths, count, Overflow.POSITIONS, where=name)
+            lambda run: run.limit(run[timeline].checkable, count, Overflow.POSITIONS, where=name)
         )
 
     def by_position(self, table: Any, rank: int, axis: int, timeline: Timeline, name: str) -> Slot:

@@ -77,7 +77,9 @@ class Frame:
         a batch waits for its device once.
         """
         offsets, exact = arrays.offsets_from(lengths), None
-        self.known = tracing.eager_counts(lengths) if known is None else known
+        self.known = tracing.host_values(lengths, wait=False) if known is None else known
+        if self.known is None and may_be_exact:
+            self.known = tracing.eager_counts(lengths)
         if may_be_exact:
             exact = tracing.exact_size(offsets[-1]) if self.known is None else int(self.known.sum())
         self.lengths, self.batch, self.known_width = lengths, batch, width
@@ -108,15 +110,26 @@ class Frame:
 
     def longest(self) -> Size:
         """The least width that can be had here, and at least 1."""
-        if self.is_exact and self.known is not None:
+        if self.known is not None and (self.is_exact or not tracing.under_xla()):
             return int(self.known.max(initial=1))
-        if self.is_exact or not tracing.under_xla():
+        if self.is_exact or tracing.runs_on_cpu(self.lengths):
             exact = tracing.exact_size(
                 arrays.extreme(arrays.at_least_one(self.lengths, 0), 0, "max")
             )
             if exact is not None:
                 return arrays.at_least(exact, 1)
         return self.rows if self.known_width is None else arrays.at_least(self.known_width, 1)
+
+    @property
+    def checkable(self) -> Any:
+        """The lengths for `Run.limit`, which can raise without a wait if they are on the host."""
+        return self.lengths if self.known is None else self.known
+
+    def cut_at(self, width: Size) -> Any:
+        """The lengths, but none beyond `width`. They are on the host if these are."""
+        if self.known is not None:
+            return np.minimum(self.known, width)
+        return keras.ops.minimum(self.lengths, arrays.as_index(width))
 
     def with_width(self, width: Size) -> "Frame":
         result = copy.copy(self)
@@ -222,15 +235,24 @@ class Run:
         result.frames = dict(self.frames)
         return result
 
-    def start(self, root: Timeline, places: Layout, size: int | None = None) -> None:
+    def start(
+        self,
+        root: Timeline,
+        places: Layout,
+        size: int | None = None,
+        known: np.ndarray | None = None,
+    ) -> None:
+        """`size` is a limit only in a trace. An eager call reads lengths that are not `known`."""
         lengths, is_padded = lengths_of(places), len(places.shape) == 2
+        known = tracing.eager_counts(lengths) if known is None else known
+        size = None if known is not None and size is not None and known.sum() > size else size
         bound = places.batch * places.capacity if is_padded else places.capacity
         if size is not None:
             needed = self.limit(arrays.offsets_from(lengths)[1:], size, Overflow.MODEL, lengths > 0)
             lengths = clamp(needed, size) - clamp(needed - lengths, size)
             bound = arrays.smallest(bound, size)
         width = places.capacity if is_padded else None
-        frame = self.frames[root] = Frame(lengths, places.batch, width, bound, size is None)
+        frame = self.frames[root] = Frame(lengths, places.batch, width, bound, size is None, known)
         frame.places = places
 
     def padded(self, x: Tensor, times: dict[int, Timeline]) -> Tensor:
@@ -262,8 +284,9 @@ class Run:
         self, counts: Tensor, limit: int, kind: Overflow, matters: Tensor = None, where: str = ""
     ) -> Tensor:
         """`counts`, one for each sequence. Beyond `limit`, raises if it can, or else gives NaN."""
-        counts = arrays.as_index(counts)
-        known = tracing.host_values(counts, wait=False)
+        known: Any = counts
+        if not isinstance(counts, np.ndarray):
+            known = tracing.host_values(counts := arrays.as_index(counts), wait=False)
         if known is not None:
             if known.max(initial=0) > limit and not is_building():
                 _overflow.report(kind.name, limit, known.max(), where)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
+import numpy as np
 
 from keras_seqops._backends import arrays
 from keras_seqops._layout import Tensor, padded
@@ -163,7 +164,8 @@ def picked(plan: Planner, x: Slot, step: int, name: str) -> Slot:
     def pick(run: Run, x: Tensor) -> Tensor:
         frame = run[timeline]
         if skipped:
-            missing = arrays.select(frame.lengths > 0, skipped + 1 - frame.lengths)
+            lengths, select = frame.checkable, arrays.select if frame.known is None else np.where
+            missing = select(lengths > 0, skipped + 1 - lengths, 0)
             run.limit(missing, 0, Overflow.MISSING, where=name)
         skip = arrays.indices((frame.batch,), skipped) if skipped else None
         source = frame.layout._replace(backwards=step < 0, skip=skip)
@@ -213,7 +215,11 @@ def _end_to_end(plan: Planner, call: Call, axis: int) -> Any:
             tensors.append(to_rows(x, axis) if timeline else moved_axis(x, axis, 1))
             width, bound = width + own, bound + (run[timeline].rows if timeline else batch * own)
         ends = list(itertools.accumulate(map(lengths_of, sources)))
-        frame = Frame(ends[-1], batch, width, bound, all(frame.is_exact for frame in frames))
+        counts: list[Any] = [
+            run[t].known if t else x.capacity for t, x in zip(timelines, sources, strict=True)
+        ]
+        known: Any = None if any(n is None for n in counts) else sum(counts)
+        frame = Frame(ends[-1], batch, width, bound, all(x.is_exact for x in frames), known)
         run.frames[joined] = frame
         pieces = [
             move(arrays.cast(x, summable), source, frame.layout._replace(skip=skip))

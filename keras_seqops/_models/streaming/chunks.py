@@ -70,6 +70,10 @@ class Chunk:
     def counts(self) -> Tensor:
         return self.lengths - self.before
 
+    @property
+    def checkable(self) -> Tensor:
+        return self.lengths
+
     def following(self, settled: Resize, total: Resize, width: Size) -> "Chunk":
         lengths = arrays.where(
             self.run.ends, total.of_counts(self.lengths), settled.of_counts(self.lengths)

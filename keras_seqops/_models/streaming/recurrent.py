@@ -31,10 +31,10 @@ def _through_steps(plan: StreamPlanner, call: Call, is_padded: bool) -> Any:
         first, has_begun = recurrent.initial_states(layer, given, chunk.batch), chunk.before > 0
         pairs = zip(states, keras.tree.flatten(first), strict=True)
         start = [arrays.select(has_begun, run.state[state], x) for state, x in pairs]
-        frame = Frame(chunk.counts, chunk.batch, chunk.width, chunk.rows, may_be_exact=True)
+        frame = Frame(chunk.counts, chunk.batch, chunk.width, chunk.rows, tracing.runs_on_cpu(x))
         rows = to_rows(frame.pack(chunk.by_stream(x, 1)))
         nested = keras.tree.pack_sequence_as(first, start)
-        rows, now = recurrent.run_forward(layer, frame, rows, nested, False, is_padded)
+        rows, now = recurrent.run_forward(layer, frame, rows, nested, False, is_padded, True)
         for state, x, spec in zip(states, now, start, strict=True):
             run.changed[state] = arrays.select(
                 chunk.lengths > 0, arrays.cast(x, arrays.dtype(spec))

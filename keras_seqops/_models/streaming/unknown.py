@@ -125,7 +125,7 @@ def _last_position(block: Block, evidence: Evidence, history: int | None) -> int
     """The most steps, if each depends only on itself and its position. Without `history` that is
     the size of a table, which shows among the sizes that the layers hold.
     """
-    subgraph, takes = block.subgraph, functools.partial(evidence.takes, block.subgraph)
+    subgraph, takes = block.subgraph, functools.partial(evidence.takes, block)
     if not _knows_only_positions(block, evidence.rungs[-1]):
         return None
     if history and takes(history):

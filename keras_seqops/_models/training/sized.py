@@ -167,7 +167,9 @@ class Sized:
 
             made: list[Callable[..., Any]] = []
             members = {
-                f"{self._kind}_step": _Method(step),
+                f"{self._kind}_step": _Method(
+                    step, getattr(type(self._model), f"{self._kind}_step")
+                ),
                 name: property(lambda _: None, lambda _, function: made.append(function)),
                 "jit_compile": fixed(self._uses_xla),
                 "run_eagerly": fixed(self._model.run_eagerly or chosen is None),
@@ -177,14 +179,23 @@ class Sized:
         return self._functions[key]
 
 
-class _Method(property):
-    """Wins over an attribute of the instance, and can be called on the class, as NNX mode does."""
+class _Method:
+    """Wins over an attribute of the instance. Keras also looks it up on the class.
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        super().__init__(lambda _: function)
+    On torch it compiles more of a step that it finds to be its own there. NNX mode calls it there.
+    """
 
-    def __call__(self, model: keras.Model, *arguments: Any) -> Any:
-        return self.__get__(model)(*arguments)
+    def __init__(self, function: Callable[..., Any], stock: Callable[..., Any]) -> None:
+        self._function, self._stock = function, stock
+
+    def __get__(self, model: keras.Model | None, _: Any = None) -> Callable[..., Any]:
+        if model is not None:
+            return self._function
+        is_called = keras.config.backend() == "jax"
+        return (lambda _, *arguments: self._function(*arguments)) if is_called else self._stock
+
+    def __set__(self, model: keras.Model, _: Any) -> None:
+        raise AttributeError("The step of a compiled function cannot change.")
 
 
 def _key(chosen: rows.Rows | None) -> Hashable:

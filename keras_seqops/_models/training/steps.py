@@ -5,7 +5,7 @@ from typing import Any
 
 import keras
 
-from keras_seqops._backends import arrays
+from keras_seqops._backends import arrays, tracing
 from keras_seqops._layout import Kind, Layout, Tensor
 from keras_seqops._models import private
 from keras_seqops._models.graph.masks import with_mask
@@ -29,7 +29,7 @@ class Steps:
         batch, width = arrays.shape(self.mask)
         if self.frame is None:
             lengths = arrays.sum(arrays.as_index(self.mask), 1)
-            self.frame = Frame(lengths, batch, width, batch * width, may_be_exact=True)
+            self.frame = Frame(lengths, batch, width, batch * width, tracing.runs_on_cpu(x))
         places = Layout(Kind.MASK, batch, (batch, width), self.mask)
         rows = move(moved_axis(x, axis, 1), places, self.frame.layout)
         return to_rows(self.frame.made_safe(from_rows(rows), 1)) if is_safe else rows

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import keras
-
 from keras_seqops._backends import arrays, loops, tracing
 from keras_seqops._backends.base.loops import Shapes
 from keras_seqops._layout import Kind, Layout, Size, Tensor, packed, padded
@@ -36,8 +34,8 @@ def attend(
     if shapes is Shapes.NO_LOOP:
         ours, theirs = _as_padded(queries, longest), _as_padded(keys, longest)
         if ours is not None and theirs is not None:
-            if variable.may_attend([query, key, value], queries, keys, options):
-                widths = ours.capacity, theirs.capacity
+            widths = ours.capacity, theirs.capacity
+            if variable.may_attend([query, key, value], queries, keys, options, widths):
                 ours, theirs = _as_packed(queries), _as_packed(keys)
                 result = variable.attend(arranged(ours, theirs)[:3], ours, theirs, options, widths)
                 result = _moved(result, ours, queries)
@@ -85,7 +83,7 @@ def _noise(x: Tensor, side: Layout, seed: Any, options: Options, turn: int) -> T
         return None
     seed = seed + turn if isinstance(seed, int) else seed
     shape = arrays.shape(x)[: len(side.shape) + 1]
-    return keras.random.randint(shape, 0, 2**30, "int32", seed) * 2 + 1
+    return arrays.random_integers(shape, 2**30, seed) * 2 + 1
 
 
 def _as_padded(side: Layout, longest: Size | None) -> Layout | None:

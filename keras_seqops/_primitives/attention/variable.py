@@ -20,10 +20,13 @@ from keras_seqops._primitives.rows import lengths_of, rows_of
 from keras_seqops.kernels._mode import current_mode
 
 _logger = logging.getLogger("keras_seqops")
-_LENGTHS = [5, 0, 70, 1, 128]  # of the check, which has two spare rows as well
+# Of the check, which has two spare rows as well. Beyond 128 steps torch may take another kernel.
+_LENGTHS = {False: [5, 0, 70, 1, 128], True: [129, 0, 300, 1, 70]}
 
 
-def may_attend(parts: list[Tensor], queries: Layout, keys: Layout, options: Options) -> bool:
+def may_attend(
+    parts: list[Tensor], queries: Layout, keys: Layout, options: Options, widths: tuple[Size, Size]
+) -> bool:
     """The kernels align a causal mask at the ends of the sequences, so those must be the same."""
     query, _, value = parts
     dtype, features = arrays.dtype(query), int(query.shape[-1])
@@ -38,7 +41,10 @@ def may_attend(parts: list[Tensor], queries: Layout, keys: Layout, options: Opti
     if not (fits and tracing.fuses_attention(query) and tracing.can_run_eagerly()):
         return False
     device = str(getattr(query, "device", "")) if _backends.NAME == "torch" else ""
-    return current_mode() != "off" and has_passed(device, dtype, features, options.causal)
+    kinds = {not isinstance(width, int) or width > 128 for width in widths}
+    return current_mode() != "off" and all(
+        has_passed(device, dtype, features, options.causal, is_long) for is_long in kinds
+    )
 
 
 def attend(
@@ -67,7 +73,10 @@ def _on_jax(parts: list[Tensor], sides: Any, options: Options, widths: Any) -> T
     import jax
 
     ours, theirs = (padded(sides[0].batch, width + width % 2, 1) for width in widths)
-    lengths = [keras.ops.maximum(arrays.cast(lengths_of(x), "int32"), 1) for x in sides[:2]]
+    lengths = [
+        arrays.clip(arrays.cast(lengths_of(side), "int32"), 1, width)
+        for side, width in zip(sides[:2], widths, strict=True)
+    ]
     result = jax.nn.dot_product_attention(
         *map(move, parts, sides, (ours, theirs, theirs)),
         scale=options.scale,
@@ -80,17 +89,18 @@ def _on_jax(parts: list[Tensor], sides: Any, options: Options, widths: Any) -> T
 
 
 @functools.cache
-def has_passed(device: str, dtype: str, features: int, causal: bool) -> bool:
+def has_passed(device: str, dtype: str, features: int, causal: bool, is_long: bool) -> bool:
     """Whether it gives the results and gradients of the padded form."""
-    options, batch, width = Options(features**-0.5, causal), len(_LENGTHS), max(_LENGTHS)
-    noise = np.random.default_rng(0).normal(size=(4, sum(_LENGTHS) + 2, 2, features))
+    lengths = _LENGTHS[is_long]
+    options, batch, width = Options(features**-0.5, causal), len(lengths), max(lengths)
+    noise = np.random.default_rng(0).normal(size=(4, sum(lengths) + 2, 2, features))
 
     def on_device(x: np.ndarray, dtype: str) -> Tensor:
         tensor = arrays.cast(arrays.convert(x.astype("float32")), dtype)
         return tensor.to(device) if device else tensor
 
     def outcome(is_fused: bool) -> list[np.ndarray]:
-        layout = packed(batch, noise.shape[1], on_device(np.cumsum([0, *_LENGTHS]), "int32"))
+        layout = packed(batch, noise.shape[1], on_device(np.cumsum([0, *lengths]), "int32"))
         wide, (weights, *given) = padded(batch, width, 1), (on_device(x, dtype) for x in noise)
 
         def total(*parts: Tensor) -> tuple[Tensor, Tensor]:

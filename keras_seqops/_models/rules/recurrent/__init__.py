@@ -1,4 +1,4 @@
-"""Recurrent layers. On a CPU they run on packed rows, and elsewhere so that they keep cuDNN."""
+"""Recurrent layers. On a CPU they run on packed rows, and elsewhere so that they have cuDNN."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +13,7 @@ from keras_seqops._models.graph.calls import Call, values_in
 from keras_seqops._models.program.frames import Frame, Run, from_rows, to_rows
 from keras_seqops._models.program.steps import Slot
 from keras_seqops._models.rules.planner import Planner
-from keras_seqops._models.rules.recurrent import cells, on_padded, on_rows
+from keras_seqops._models.rules.recurrent import cells, on_cudnn, on_padded, on_rows
 from keras_seqops._models.rules.stepwise import adds_loss
 from keras_seqops._models.rules.table import Refusal, mixes_steps, rule
 from keras_seqops._primitives.move import reverse
@@ -68,12 +68,21 @@ def initial_states(layer: Any, given: Any, batch: Any) -> list[Any]:
 
 
 def run_forward(
-    layer: Any, frame: Frame, rows: Tensor, start: Any, training: bool | None, is_padded: bool
+    layer: Any,
+    frame: Frame,
+    rows: Tensor,
+    start: Any,
+    training: bool | None,
+    is_padded: bool,
+    needs_states: bool,
 ) -> tuple[Tensor, Tensors]:
     """The outputs and the last states. This is the one place that chooses how a cell runs."""
-    states = keras.tree.flatten(start)
-    if tracing.masks_cost_cudnn(rows) and cells.is_fusable(layer.cell, training):
-        rows, memory = on_padded.without_mask(layer, frame, rows, states, training)
+    states, cell = keras.tree.flatten(start), layer.cell
+    if cells.is_fusable(cell, training) and tracing.masks_cost_cudnn(rows, cell.compute_dtype):
+        if frame.is_full and frame.known is not None and on_cudnn.may_run(cell, rows):
+            rows, weights = on_rows.dropped(cell, frame, rows, training), cells.weights_of(cell)
+            return on_cudnn.run(rows, frame.lengths, frame.known, states, weights)
+        rows, memory = on_padded.without_mask(layer, frame, rows, states, training, needs_states)
         last = arrays.cast(on_rows.last_rows(frame, rows), arrays.dtype(states[0]))
         return rows, [arrays.select(frame.lengths > 0, last, states[0]), memory][: len(states)]
     is_symbolic = tracing.under_xla() and None in arrays.static_shape(rows)
@@ -121,7 +130,9 @@ def through_steps(plan: Planner, call: Call, is_padded: bool) -> Any:
         frame, rows = run[timeline], to_rows(x)
         start = initial_states(layer, start, frame.batch)
         rows = reverse(rows, frame.layout) if layer.go_backwards else rows
-        rows, states = run_forward(layer, frame, rows, start, training, is_padded)
+        rows, states = run_forward(
+            layer, frame, rows, start, training, is_padded, layer.return_state
+        )
         y = from_rows(rows) if layer.return_sequences else last_output(layer, frame, rows, start)
         return [
             arrays.cast(x, layer.compute_dtype)

@@ -41,6 +41,21 @@ def is_fusable(cell: Any, training: bool | None) -> bool:
     return gate is keras.activations.sigmoid and getattr(cell, "reset_after", True)
 
 
+def weights_of(cell: Any) -> list[Tensor]:
+    """Of a cell that `is_fusable`: the kernels of its input and its state, and a bias for each."""
+    kernels = [arrays.convert(x) for x in (cell.kernel, cell.recurrent_kernel)]
+    bias = None if cell.bias is None else arrays.convert(cell.bias)
+    zeros = arrays.full((kernels[0].shape[1],), 0, cell.compute_dtype)
+    biases = (
+        [zeros] * 2
+        if bias is None
+        else [bias, zeros]
+        if len(bias.shape) == 1
+        else [bias[0], bias[1]]
+    )
+    return [arrays.cast(x, cell.compute_dtype) for x in (*kernels, *biases)]
+
+
 def draws_numbers_inside(cell: Any) -> bool:
     """Beyond the dropout masks that Keras's cells draw once for each sequence."""
     return any(

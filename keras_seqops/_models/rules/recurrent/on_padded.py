@@ -27,7 +27,8 @@ def with_mask(
     mask = frame.mask(padded(frame.batch, width, 1, arrays.clip(frame.lengths, 1, INT32_MAX)))
     x = frame.unpack(from_rows(rows), target=frame.at_the_end(width))
     if not all(map(is_stock, cells_of(layer.cell))):  # it may not be finite at 0
-        x = arrays.select(mask, x, arrays.stop_gradient(x[:, :1]))
+        filler = arrays.select(frame.valid()[:1], arrays.stop_gradient(rows[:1]), 0.5)
+        x = arrays.select(frame.mask(frame.at_the_end(width)), x, arrays.expand_dims(filler, 0))
     output, *states = _forward(layer)(x, initial_state=start, mask=mask, **as_option(training))
     return to_rows(frame.pack(output)), [
         arrays.select(frame.lengths > 0, x, arrays.cast(first, arrays.dtype(x)))
@@ -36,15 +37,20 @@ def with_mask(
 
 
 def without_mask(
-    layer: Any, frame: Frame, rows: Tensor, start: Tensors, training: bool | None
+    layer: Any,
+    frame: Frame,
+    rows: Tensor,
+    start: Tensors,
+    training: bool | None,
+    needs_states: bool,
 ) -> tuple[Tensor, Tensor | None]:
-    """Padding after a sequence cannot reach its outputs. Also gives an LSTM's last memory, if the
-    layer returns that: a further input shuts the gates on the padding, which keeps the memory.
+    """Padding after a sequence cannot reach its outputs. Also gives an LSTM's last memory, if that
+    is needed: a further input shuts the gates on the padding, which keeps the memory.
     """
     cell, target = layer.cell, frame.at_the_end(frame.longest())
     x = frame.unpack(from_rows(dropped(cell, frame, rows, training)), target=target)
     members: dict[str, Any] = {}
-    if keeps_memory := layer.return_state and len(start) > 1:
+    if keeps_memory := needs_states and len(start) > 1:
         is_padding = arrays.cast(~frame.mask(target), arrays.dtype(x))
         x = arrays.concatenate([x, arrays.expand_dims(is_padding, 2)], 2)
         kernel = arrays.convert(cell.kernel)

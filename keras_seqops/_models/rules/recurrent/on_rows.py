@@ -10,7 +10,7 @@ from keras_seqops._backends.base.loops import Tensors
 from keras_seqops._layout import Tensor, single
 from keras_seqops._models.graph.overrides import overridden
 from keras_seqops._models.program.frames import Frame
-from keras_seqops._models.rules.recurrent.cells import dropout_masks, has_dropout_masks
+from keras_seqops._models.rules.recurrent.cells import dropout_masks, has_dropout_masks, weights_of
 from keras_seqops._primitives import lanes, reduce
 from keras_seqops._primitives.move import move
 from keras_seqops._primitives.recurrence import recur
@@ -32,16 +32,12 @@ def dropped(cell: Any, frame: Frame, rows: Tensor, training: bool | None) -> Ten
 def fused(
     cell: Any, frame: Frame, rows: Tensor, start: Tensors, training: bool | None
 ) -> tuple[Tensor, Tensors]:
-    def wide(x: Any) -> Tensor:
-        return widen(arrays.cast(arrays.convert(x), cell.compute_dtype))
-
-    inputs = arrays.matmul(wide(dropped(cell, frame, rows, training)), wide(cell.kernel))
-    bias = arrays.full((2, inputs.shape[1]), 0, arrays.dtype(inputs))
-    if cell.bias is not None:
-        own = wide(cell.bias)
-        bias = own if len(own.shape) == 2 else arrays.stack([own, bias[1]])
-    first = arrays.concatenate(list(map(wide, start)), 1)
-    states = recur(inputs, wide(cell.recurrent_kernel), bias, first, frame.layout, frame.longest())
+    kernel, recurrent_kernel, *biases = map(widen, weights_of(cell))
+    inputs = arrays.matmul(widen(dropped(cell, frame, rows, training)), kernel)
+    first = arrays.concatenate([widen(arrays.cast(x, cell.compute_dtype)) for x in start], 1)
+    states = recur(
+        inputs, recurrent_kernel, arrays.stack(biases), first, frame.layout, frame.longest()
+    )
     last = arrays.select(frame.lengths > 0, last_rows(frame, states), first)
     return arrays.cast(states[:, : cell.units], cell.compute_dtype), arrays.split(last, len(start))
 
