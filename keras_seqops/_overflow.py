@@ -19,6 +19,10 @@ class Overflow(enum.Enum):
     )
     POSITIONS = "A sequence has {needed} steps, but the table of positions has {limit}."
     HISTORY = "A stream has {needed} steps, but `history` is {limit}. Raise it, or end the stream."
+    BLIND = (
+        "A mask hides all earlier steps from {needed} steps of a stream, which would then attend "
+        "to later ones. Feed a stream only its real steps."
+    )
     MISSING = (
         "A sequence is {needed} steps too short for the step that is taken. Leave such sequences "
         "out, or pool instead."

@@ -20,15 +20,22 @@ def is_text(x: Any) -> bool:
     )
 
 
+def preprocessor_of(model: keras.Model, name: str) -> Any:
+    if getattr(model, "preprocessor", None) is None:
+        raise TypeError(
+            f"`{name}` holds strings, but {model.name!r} has no `preprocessor` for them."
+        )
+    return model.preprocessor
+
+
 def preprocessed(model: keras.Model, x: Any) -> tuple[Any, dict[str, str]]:
     """The model's inputs as arrays, and for each input with a padding mask the name of that."""
-    if getattr(model, "preprocessor", None) is None:
-        raise TypeError(f"`x` holds strings, but {model.name!r} has no `preprocessor` for them.")
+    preprocessor = preprocessor_of(model, "x")
     if isinstance(x, dict):
         x = {name: list(part) for name, part in x.items()}
     else:
         x = tuple(map(list, x)) if isinstance(x, tuple) and is_text(x[0]) else list(x)
-    inputs = keras.utils.unpack_x_y_sample_weight(model.preprocessor(x))[0]
+    inputs = keras.utils.unpack_x_y_sample_weight(preprocessor(x))[0]
     inputs = keras.tree.map_structure(lambda x: np.asarray(keras.ops.convert_to_numpy(x)), inputs)
     return inputs, {
         name: mask

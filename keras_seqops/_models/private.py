@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import keras
 
 from keras_seqops._layout import Tensor
-from keras_seqops._models.graph.overrides import overridden
+from keras_seqops._models.graph.overrides import fixed, overridden
 from keras_seqops._stock import Layer, is_from_keras
 
 _HOOKS = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
@@ -66,7 +66,7 @@ def _bookkeeping() -> frozenset[str]:
     later += " optimizer loss history stop_training stop_evaluating stop_predicting"
     later += " _jax_state _jax_state_synced _compile_loss _compile_metrics _compile_config"
     later += " _compiled_trainable_state _eval_epoch_iterator _loss_tracker _initial_step"
-    later += " _unpad_options _unpad_runner"
+    later += " _unpad_options _unpad_runner _seqops_decoder _seqops_graph"
     kept = {"_dtype_policy", "_trainable", "activity_regularizer", "_remat_mode"}
     return frozenset({*vars(model), *later.split(), "training"} - kept)
 
@@ -162,6 +162,23 @@ def wrapped_function(metric: Any) -> Callable[[Tensor, Tensor], Tensor] | None:
     return functools.partial(metric._fn, **metric._fn_kwargs) if hasattr(metric, "_fn") else None
 
 
+def dtype_within(layer: keras.Layer, variable: keras.Variable) -> str:
+    """That the variable has in the layer's `call`."""
+    is_cast = "float" in variable.dtype and getattr(variable, "_autocast", True)
+    return layer.compute_dtype if is_cast else variable.dtype
+
+
+def as_its_base(layer: keras.Layer, base: Any) -> keras.Layer:
+    """On the same attributes, but for those that Keras has derived from the signature of `call`."""
+    result = object.__new__(base)
+    object.__setattr__(result, "__dict__", layer.__dict__)
+    signature = inspect.signature(result.call)
+    has = {name: name in signature.parameters for name in ("training", "mask")}
+    derived = {"_call_signature": signature, "_call_has_mask_arg": has["mask"]}
+    derived |= {"_call_has_training_arg": has["training"], "_call_has_context_arg": has}
+    return overridden(result, **{name: fixed(x) for name, x in derived.items()})
+
+
 def takes_mask(layer: keras.Layer) -> bool:
     return "mask" in inspect.signature(layer.call).parameters
 
@@ -171,7 +188,8 @@ def takes_mask(layer: keras.Layer) -> bool:
 
 def belongs_to_one_model(name: str) -> bool:
     """Whether a second model on the same layers must not get this attribute."""
-    return name in ("_unpad_runner", "_jax_state", "_eval_epoch_iterator", "_ddp_model", "history")
+    ours = "_unpad_runner", "_seqops_decoder", "_seqops_graph"
+    return name in (*ours, "_jax_state", "_eval_epoch_iterator", "_ddp_model", "history")
 
 
 def start_anew(model: keras.Model) -> None:
@@ -236,6 +254,22 @@ def calls_around(x: Tensor) -> list[Any]:
     """Its maker, and the calls that take it."""
     maker = maker_of(x)
     return [maker, *maker.operation._outbound_nodes] if maker else []
+
+
+def without_nodes() -> dict[str, list[Any]]:
+    """The attributes of a layer that stands in no graph."""
+    return {"_inbound_nodes": [], "_outbound_nodes": []}
+
+
+def copy_symbolic_mask(source: Tensor, target: Tensor) -> None:
+    if (mask := symbolic_mask(source)) is not None:
+        target._keras_mask = mask
+
+
+def number_of(x: Tensor) -> int:
+    """Later tensors have higher ones."""
+    number = x.name.rpartition("_")[2]
+    return int(number) if number.isdigit() else 0
 
 
 def symbolic_mask(x: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from keras_seqops._models import private
 from keras_seqops._models.functional import structures_of
 from keras_seqops._models.graph.calls import is_converted, is_graph_model, shows_its_graph, stock_of
 from keras_seqops._models.graph.quiet import quietly
-from keras_seqops._models.streamed import Streamed, StreamModel, free_shape
+from keras_seqops._models.streamed import Streamed, around
 from keras_seqops._stock import is_from_keras
 
 
@@ -62,7 +62,7 @@ def stream(model: keras.Model, *, history: int | None = None) -> keras.Model:
     core = Streamed(
         graph, axes, masks, history and int(history), name=_unused_name("stream", graph)
     )
-    return _around(core, *structures_of(stock), f"{model.name}_step")
+    return around(core, *structures_of(stock), f"{model.name}_step")
 
 
 def _plain_graph(model: keras.Model) -> keras.Model:
@@ -126,28 +126,3 @@ def _steps_by_shape(inputs: list[Any]) -> list[int | None]:
             f"{ {x.name: x.shape for x in inputs} }. Build the model with None for the time axis."
         )
     return [1 if width in widths else None for width in fixed]
-
-
-def _around(core: Streamed, given: Any, results: Any, name: str) -> StreamModel:
-    taken = {core.name}
-
-    def new_input(name: str, shape: Any, dtype: str) -> Any:
-        free = next(
-            x for x in (name, *(f"{name}_{i + 2}" for i in range(len(taken)))) if x not in taken
-        )
-        taken.add(free)
-        return keras.Input(batch_shape=shape, dtype=dtype, name=free)
-
-    data = [
-        new_input(x.name, free_shape(x.shape, axis), x.dtype)
-        for x, axis in zip(core.model.inputs, core.axes, strict=True)
-    ]
-    lengths, ends = new_input("lengths", (None,), "int32"), new_input("ends", (None,), "bool")
-    state = [new_input(spec.name, (None, *spec.shape), spec.dtype) for spec in core.state_specs]
-    outputs, count = core([*data, lengths, ends, *state]), len(core.model.outputs)
-    y, y_lengths = (
-        keras.tree.pack_sequence_as(results, outputs[i : i + count]) for i in (0, count)
-    )
-    x = keras.tree.pack_sequence_as(given, data)
-    x = list(x) if isinstance(x, tuple) else x
-    return StreamModel([x, lengths, ends, state], [y, y_lengths, outputs[2 * count :]], name=name)

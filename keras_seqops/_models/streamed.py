@@ -11,6 +11,7 @@ from keras_seqops._models import private
 from keras_seqops._models.graph.calls import record
 from keras_seqops._models.program.frames import sizes_differ
 from keras_seqops._models.rules.planner import without_fixed_training
+from keras_seqops._models.streaming import exports
 from keras_seqops._models.streaming.chunks import StateSpec
 from keras_seqops._models.streaming.program import StreamProgram
 
@@ -101,7 +102,7 @@ class StreamModel(keras.Model):
         return [keras.ops.zeros((batch_size, *x.shape), x.dtype) for x in self._state_specs()]
 
     def export(self, filepath: Any, *args: Any, **kwargs: Any) -> Any:
-        """As for any model, but with the outputs in one flat list, which the formats require."""
+        """As for any model, with named outputs in one flat list. `next_s` feeds the input `s`."""
         is_recurrent = any(isinstance(x, keras.layers.RNN) for x in private.layers_in(self))
         if is_recurrent and keras.config.backend() == "torch":
             raise ValueError(
@@ -109,8 +110,22 @@ class StreamModel(keras.Model):
                 "model as `.keras`, and load and export that with the TensorFlow backend."
             )
         flat = keras.Model(self.input, self.outputs, name=self.name)
-        flat(self.input)  # ONNX takes only a model that has been called
-        return flat.export(filepath, *args, **kwargs)
+        return exports.export(flat, self._output_names(), filepath, *args, **kwargs)
+
+    def _output_names(self) -> list[str]:
+        paths = [path for path, _ in keras.tree.flatten_with_path(self.output[0])]
+        results = ["_".join(map(str, ("y", *path))) for path in paths]
+        names = [*results, *(f"{name}_lengths" for name in results)]
+        names += [f"next_{x.name}" for x in self.input[3]]
+        taken = {x.name for x in self.inputs}
+        return [f"output_{name}" if name in taken else name for name in names]
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "StreamModel":
+        """The state follows from the model, and an earlier release may have had it in another order."""
+        model = super().from_config(config, custom_objects)
+        core = next(x for x in model.layers if isinstance(x, Streamed))
+        return around(core, model.input[0], model.output[0], model.name)
 
     def _state_specs(self) -> list[StateSpec]:
         return next(x for x in self.layers if isinstance(x, Streamed)).state_specs
@@ -144,3 +159,29 @@ def _fits(shape: Any, wanted: Any) -> bool:
 def _as_tensor(x: Any) -> Any:
     """Keras refuses a list that has both arrays and tensors, as a chunk and a state would be."""
     return keras.ops.convert_to_tensor(x) if isinstance(x, np.ndarray) else x
+
+
+def around(core: Streamed, given: Any, results: Any, name: str) -> StreamModel:
+    """`given` and `results` have the structures of the stock model's inputs and outputs."""
+    taken = {core.name}
+
+    def new_input(name: str, shape: Any, dtype: str) -> Any:
+        free = next(
+            x for x in (name, *(f"{name}_{i + 2}" for i in range(len(taken)))) if x not in taken
+        )
+        taken.add(free)
+        return keras.Input(batch_shape=shape, dtype=dtype, name=free)
+
+    data = [
+        new_input(x.name, free_shape(x.shape, axis), x.dtype)
+        for x, axis in zip(core.model.inputs, core.axes, strict=True)
+    ]
+    lengths, ends = new_input("lengths", (None,), "int32"), new_input("ends", (None,), "bool")
+    state = [new_input(spec.name, (None, *spec.shape), spec.dtype) for spec in core.state_specs]
+    outputs, count = core([*data, lengths, ends, *state]), len(core.model.outputs)
+    y, y_lengths = (
+        keras.tree.pack_sequence_as(results, outputs[i : i + count]) for i in (0, count)
+    )
+    x = keras.tree.pack_sequence_as(given, data)
+    x = list(x) if isinstance(x, tuple) else x
+    return StreamModel([x, lengths, ends, state], [y, y_lengths, outputs[2 * count :]], name=name)

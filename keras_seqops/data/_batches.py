@@ -106,9 +106,9 @@ class Batches(keras.utils.PyDataset):
             y_value = 0 if np.isnan(value) else value
         x, y, sample_weight = aligned({"x": x, "y": y, "sample_weight": sample_weight})
         self._parts = (
-            _read("x", x, value),
-            _read("y", y, arguments.read_number(y_value)),
-            _read("sample_weight", sample_weight, 0),
+            read_part("x", x, value),
+            read_part("y", y, arguments.read_number(y_value)),
+            read_part("sample_weight", sample_weight, 0),
         )
         if limit is not None:
             _cut(self._parts, _read_count("limit", limit))
@@ -261,7 +261,7 @@ class Sequences:
         return batch
 
 
-def _read(name: str, given: Any, value: Any) -> Any:
+def read_part(name: str, given: Any, value: Any) -> Any:
     """The same structure, with `Sequences` and ordinary arrays as its leaves."""
 
     def read(name: str, given: Any) -> Any:

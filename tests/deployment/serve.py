@@ -20,7 +20,7 @@ def saved_model(path, inputs):
     model = loaded(tf.saved_model.load, path)
     function = model.signatures["serving_default"]
     names = function.structured_input_signature[1]
-    return in_order(function(**{name: tf.constant(inputs[name]) for name in names}))
+    return in_order(function(**{name: tf.constant(inputs[name]) for name in names}), inputs)
 
 
 def onnx(path, inputs):
@@ -34,11 +34,17 @@ def litert(path, inputs):
     from ai_edge_litert.interpreter import Interpreter  # which has no Flex delegate
 
     function = Interpreter(path).get_signature_runner("serving_default")
-    return in_order(function(**{name: inputs[name] for name in function.get_input_details()}))
+    return in_order(
+        function(**{name: inputs[name] for name in function.get_input_details()}), inputs
+    )
 
 
-def in_order(results):
-    return [np.asarray(results[f"output_{i}"]) for i in range(len(results))]
+def in_order(results, inputs):
+    """A stream names its outputs. Keras numbers those of any other model."""
+    if "output_0" in results:
+        return [np.asarray(results[f"output_{i}"]) for i in range(len(results))]
+    ys = sorted((name for name in results if name[0] == "y"), key=lambda x: ("lengths" in x, x))
+    return [np.asarray(results[name]) for name in (*ys, *(f"next_{x}" for x in list(inputs)[3:]))]
 
 
 def run(artifact, inputs):

@@ -223,7 +223,12 @@ def test_a_converted_model(kind, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", sorted({kind for kind, _ in EXPORTS.get(BACKEND, [])}))
 def test_a_streaming_model(kind, tmp_path):
-    model, artifact = serving_model(BACKEND != "torch"), tmp_path / SUFFIXES[kind]
+    import onnxruntime
+
+    model, artifact = (
+        serving_model(BACKEND != "torch", has_own_block=True),
+        tmp_path / SUFFIXES[kind],
+    )
     step = stream(model, history=13)
     names = [x.name for x in step.inputs]
     first = [np.ones((3, 4, 4), "float32"), np.int32([4, 0, 2]), np.zeros(3, bool)]
@@ -236,6 +241,15 @@ def test_a_streaming_model(kind, tmp_path):
         return results[:2], results[2:4], results[4:]
 
     assert_streams(model, QUEUES, step=step, call=call)
+    if kind == "onnx":
+        found = [x.name for x in onnxruntime.InferenceSession(artifact).get_outputs()]
+        assert found == [
+            "y_0",
+            "y_1",
+            "y_0_lengths",
+            "y_1_lengths",
+            *(f"next_{x}" for x in names[3:]),
+        ]
     given = [*first, *numpy(step.initial_state(3))]
     (elsewhere,) = serve(tmp_path, artifact, inputs=dict(zip(names, given, strict=True)))
     assert_same(elsewhere, tuple(keras.tree.flatten(call(given))))

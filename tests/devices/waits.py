@@ -5,6 +5,8 @@ WAITS = {
     "_models.fallback.evidence": "reading code, which a later batch of that width need not",
     "_models.fallback.shapes": "the same",
     "_models.fallback.samples": "the same",
+    "_models.streaming.inlined.blocks": "the same",
+    "_models.streaming.inlined.bounds": "the same",
     "_backends.torch.lookups": "the same",
     "_backends.torch.reading": "the same",
     "_models.streaming.windows._steps_cut": "planning",

@@ -22,7 +22,7 @@ from tests.frameworks import (
 )
 from tests.models import misbehaving
 from tests.models.alone import floats, randomize, tokens
-from tests.streaming import random_models
+from tests.streaming import blocks, random_models
 from tests.streaming.cutting import assert_streams
 
 pytestmark = pytest.mark.sample(3)
@@ -253,8 +253,8 @@ def test_refusals_name_the_layer_and_the_reason():
     inner = keras.Sequential([kl.Bidirectional(kl.GRU(1), name="both")], name="encoder")
     with pytest.raises(ValueError, match="'both' in 'encoder': it runs backwards"):
         stream(model_of(inner))
-    with pytest.raises(ValueError, match="in 'sums': it works along time"):
-        stream(model_of(kl.Lambda(lambda x: ko.cumsum(x, 1), lambda shape: shape, name="sums")))
+    with pytest.raises(ValueError, match="in 'sorts': it works along time.*has the op"):
+        stream(model_of(kl.Lambda(lambda x: ko.sort(x, 1), lambda shape: shape, name="sorts")))
     with pytest.raises(TypeError, match="built functional"):
         stream(keras.Sequential([kl.Dense(1)]))
     with pytest.raises(ValueError, match="`history` must be"):
@@ -284,11 +284,12 @@ def test_bad_calls():
             step(given)
 
 
-def serving_model(is_recurrent=True):
+def serving_model(is_recurrent=True, has_own_block=False):
     attention = random_models.attention(kl.GroupQueryAttention(2, 2, 1))
     windows = kl.Conv1D(4, 2, padding="causal", dilation_rate=2), kl.MaxPooling1D(3, 1, "same")
     x = keras.Input((None, 4), name="x")
     y = attention(x + windows[1](windows[0](x)))
+    y = blocks.by_matmul(blocks.MASKS["sliding"])(y) if has_own_block else y
     y = kl.GRU(3, return_sequences=True)(y) if is_recurrent else y
     y = kl.Conv1DTranspose(2, 3, 2, "same")(kl.Conv1D(2, 2, 2)(y))
     return randomize(keras.Model(x, [y, kl.GlobalAveragePooling1D()(y)]))

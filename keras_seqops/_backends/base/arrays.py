@@ -186,6 +186,14 @@ class Arrays:
         sequence = self.expand_dims(self.arange(self.shape(x)[1 - axis]), axis)
         return self.take_padded(x, sequence, position, axis)
 
+    def put_steps(self, x: Tensor, position: Tensor, steps: Tensor, in_place: bool) -> Tensor:
+        """(batch, time, ...) with `steps` at these places of each row, which must all differ."""
+        rows = self.broadcast_to(
+            self.expand_dims(self.arange(self.shape(x)[0]), 1), self.shape(position)
+        )
+        index = self.stack([self.flatten_steps(own) for own in (rows, position)], 1)
+        return ops.scatter_update(x, index, self.flatten_steps(steps))
+
     def invert_steps(self, order: Tensor, axis: int) -> Tensor:
         """The inverse of the permutation that `order` holds for each sequence."""
         first, second = shape = self.shape(order)

@@ -114,6 +114,16 @@ class Tracing:
         """Whether `fit` and `predict` do so unless they are told otherwise."""
         return False
 
+    def compiled(
+        self, function: Callable[..., Any], variables: Sequence[Any]
+    ) -> Callable[..., Any]:
+        """For inference on tensors. It reads `variables` live, and may use up its first argument."""
+        return function
+
+    def compiles_each_shape(self) -> bool:
+        """Of the arguments of a function that is `compiled`."""
+        return False
+
     def run_once(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Calls `function` in the way that costs least for shapes that will not come again."""
         return function(*arguments)

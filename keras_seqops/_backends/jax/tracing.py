@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import keras
 import numpy as np
 
 from keras_seqops._backends import base
@@ -95,6 +96,19 @@ class Tracing(base.Tracing):
         return _call(function, *split(arguments))
 
     def compiles_with_xla(self) -> bool:
+        return True
+
+    def compiled(
+        self, function: Callable[..., Any], variables: Sequence[Any]
+    ) -> Callable[..., Any]:
+        @functools.partial(jax.jit, donate_argnums=1)
+        def stateless(values: list[Tensor], *arguments: Any) -> Any:
+            with keras.StatelessScope(zip(variables, values, strict=True)):
+                return function(*arguments)
+
+        return lambda *arguments: stateless([x.value for x in variables], *arguments)
+
+    def compiles_each_shape(self) -> bool:
         return True
 
     def run_once(self, function: Callable[..., Any], *arguments: Any) -> Any:

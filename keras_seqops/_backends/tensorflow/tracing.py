@@ -115,6 +115,14 @@ class Tracing(base.Tracing):
     def compiles_with_xla(self) -> bool:
         return sees_gpu()
 
+    def compiled(
+        self, function: Callable[..., Any], variables: Sequence[Any]
+    ) -> Callable[..., Any]:
+        return tf.function(lambda *arguments: function(*arguments), autograph=False)
+
+    def compiles_each_shape(self) -> bool:
+        return True
+
     def has_other_processes(self) -> bool:
         return "TF_CONFIG" in os.environ
 

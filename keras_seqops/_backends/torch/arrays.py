@@ -130,6 +130,10 @@ class Arrays(base.Arrays):
         index = self.like(position.long(), x)
         return x.gather(axis, index.expand(position.shape + x.shape[2:]))
 
+    def put_steps(self, x: Tensor, position: Tensor, steps: Tensor, in_place: bool) -> Tensor:
+        index = self.like(position.long(), x).expand_as(steps)
+        return x.scatter_(1, index, steps) if in_place else x.scatter(1, index, steps)
+
     def invert_steps(self, order: Tensor, axis: int) -> Tensor:
         # keras.ops.scatter accumulates, which is slow.
         position = self.arange(order.shape[axis]).unsqueeze(1 - axis).expand_as(order)

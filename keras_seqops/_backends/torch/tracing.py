@@ -127,6 +127,11 @@ class Tracing(base.Tracing):
     def infers_shapes_only(self, x: Tensor) -> bool:
         return x.is_meta
 
+    def compiled(
+        self, function: Callable[..., Any], variables: Sequence[Any]
+    ) -> Callable[..., Any]:
+        return torch.no_grad()(function)
+
     def can_run_eagerly(self) -> bool:
         return not (torch.compiler.is_compiling() or is_exporting())
 

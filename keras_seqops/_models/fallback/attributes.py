@@ -48,6 +48,21 @@ def shadowed(layers: Sequence[keras.Layer]) -> Iterator[Shadows]:
                     outer.get(id(vars(layer)), vars(layer))[name] = x
 
 
+@contextlib.contextmanager
+def unshadowed() -> Iterator[None]:
+    outer, _thread.shadows = _thread.shadows, {}
+    try:
+        yield
+    finally:
+        _thread.shadows = outer
+
+
+def provide(layer: keras.Layer, name: str, x: Any) -> None:
+    """Gives a layer that is `shadowed` an attribute."""
+    _intercept(type(layer), name)
+    _thread.shadows[id(vars(layer))][name] = x
+
+
 def changed(layer: keras.Layer, shadows: Shadows) -> list[str]:
     shadow = shadows.get(id(vars(layer)), {})
     return [name for name, x in shadow.items() if not _is_same(x, vars(layer).get(name, _ABSENT))]

@@ -70,7 +70,7 @@ class Subgraph:
         earlier, self.data = ancestry(call.inputs, lambda slot: slot.is_deferred)
         self.call, self.calls, self.name = call, [*earlier, call], call.name
         own = [x for x in self.data if x.mask_rank and (x.has_fine_mask or list(x.times) != [1])]
-        self._mask_index = {x: len(self.data) + i for i, x in enumerate(own)}
+        self.mask_index = {x: len(self.data) + i for i, x in enumerate(own)}
         self.operands = [*self.data, *map(plan.keras_mask, own)]
         self.timelines = list(dict.fromkeys(t for x in self.operands for t in x.times.values()))
         self.roots: list[Timeline] = list(dict.fromkeys(t.root for t in self.timelines))
@@ -96,8 +96,8 @@ class Subgraph:
         given = {}
         for slot, x in zip(self.data, tensors, strict=False):
             mask = (masks or {}).get(slot)
-            if slot in self._mask_index:
-                mask = tensors[self._mask_index[slot]]
+            if slot in self.mask_index:
+                mask = tensors[self.mask_index[slot]]
             elif mask is None and slot.mask_rank:
                 mask = arrays.full(arrays.shape(x)[:2], True, "bool")
             given[slot] = with_mask(x, mask)

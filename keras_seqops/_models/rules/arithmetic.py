@@ -25,6 +25,7 @@ _RISKY = """
     Arccos Arccosh Arcsin Arctan2 Arctanh Cosh Divide DivideNoNan Erfinv Exp Exp2 Expm1 FloorDivide
     Log Log10 Log1p Log2 Mod Power Reciprocal Rsqrt Sinh Sqrt Tan TrueDivide
 """
+ELEMENTWISE = {*_PLAIN.split(), *_RISKY.split(), "Invert"}
 _KEEP_ONES = {
     "Cast",
     "ConvertToTensor",

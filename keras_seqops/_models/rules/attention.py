@@ -36,7 +36,14 @@ def _attention(plan: Planner, call: Call) -> Any:
         return Refusal("has parts of its own")
     if given.get("cache") is not None or as_axes(config.get("attention_axes") or 1) != (1,):
         return Refusal("has a cache, or attends over other axes")
-    if not all(given.get(name) is None or getattr(given[name], "ones", False) for name in _MASKS):
+    own = {
+        name: x
+        for name in _MASKS
+        if (x := given.get(name)) is not None and not getattr(x, "ones", False)
+    }
+    # A stream has the masks of a memory apart from it.
+    is_memory = not (plan.pads_attention or given["value"].times or "query_mask" in own)
+    if own and not is_memory:
         return _OWN_MASKS
     key = given["value"] if given.get("key") is None else given["key"]
     if isinstance(sides := _sides(plan, call, given["query"], key, given["value"]), Refusal):
@@ -45,12 +52,31 @@ def _attention(plan: Planner, call: Call) -> Any:
     mask = _read_mask(plan, given.get("attention_mask"), query, key, call.name)
     if isinstance(mask, Refusal):
         return mask
+    if is_memory:
+        by_key = own.values() or [plan.keras_mask(x) for x in sides[1:] if x.mask_rank]
+        mask = [
+            mask,
+            *(
+                plan.each_step(
+                    lambda _, x: arrays.expand_dims(x, 1),
+                    x,
+                    like=Value((None, 1, x.shape[1]), x.dtype),
+                )
+                for x in dict.fromkeys(by_key)
+            ),
+        ]
     parts, scale = private.attention_parts(layer), private.attention_scale(layer)
     if package_of(type(layer)) == "keras_hub":  # whose `call` uses neither
         config, parts = {**config, "sliding_window": None}, parts and parts._replace(gate=None)
     causal, dropout = bool(given.get("use_causal_mask")), config["dropout"] * bool(plan.training)
     options = Options(scale or 0, causal, config.get("sliding_window"), dropout)
-    if reason := _why_padded(call, sides, mask, options, parts is not None and scale is not None):
+    if reason := _why_padded(
+        call,
+        sides[: 1 if is_memory else 3],
+        mask if plan.pads_attention else None,
+        options,
+        parts is not None and scale is not None,
+    ):
         plan.remark(reason)
         return _on_padded(plan, call, sides, mask, causal)
     assert parts is not None

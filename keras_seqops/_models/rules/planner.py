@@ -41,6 +41,7 @@ class Planner(Builder):
     """Knows only the rules. A call that has none is listed in `refused`, and cannot run."""
 
     forms: ClassVar[dict[Any, Any]] = {}  # its own, for parts of rules that mix steps
+    pads_attention = True  # if its mask differs from query to query
 
     def __init__(self, training: bool | None) -> None:
         super().__init__()

@@ -18,7 +18,7 @@ _LETTERS = "ABCDEFGH"
 _UNREAD = Refusal("has an equation that we do not read")
 
 
-def _spelled_out(equation: str, ranks: Sequence[int]) -> tuple[list[str], str] | None:
+def spelled_out(equation: str, ranks: Sequence[int]) -> tuple[list[str], str] | None:
     """The letters of each operand and of the result, without an ellipsis."""
     given, arrow, result = equation.replace(" ", "").partition("->")
     if not arrow or set(equation) & set(_LETTERS):
@@ -33,7 +33,7 @@ def _spelled_out(equation: str, ranks: Sequence[int]) -> tuple[list[str], str] |
 
 
 def _product(plan: Planner, call: Call, operands: Sequence[Any], equation: str) -> Any:
-    if (spelled := _spelled_out(equation, [len(x.shape) for x in operands])) is None:
+    if (spelled := spelled_out(equation, [len(x.shape) for x in operands])) is None:
         return _UNREAD
     terms, result = spelled
     timelines: dict[str, Timeline] = {}
@@ -61,7 +61,7 @@ def _einsum_dense(plan: Planner, call: Call) -> Any:
     layer = call.operation
     # Only its rank matters. The kernel itself may be quantized, or out of reach in a trace.
     kernel = np.zeros([1] * len(re.split(",|->", layer.equation)[1].strip()))
-    if (spelled := _spelled_out(layer.equation, [call.x.rank, kernel.ndim])) is None:
+    if (spelled := spelled_out(layer.equation, [call.x.rank, kernel.ndim])) is None:
         return _UNREAD
     (given, _), result = spelled
     steps = {given[axis] for axis in call.x.times}

@@ -9,8 +9,9 @@ import keras
 from keras_seqops._layout import Tensor
 from keras_seqops._models.graph.calls import Call, Value, record
 from keras_seqops._models.graph.overrides import fixed, overridden
+from keras_seqops._models.program.steps import Slot
 from keras_seqops._models.rules.planner import Planner
-from keras_seqops._models.rules.table import Refusal, rule
+from keras_seqops._models.rules.table import Refusal, mixes_steps, rule
 from keras_seqops._models.rules.windows import Window, slide
 
 
@@ -58,6 +59,14 @@ def _mel(plan: Planner, call: Call) -> Any:
     if layer.power_to_db:
         y = 10.0 * keras.ops.log10(keras.ops.maximum(y, layer.min_power))
         y = y - 10.0 * math.log10(max(abs(layer.ref_power), layer.min_power))
-        y = keras.ops.maximum(y, keras.ops.max(y, (1, 2), keepdims=True) - layer.top_db)
     after = record([power], keras.ops.swapaxes(y, 1, 2))
-    return plan.graph(after, [slide(plan, given, window, 0, False)])
+    result = plan.graph(after, [slide(plan, given, window, 0, False)])
+    has_floor = layer.power_to_db and layer.top_db < math.inf
+    return floored(plan, result, layer.top_db) if has_floor else result
+
+
+@mixes_steps
+def floored(plan: Planner, x: Slot, top_db: float) -> Any:
+    y = keras.Input(x.shape[1:], dtype=x.dtype)
+    floor = keras.ops.max(y, (1, 2), keepdims=True) - top_db
+    return plan.graph(record([y], keras.ops.maximum(y, floor)), [x])

@@ -90,6 +90,14 @@ def _rule_of_class(kind: type) -> Rule | Refusal:
     return Refusal("has no rule" if is_stock else "is unknown code")
 
 
+def base_of_call(kind: type) -> type | None:
+    """The class with a rule of which `kind` overrides `call`, and nothing else that computes."""
+    for base in kind.__mro__[1:]:
+        if f"{package_of(base)}.{base.__name__}" in _RULES:
+            return base if set(_overridden(kind, base)) == {"call"} else None
+    return None
+
+
 def _overridden(kind: type, base: type) -> list[str]:
     return [
         name

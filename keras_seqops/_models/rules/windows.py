@@ -72,12 +72,12 @@ def span_of(call: Call) -> int:
 @rule("keras", "Conv1D DepthwiseConv1D SeparableConv1D Conv2D DepthwiseConv2D SeparableConv2D")
 @with_activation
 def _convolution(plan: Planner, call: Call) -> Any:
-    return _slide(plan, call)
+    return convolved(plan, call)
 
 
 @rule("keras", "MaxPooling1D MaxPooling2D")
 def _max_pooling(plan: Planner, call: Call) -> Any:
-    return _slide(plan, call, fill=-math.inf)
+    return convolved(plan, call, fill=-math.inf)
 
 
 @rule("keras", "AveragePooling1D AveragePooling2D")
@@ -85,10 +85,10 @@ def _average_pooling(plan: Planner, call: Call) -> Any:
     is_same = call.operation.padding == "same"
     if is_same and not average_skips_padding():
         return Refusal("counts the padding of a window in this version of Keras")
-    return _slide(plan, call, averages=is_same)
+    return convolved(plan, call, averages=is_same)
 
 
-def _slide(plan: Planner, call: Call, fill: float = 0, averages: bool = False) -> Any:
+def convolved(plan: Planner, call: Call, fill: float = 0, averages: bool = False) -> Any:
     if refusal := _refusal(call):
         return refusal
     layer = call.operation
@@ -139,7 +139,7 @@ def _pad(plan: Planner, call: Call) -> Any:
     if not any(widths[x.axis]):
         return stepwise(plan, call)
     if call.operation.mode in ("reflect", "symmetric") and sum(map(any, widths)) == 1:
-        return _mirrored(plan, call, *widths[x.axis])
+        return mirrored(plan, call, *widths[x.axis])
     has_zeros = call.operation.mode == "constant" and (value is None or value == 0)
     if not has_zeros or x.axis != 1 or x.rank not in (3, 4) or any(widths[-1]):
         return Refusal("pads time in a way that no stock layer does")
@@ -149,7 +149,8 @@ def _pad(plan: Planner, call: Call) -> Any:
     return plan.apply(keras.layers.ZeroPadding2D(widths[1:3], "channels_last", **options), x)
 
 
-def _mirrored(plan: Planner, call: Call, before: int, after: int) -> Any:
+@mixes_steps
+def mirrored(plan: Planner, call: Call, before: int, after: int) -> Any:
     """Each sequence is mirrored at its own ends, again and again if it is short."""
     axis, source = call.x.axis, call.x.timeline
     target, repeats_end = (
@@ -160,13 +161,17 @@ def _mirrored(plan: Planner, call: Call, before: int, after: int) -> Any:
     def mirror(run: Run, x: Tensor) -> Tensor:
         frame, rows = run[source], PackedRows(run[target].layout)
         lengths, starts = rows.spread(frame.lengths), rows.spread(frame.layout.tensor[:-1])
-        period = keras.ops.maximum(2 * (lengths - 1 + int(repeats_end)), 1)
-        place = keras.ops.mod(rows.step() - before, period)
-        place = arrays.where(place < lengths, place, period - int(repeats_end) - place)
+        place = mirrored_place(rows.step() - before, lengths, repeats_end)
         found = arrays.take(to_rows(x, axis), arrays.select(rows.valid, starts + place))
         return from_rows(arrays.select(rows.valid, found), axis)
 
     return plan.emit(mirror, call.x, like=call.outputs, times={axis: target})
+
+
+def mirrored_place(place: Tensor, lengths: Tensor, repeats_end: bool) -> Tensor:
+    period = keras.ops.maximum(2 * (lengths - 1 + int(repeats_end)), 1)
+    place = keras.ops.mod(place, period)
+    return arrays.where(place < lengths, place, period - int(repeats_end) - place)
 
 
 def _stretch(plan: Planner, call: Call, gap: int) -> Any:

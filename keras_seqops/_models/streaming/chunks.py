@@ -4,6 +4,7 @@ All counts follow from the number of input steps so far, so that is the only cou
 """
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -46,6 +47,7 @@ class StreamRun(Run):
     def __init__(self, state: Sequence[Tensor], ends: Tensor, last_position: int) -> None:
         super().__init__()
         self.state, self.changed, self.ends = state, list(state), ends
+        self.owns_state = False  # no one else holds it, so it may be written in place
         self.last_position = last_position  # up to here the counter has not wrapped around
 
 
@@ -53,7 +55,7 @@ class StreamRun(Run):
 class Chunk:
     """Stands for a `Frame`, and has just what a rule that works step by step may ask of one.
 
-    Its packed form holds the padding too, so that packing is a reshape.
+    Without a `size` its packed form holds the padding too, so that packing is a reshape.
     """
 
     run: StreamRun
@@ -61,10 +63,23 @@ class Chunk:
     width: Size
     before: Tensor  # the steps of each stream before this chunk
     lengths: Tensor  # and with it
+    size: int | None = None  # rows, which are enough for the real steps
+
+    def __post_init__(self) -> None:
+        self.shared: dict[Any, Any] = {}  # what several steps compute alike
 
     @property
     def rows(self) -> Size:
-        return self.batch * self.width
+        return self.size or self.batch * self.width
+
+    @functools.cached_property
+    def _tables(self) -> tuple[Tensor, Tensor]:
+        """The row of each place, and the place of each row. A spare one has any."""
+        offsets, rows = arrays.offsets_from(self.counts), arrays.arange(self.rows)
+        stream = arrays.sum(arrays.as_index(arrays.expand_dims(rows, 1) >= offsets[1:-1]), 1)
+        step = clamp(rows - arrays.take(offsets, stream), self.width - 1)
+        by_place = arrays.expand_dims(offsets[:-1], 1) + arrays.arange(self.width)
+        return clamp(by_place, self.rows - 1), stream * self.width + step
 
     @property
     def counts(self) -> Tensor:
@@ -83,10 +98,13 @@ class Chunk:
     def by_stream(self, x: Tensor, axis: int) -> Tensor:
         """From the packed form, as (batch, width, ...)."""
         rows = to_rows(x, axis)
+        if self.size:
+            return arrays.take(rows, self._tables[0])
         return arrays.reshape(rows, (self.batch, self.width, *arrays.shape(rows)[1:]))
 
     def packed(self, x: Tensor, axis: int) -> Tensor:
-        return from_rows(arrays.flatten_steps(x), axis)
+        rows = arrays.flatten_steps(x)
+        return from_rows(arrays.take(rows, self._tables[1]) if self.size else rows, axis)
 
     def places(self, kept: int = 0, ahead: int = 0) -> Tensor:
         """The number in its stream of each step, with some earlier ones and some more places."""
@@ -108,10 +126,12 @@ class Chunk:
 
     def positions(self) -> Tensor:
         self.run.limit(self.lengths, self.run.last_position, Overflow.POSITIONS)
-        return arrays.cast(arrays.flatten_steps(arrays.select(self.mask(), self.places())), "int32")
+        return arrays.cast(
+            to_rows(self.packed(arrays.select(self.mask(), self.places()), 1)), "int32"
+        )
 
     def count(self, flags: Tensor) -> Tensor:
-        flags = arrays.reshape(flags, (self.batch, self.width)) & self.mask()
+        flags = self.by_stream(arrays.expand_dims(flags, 0), 1) & self.mask()
         return arrays.sum(arrays.as_index(flags), 1)
 
     def spread(self, x: Tensor, axis: int = 1) -> Tensor:

@@ -1,8 +1,9 @@
 """Plans a graph for chunks. It takes a rule's steps only if they are known to keep steps apart."""
 
+import contextlib
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, ClassVar, NoReturn
 
 import keras
@@ -10,38 +11,86 @@ import numpy as np
 
 from keras_seqops._backends import arrays
 from keras_seqops._layout import Tensor
-from keras_seqops._models.graph.calls import Call, values_in
+from keras_seqops._models.fallback.subgraph import ancestry
+from keras_seqops._models.graph.calls import Call, Value, values_in
 from keras_seqops._models.program.steps import Slot, Times
 from keras_seqops._models.program.timelines import Resize, Timeline
 from keras_seqops._models.rules.planner import Planner
 from keras_seqops._models.rules.table import Refusal, Rule
 from keras_seqops._models.streaming.chunks import Clock, StateSpec, chunk_of, steps_from
 from keras_seqops._overflow import Overflow
+from keras_seqops._stock import Layer
 
 _WHOLE = "takes all steps of a sequence together, and so needs those that are still to come"
 
 
+class Unstreamable(Exception):
+    """The reason follows the name of a layer and "it"."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        self.names: list[str] = []  # of the layers that it arose in, from the innermost
+
+    def for_the_user(self, function: str) -> ValueError:
+        name, *outer = dict.fromkeys(self.names)
+        within = "".join(f" in {name!r}" for name in outer)
+        return ValueError(f"`{function}` cannot run the layer {name!r}{within}: it {self}.")
+
+
+class NeedsHistory(Unstreamable):
+    pass
+
+
 class StreamPlanner(Planner):
     forms: ClassVar[dict[Callable[..., Any], Callable[..., Any]]] = {}
+    pads_attention = False
 
     def __init__(self, history: int | None) -> None:
         super().__init__(training=False)
         self.history = history
         self.states = [StateSpec("steps", (), "int32")]
         self.period = self.growth = 1  # for all clocks
+        self.cached: dict[Any, Any] = {}  # what steps share
+        self.limits: list[tuple[Timeline, int, str]] = []  # of tables of positions
+        self.mixing_steps = 0  # the later steps keep no state, and stay on their clock
+        self.skip_padding: set[int] = set()  # the steps that take `run.known` for a memory
         self._running: set[Slot] = set()  # results for the steps so far
         self._names: list[str] = []
-        self._mixes_steps = False
+        self._mixes_steps = self._is_mixing = False
 
-    def refuse(self, reason: str, name: str | None = None) -> NoReturn:
-        *outer, name = dict.fromkeys([*self._names[:-1], name or self._names[-1]])
-        within = "".join(f" in {name!r}" for name in outer[::-1])
-        raise ValueError(f"`stream` cannot run the layer {name!r}{within}: it {reason}.")
+    def refuse(self, reason: str) -> NoReturn:
+        raise Unstreamable(reason)
+
+    @contextlib.contextmanager
+    def attempt(self) -> Iterator[None]:
+        """If it is refused, the plan is as before."""
+        lists = self.steps, self.states, self.limits, self._names
+        sizes, before = list(map(len, lists)), (dict(self.cached), set(self.skip_padding))
+        flags = self.mixing_steps, self._mixes_steps, self.training
+        try:
+            yield
+        except Unstreamable:
+            for own, size in zip(lists, sizes, strict=True):
+                del own[size:]  # type: ignore[attr-defined]
+            self.cached, self.skip_padding = before
+            self.mixing_steps, self._mixes_steps, self.training = flags
+            raise
+
+    def is_new(self, key: Hashable) -> bool:
+        """True the first time."""
+        is_new, self.cached[key] = key not in self.cached, True
+        return is_new
+
+    def require_positions(self, timeline: Timeline, count: int, name: str) -> None:
+        name = self._names[-1] if name == "stream" else name
+        self.limits.append((timeline, count, name))
+        super().require_positions(timeline, count, name)
 
     def state(self, what: str, shape: Any, dtype: str) -> int:
         if None in shape:
             self.refuse(f"would need a state of the shape {tuple(shape)}, which is not static")
         self.states.append(StateSpec(f"{self._names[-1]}_{what}", tuple(shape), dtype))
+        self._is_mixing = True
         return len(self.states) - 1
 
     def last_steps(self, x: Slot, count: int, what: str = "history") -> int | None:
@@ -51,35 +100,77 @@ class StreamPlanner(Planner):
 
     def clock_after(self, clock: Any, settled: Resize, total: Resize) -> Clock:
         result = clock if settled == total == Resize() else clock.after(settled, total)
+        self._is_mixing |= result is not clock
         self.period = math.lcm(self.period, result.period)
         self.growth = max(self.growth, result.growth)
         return result
 
     def call(self, call: Call, key: Any = None) -> Any:
         self._names.append(call.name)
-        results = super().call(call, key)
+        try:
+            results = super().call(call, key)
+        except Unstreamable as error:
+            error.names.append(call.name)
+            raise
         self._names.pop()
         return results
 
     def decided(self, call: Call, key: Any) -> Any:
-        stepped = [x for x in call.inputs if x.times]
-        is_running = not self._running.isdisjoint(call.inputs)
-        if stepped and is_running:
+        given = ancestry(call.inputs, lambda x: x.is_deferred)[1]
+        in_step = {a: b for a, b in zip(given, self.in_step(given), strict=True) if a is not b}
+        call = self._with_slots(call, in_step) if in_step else call
+        count, outer = len(self.steps), self._mixes_steps
+        results = super().decided(call, key)
+        if any(len(x.times) > 1 for x in values_in(results)):  # scores, or a mask for them
+            del self.steps[count:]
+            self._mixes_steps = outer
+            return self.deferred(call)
+        self.after_step(given, values_in(results))
+        return results
+
+    def _with_slots(self, call: Call, slots: dict[Slot, Slot]) -> Call:
+        """Also in the calls that make its deferred inputs."""
+        for x in call.inputs:
+            if x.is_deferred and x not in slots:
+                maker, index = x.maker
+                slots[x] = dataclasses.replace(x, maker=(self._with_slots(maker, slots), index))
+        return call.mapped(lambda x: slots.get(x, x))
+
+    def deferred(self, call: Call) -> Any:
+        """Results that each call which takes them makes anew."""
+        leaves = enumerate(keras.tree.flatten(call.outputs))
+        slots = [
+            Slot(x.shape, x.dtype, is_deferred=True, maker=(call, i)) if isinstance(x, Value) else x
+            for i, x in leaves
+        ]
+        return keras.tree.pack_sequence_as(call.outputs, slots)
+
+    def in_step(self, slots: Sequence[Slot]) -> list[Slot]:
+        """As the arguments of one step."""
+        stepped = [x for x in slots if x.times]
+        if stepped and not self._running.isdisjoint(slots):
             self.refuse("hands a result over all steps back to the steps, which needs the future")
         if any(len(x.times) > 1 for x in stepped):
             self.refuse("takes a tensor with several time axes")
-        if len({x.timeline for x in stepped}) > 1:
-            in_step = self._in_step(stepped)
-            call = call.mapped(lambda x: in_step.get(x, x))
-        results = super().decided(call, key)
-        if stepped or is_running:
-            self._running.update(x for x in values_in(results) if not (x.times or x.is_deferred))
-        return results
+        delayed = self._on_one_clock(stepped) if len({x.timeline for x in stepped}) > 1 else {}
+        return [delayed.get(x, x) for x in slots]
+
+    def after_step(
+        self, given: Sequence[Slot], results: Sequence[Slot], skips_padding: bool = False
+    ) -> None:
+        if any(x.times or x in self._running for x in given):
+            self._running.update(x for x in results if not (x.times or x.is_deferred))
+        if self._is_mixing:
+            self.mixing_steps, self._is_mixing = len(self.steps), False
+        if skips_padding:
+            self.skip_padding.add(len(self.steps) - 1)
 
     def by_rule(self, rule: Rule, call: Call) -> Any:
         outer, self._mixes_steps = self._mixes_steps, False
         results = super().by_rule(rule, call)
-        if self._mixes_steps and not isinstance(results, Refusal):
+        has_pairs = any(len(x.times) > 1 for x in values_in(results))
+        is_kept = has_pairs and not isinstance(call.operation, Layer)
+        if self._mixes_steps and not (isinstance(results, Refusal) or is_kept):
             self.refuse(_WHOLE)
         self._mixes_steps = outer
         return results
@@ -98,7 +189,7 @@ class StreamPlanner(Planner):
     def regularize(self, layer: Any, slot: Slot) -> None:
         """A stream has no losses."""
 
-    def _in_step(self, slots: list[Slot]) -> dict[Slot, Slot]:
+    def _on_one_clock(self, slots: list[Slot]) -> dict[Slot, Slot]:
         """On one clock: the branches that are ahead wait for the others."""
         clocks: list[Any] = list(dict.fromkeys(x.timeline for x in slots))
         tables, name = np.stack([clock.table for clock in clocks]), self._names[-1]
@@ -111,7 +202,7 @@ class StreamPlanner(Planner):
 
         def start(run: Any) -> None:
             first, *others = (chunk_of(run, clock) for clock in clocks)
-            own = dataclasses.replace(first, width=first.width + ahead[clocks[0]])
+            own = dataclasses.replace(first, width=first.width + ahead[clocks[0]], size=None)
             for clock, other in zip(clocks[1:], others, strict=True):
                 if not agrees[tables[0] > 0].all():
                     difference = arrays.select(run.ends, abs(first.lengths - other.lengths))
@@ -122,6 +213,7 @@ class StreamPlanner(Planner):
             run.frames[joint] = own
 
         self.each_step(start)
+        self._is_mixing = True
         return {x: self._delayed(x, joint, ahead[x.timeline]) for x in slots}
 
     def _delayed(self, slot: Slot, joint: Clock, kept: int) -> Slot:

@@ -1,12 +1,13 @@
 """A graph as a function of a chunk and a state."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from keras_seqops._backends import arrays, tracing
 from keras_seqops._core.sequences import read_sequences
 from keras_seqops._layout import Tensor
 from keras_seqops._models import private
+from keras_seqops._models.fallback.identity import Knowledge
 from keras_seqops._models.graph.calls import Graph, Value
 from keras_seqops._models.graph.quiet import DROPPED_MASK, quietly
 from keras_seqops._models.plan.conversion import Conversion
@@ -15,6 +16,7 @@ from keras_seqops._models.program.steps import Program, Slot
 from keras_seqops._models.rules.stepwise import require_no_step_of
 from keras_seqops._models.streaming import own, recurrent  # noqa: F401
 from keras_seqops._models.streaming.chunks import Chunk, Clock, StreamRun, chunk_of
+from keras_seqops._models.streaming.planner import Unstreamable
 from keras_seqops._models.streaming.unknown import CodePlanner
 from keras_seqops._primitives.rows import lengths_of
 
@@ -29,17 +31,24 @@ class StreamProgram:
     """`axes` has the time axis of each input with steps, and `masks` lists those that are masks."""
 
     def __init__(
-        self, graph: Graph, axes: dict[Value, int], masks: list[Value], history: int | None
+        self,
+        graph: Graph,
+        axes: dict[Value, int],
+        masks: list[Value],
+        history: int | None,
+        caller: str = "stream",
     ) -> None:
         self.graph, self.axes, self._masks, self._history = graph, axes, masks, history
-        self._known: list[Any] = []
         conversion = Conversion(graph)
         conversion.start({}, {}, [False])
         self._marks = {padding.carrier: padding.value for padding in conversion.padding.values()}
-        self.plan = self._planned()
+        try:
+            self.plan = self._planned()
+        except Unstreamable as error:
+            raise error.for_the_user(caller) from None
 
     def _planned(self) -> _Plan:
-        planner, root = CodePlanner(self._history, self._known), Clock()
+        planner, root = CodePlanner(self._history, Knowledge()), Clock()
         inputs = [Slot(x.shape, x.dtype, source=x) for x in self.graph.inputs]
         for slot, x in zip(inputs, self.graph.inputs, strict=True):
             if x in self.axes:
@@ -50,17 +59,16 @@ class StreamProgram:
         outputs = planner.graph(self.graph, inputs)
         for slot in outputs:
             if slot.is_deferred or len(slot.times) > 1:
-                name = slot.maker[0].name
-                raise ValueError(
-                    f"`stream` cannot run the layer {name!r}: it gives no batch of steps."
-                )
+                error = Unstreamable("gives no batch of steps")
+                error.names.append(slot.maker[0].name)
+                raise error
         return _Plan(Program(inputs, planner.steps, outputs), planner, root)
 
     def __call__(
         self, inputs: Sequence[Tensor], lengths: Tensor, ends: Tensor, state: Sequence[Tensor]
     ) -> list[list[Tensor]]:
         """The outputs, their lengths and the next state."""
-        program, planner, root = self._planned() if self.plan.planner.holds_values else self.plan
+        program, planner, root = self.plan
         # In the long run the counts repeat with the strides, so the counter can be set back.
         half = max(2**29 // planner.growth // planner.period, 1) * planner.period
         run = StreamRun(state, arrays.cast(ends, "bool"), half // planner.period // 2)

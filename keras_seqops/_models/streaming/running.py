@@ -7,6 +7,7 @@ import keras
 from keras_seqops import ops
 from keras_seqops._backends import arrays
 from keras_seqops._layout import Tensor
+from keras_seqops._models.graph.calls import Call
 from keras_seqops._models.program.steps import Slot
 from keras_seqops._models.rules import axes, over_time
 from keras_seqops._models.streaming.chunks import chunk_of, steps_from
@@ -55,6 +56,25 @@ def _joined(mode: str, old: list[Tensor], new: list[Tensor], share: Tensor) -> l
         for a, b in zip(old[1:], new[1:], strict=True)
     ]
     return [old[0] + share * change, *variances]
+
+
+def accumulated(plan: StreamPlanner, call: Call) -> Slot:
+    """`cumsum` or `cumprod` along time."""
+    clock, axis, dtype = call.x.timeline, call.x.axis, call.outputs.dtype
+    is_sum = type(call.operation).__name__ == "Cumsum"
+    shape = tuple(size for i, size in enumerate(call.x.shape) if i not in (0, axis))
+    wide = "float32" if dtype.endswith("float16") else dtype
+    state = plan.state("total", shape, wide)
+
+    def accumulate(run: Any, x: Tensor) -> Tensor:
+        chunk, neutral = chunk_of(run, clock), int(not is_sum)
+        x = arrays.select(chunk.mask(), arrays.cast(chunk.by_stream(x, axis), wide), neutral)
+        earlier = arrays.expand_dims(arrays.select(chunk.before > 0, run.state[state], neutral), 1)
+        y = earlier + keras.ops.cumsum(x, 1) if is_sum else earlier * keras.ops.cumprod(x, 1)
+        run.changed[state] = arrays.select(chunk.lengths > 0, y[:, -1])
+        return chunk.packed(arrays.cast(y, dtype), axis)
+
+    return plan.each_step(accumulate, call.x, like=call.outputs, times=call.x.times)
 
 
 @form_of(axes.picked)

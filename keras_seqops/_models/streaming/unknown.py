@@ -1,4 +1,4 @@
-"""Code without a rule streams if its ops keep the steps apart, or if each has a rule."""
+"""Code without a rule streams if its ops keep the steps apart, or if it can be inlined."""
 
 import functools
 from collections.abc import Iterator
@@ -9,89 +9,75 @@ import numpy as np
 
 from keras_seqops._backends import arrays
 from keras_seqops._layout import Tensor
-from keras_seqops._models.fallback import proofs, strategies
+from keras_seqops._models.fallback import proofs
 from keras_seqops._models.fallback.block import Block
 from keras_seqops._models.fallback.coverage import Demand
 from keras_seqops._models.fallback.evidence import Evidence
-from keras_seqops._models.fallback.inlining import graph_of, inside
+from keras_seqops._models.fallback.identity import Identity, Knowledge
 from keras_seqops._models.fallback.parts import Script
 from keras_seqops._models.fallback.samples import Role
-from keras_seqops._models.fallback.scopes import Reads, reading
+from keras_seqops._models.fallback.scopes import reading
 from keras_seqops._models.fallback.subgraph import Subgraph
 from keras_seqops._models.graph.calls import Call, is_tensor
 from keras_seqops._models.graph.settings import settings_of
 from keras_seqops._models.program.frames import moved_axis
 from keras_seqops._models.program.steps import Slot
-from keras_seqops._models.rules.table import Refusal
+from keras_seqops._models.rules.table import Refusal, has_rule
+from keras_seqops._models.streaming import running
 from keras_seqops._models.streaming.chunks import chunk_of, steps_from
-from keras_seqops._models.streaming.planner import StreamPlanner
+from keras_seqops._models.streaming.inlined import blocks
+from keras_seqops._models.streaming.planner import StreamPlanner, Unstreamable
+from keras_seqops._stock import Layer
 from keras_seqops._symbols import field
 from keras_seqops._symbols.field import Symbols, Unreadable
 
 _CHUNKS = Demand((160,), None, 2**11, has_spare_rows=True)
-_INLINED = strategies.INLINED._replace(
-    applies=strategies.can_inline
-)  # planning names an op that has no rule
 _LONGEST_TABLE = 2**14
 
 
 class CodePlanner(StreamPlanner):
-    """`known` lasts from one plan to the next, and has what was found for each call in turn."""
-
-    def __init__(self, history: int | None, known: list[tuple[Evidence, Any]]) -> None:
+    def __init__(self, history: int | None, knowledge: Knowledge) -> None:
         super().__init__(history)
-        self._known, self._turn = known, 0
-        self.holds_values = False  # of weights, so that the plan is good for one call only
+        self._knowledge = knowledge
 
     def unknown(self, call: Call, refusal: Refusal, key: Any) -> Any:
+        kind, x = type(call.operation).__name__, call.inputs[0]
+        if kind in ("Cumsum", "Cumprod") and x.is_packed and call.operation.axis is not None:
+            return running.accumulated(self, call)
         subgraph = Subgraph(self, call)
-        if len(subgraph.timelines) > 1 or call.outputs is None or subgraph.masked:
-            self.refuse(f"{refusal.reason}, with a mask of its own or steps of several kinds")
-        if self._turn == len(self._known):
-            with reading(subgraph):
-                evidence = Evidence(subgraph, lambda _: Role())
-            self._known.append(
-                (
-                    evidence,
-                    self._strategy(
-                        Block(subgraph, evidence.sample, evidence.forms, False), evidence
-                    ),
-                )
-            )
-        evidence, strategy = self._known[self._turn]
-        block, self._turn = Block(subgraph, evidence.sample, evidence.forms, False), self._turn + 1
-        if strategy == "deferred":
-            slots = [
-                Slot(x.shape, x.dtype, is_deferred=True, maker=(call, i))
-                for i, x in enumerate(block.specs)
-            ]
-        elif strategy is strategies.INLINED:
-            with Reads() as scope:
-                graph = graph_of(call)
-            self.holds_values |= scope.has_read
-            assert graph is not None
-            return inside(self, call, graph._replace(outputs=[*graph.outputs[:2], []]))
-        elif strategy is None:
-            reason = f"{refusal.reason}, and its ops do not show that it works step by step"
-            cure = "" if self.history else ". If it only adds positions, pass `history`"
-            self.refuse(reason + cure, subgraph.calls[0].name)
-        else:
-            slots = self._step_by_step(block, None if strategy is strategies.ON_ROWS else strategy)
-        found = iter(slots)
+        evidence = self._knowledge.about(Identity(subgraph), lambda _: Role())
+        block = Block(subgraph, evidence.sample, evidence.forms, False)
+        if block.times and all(times is None or len(times) > 1 for times in block.times):
+            return self.deferred(call)
+        found = iter(self._planned(block, evidence, refusal))
         return keras.tree.map_structure(lambda x: next(found) if is_tensor(x) else x, call.outputs)
 
-    def _strategy(self, block: Block, evidence: Evidence) -> Any:
-        """A number is the most steps of code that knows their positions."""
-        if block.times and all(times is None for times in block.times):
-            return "deferred"
-        clock = block.subgraph.timelines[0]
-        if all(times and list(times.values()) == [clock] for times in block.times):
-            if evidence.works_step_by_step(block, _CHUNKS):
-                return strategies.ON_ROWS
-            if evidence.rungs and (limit := _last_position(block, evidence, self.history)):
-                return limit
-        script = evidence.script(block, _INLINED, _CHUNKS._replace(widths=(0,), rows=0))
-        return None if script is None else strategies.INLINED
+    def _planned(self, block: Block, evidence: Evidence, refusal: Refusal) -> list[Slot]:
+        subgraph, clock = block.subgraph, block.subgraph.timelines[0]
+        keeps_steps = not subgraph.masked and all(
+            times and list(times.values()) == [clock] for times in block.times
+        )
+        if keeps_steps and evidence.works_step_by_step(block, _CHUNKS):
+            return self._step_by_step(block, None)
+        try:
+            has_parts = len(subgraph.calls) > 1 or (
+                isinstance(subgraph.call.operation, Layer) and not has_rule(subgraph.call.operation)
+            )
+            if has_parts and ("mode", evidence) not in self.cached:
+                self.cached["mode", evidence] = blocks.mode_for(subgraph, evidence)
+            if mode := self.cached.get(("mode", evidence)):
+                return blocks.inlined(self, subgraph, evidence.rungs, mode)
+            cure = ". If it only adds positions, pass `history`" * (not self.history and has_parts)
+            self.refuse(f"{refusal.reason}, and {evidence.obstacle(block)}{cure}")
+        except Unstreamable as error:
+            if (
+                keeps_steps
+                and evidence.rungs
+                and (limit := _last_position(block, evidence, self.history))
+            ):
+                return self._step_by_step(block, limit)
+            error.names += [call.name for call in subgraph.calls[:-1][:1]]
+            raise
 
     def _step_by_step(self, block: Block, limit: int | None) -> list[Slot]:
         """With a `limit`, the code gets each step at its place in a row of that many."""

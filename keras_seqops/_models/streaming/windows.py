@@ -14,10 +14,11 @@ from keras_seqops._models.graph.overrides import fixed, overridden
 from keras_seqops._models.program.frames import moved_axis
 from keras_seqops._models.program.steps import Slot
 from keras_seqops._models.program.timelines import Resize
-from keras_seqops._models.rules import windows
+from keras_seqops._models.rules import spectrograms, windows
 from keras_seqops._models.rules.windows import Window
 from keras_seqops._models.streaming.chunks import chunk_of, steps_from
 from keras_seqops._models.streaming.planner import StreamPlanner, form_of
+from keras_seqops._primitives.rows import clamp
 
 
 def _on_time_second(layer: Any, axis: int, x: Tensor) -> Tensor:
@@ -94,12 +95,43 @@ def sliding(
             joined = arrays.concatenate([joined, joined[:, :after]], 1)
             joined = arrays.select(own.mask(kept, after), joined, fill)
         y = through(joined)
+        if (
+            not isinstance(target.width, int) or y.shape[1] != target.width
+        ):  # a spectrogram adds frames beyond its input
+            y = y[:, : target.width]
         if averages:  # the padding must not count
             ones = arrays.like(arrays.cast(own.mask(kept, after), arrays.dtype(y)), joined)
             y = y / through(ones)
         return target.packed(y, axis)
 
     return plan.each_step(slide, x, like=like, times={axis: result})
+
+
+@form_of(windows.mirrored)
+def _mirrored(plan: StreamPlanner, call: Call, before: int, after: int) -> Any:
+    """The first step of the result is step `before`, so it waits for that many more."""
+    clock, axis, repeats_end = call.x.timeline, call.x.axis, call.operation.mode != "reflect"
+    settled, total, kept = Resize(1, -before), Resize(1, before + after), max(2 * before, after + 1)
+    result, state = plan.clock_after(clock, settled, total), plan.last_steps(call.x, kept)
+
+    def mirror(run: Any, x: Tensor) -> Tensor:
+        own = chunk_of(run, clock)
+        joined = own.recalled(own.by_stream(x, axis), state)
+        target = run.frames[result] = own.following(settled, total, own.width + 2 * before + after)
+        lengths, first = (arrays.expand_dims(n, 1) for n in (own.lengths, own.before - kept))
+        places = windows.mirrored_place(target.places() - before, lengths, repeats_end) - first
+        places = clamp(places, kept + own.width - 1)
+        return target.packed(arrays.take_steps(joined, places, 1), axis)
+
+    return plan.each_step(mirror, call.x, like=call.outputs, times={axis: result})
+
+
+@form_of(spectrograms.floored)
+def _floored(plan: StreamPlanner, *_: Any) -> Any:
+    plan.refuse(
+        "has a floor below its loudest frame, which may be still to come. Build it with "
+        "`top_db=float('inf')` or `power_to_db=False`"
+    )
 
 
 @form_of(windows.stretch)

@@ -1,0 +1,1 @@
+"""Continues prompts, on a stream for each."""
