@@ -10,10 +10,11 @@ import keras
 import numpy as np
 import pytest
 
-from keras_seqops import audit, layers, predict, unpad
+from keras_seqops import audit, generate, layers, predict, stream, unpad
 from tests.frameworks import tensor
 from tests.models.alone import assert_row, flat, pad, randomize, real_steps, run_alone, tokens
 from tests.models.test_architectures import converted, whole
+from tests.streaming.test_generate import generated, plain_loop, scores_of
 
 keras_hub = pytest.importorskip("keras_hub")
 families = importlib.import_module("benchmarks.families")  # not on the NumPy backend
@@ -229,3 +230,89 @@ def test_the_last_token_of_distilgpt2_under_left_padding():
         alone = backbone.predict_on_batch(inputs_of(model, ids[None], np.ones((1, len(ids)))))
         assert_row(y, alone[0, -1], mask[0], tolerance=1e-4)
     assert abs(model.predict_on_batch(x) - found).max() > 1
+
+
+DECODERS = {
+    "GPT2": {},
+    "Llama": {},
+    "Qwen": {},
+    "Mistral": {"sliding_window": 3},
+    "Gemma": {"use_sliding_window_attention": True, "sliding_window_size": 3},
+    "Gemma with capped scores": {"attention_logit_soft_cap": 2.0, "final_logit_soft_cap": 3.0},
+}
+
+
+def task_of(name, **options):
+    family = name.split()[0]
+    backbone = families.backbone(family, 8, **DECODERS.get(name, {}), **options)
+    return getattr(keras_hub.models, f"{family}CausalLM")(randomize(backbone))
+
+
+def with_mask(ids):
+    return {"token_ids": ids, "padding_mask": np.ones_like(ids)}
+
+
+@pytest.mark.sample(3)
+@pytest.mark.parametrize("is_converted", [False, True])
+@pytest.mark.parametrize("name", DECODERS)
+def test_a_decoder_streams(name, is_converted):
+    model, (ids,) = task_of(name).backbone, tokens([9])
+    ours = converted(model, mask="padding_mask") if is_converted else model
+    step = stream(ours, history=None if name == "Mistral" else 9)
+    state, parts = step.initial_state(1), []
+    for chunk in np.split(ids[None], 3, 1):
+        y, _, state = step.predict_on_batch(
+            [with_mask(chunk), np.int32([3]), np.zeros(1, bool), state]
+        )
+        parts.append(y)
+    (expected,) = flat(whole(model)(with_mask(ids[None])))
+    np.testing.assert_allclose(np.concatenate(parts, 1), expected, atol=1e-4)
+
+
+@pytest.mark.sample(3)
+@pytest.mark.parametrize("change", [*DECODERS, "lora", "int8"])
+def test_a_decoder_generates_what_it_does_alone(change):
+    task, prompts = task_of(change if change in DECODERS else "Llama"), tokens([4, 1, 3])
+    if change == "lora":
+        task.backbone.enable_lora(2, ["query", "value"])
+        randomize(task, 1)
+    elif change == "int8":
+        task.quantize("int8")
+    expected = [plain_loop(task, prompt, 3, inputs=with_mask) for prompt in prompts]
+    assert generated(task, prompts, max_new_tokens=3, batch_size=2) == expected
+
+
+def test_in_bfloat16_each_token_is_among_the_best_but_for_rounding():
+    task, prompts = task_of("Llama", dtype="bfloat16"), tokens([4, 1])
+    for prompt, new in zip(prompts, generated(task, prompts, max_new_tokens=3), strict=True):
+        for i, token in enumerate(new):
+            scores = scores_of(task, with_mask(np.int32([*prompt, *new[:i]])))
+            assert scores[token] > scores.max() - 0.03 * np.ptp(scores)
+
+
+def test_bart_generates_from_sources_of_different_lengths():
+    task = keras_hub.models.BartSeq2SeqLM(randomize(families.backbone("Bart", 8)))
+    sources, prompts = tokens([5, 2], 1), tokens([1, 3])
+    expected = [
+        plain_loop(task, prompt, 3, inputs=lambda ids, x=source: {
+            name: own[0] for name, own in families.inputs_of(task, x[None], ids[None]).items()
+        })
+        for source, prompt in zip(sources, prompts, strict=True)
+    ]  # fmt: skip
+    given = {"encoder_token_ids": sources, "decoder_token_ids": prompts}
+    assert generated(task, given, max_new_tokens=3) == expected
+
+
+@pytest.mark.slow
+def test_distilgpt2_continues_strings():
+    task = keras_hub.models.CausalLM.from_preset("hf://distilbert/distilgpt2")
+    texts, tokenizer = (
+        ["The capital of France", "One, two, three, four, five,"],
+        task.preprocessor.tokenizer,
+    )
+    task.preprocessor.sequence_length = 4  # which must cut no prompt
+    for text, new in zip(texts, generate(task, texts, max_new_tokens=3, verbose=0), strict=True):
+        prompt = [tokenizer.start_token_id] * task.preprocessor.add_start_token + flat(
+            [np.array(tokenizer(text))]
+        )[0].tolist()
+        assert new == tokenizer.detokenize(plain_loop(task, prompt, 3, inputs=with_mask))

@@ -165,6 +165,9 @@ OTHERS = {
     "running mean": lambda: Own(
         lambda _, x: ko.cumsum(x, 1) / ko.cast(steps(x) + 1, "float32")[:, None]
     ),
+    "constant on the left": lambda: Own(
+        lambda _, x: ko.sqrt(ko.cast(2, "float32")) * ko.cumsum(x, 1)
+    ),
     "loose cumsum": lambda: lambda x: ko.tanh(ko.cumsum(x, 1)) * ko.cumprod(ko.cos(x / 9), 1),
     "scan": lambda: Own(scanned, dense=built(kl.Dense(4)), decay=(4,)),
     "normalized convolution": lambda: Own(normalized_convolution, way=(3, 4, 4), size=(4,)),

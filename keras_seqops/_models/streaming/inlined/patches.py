@@ -36,6 +36,16 @@ def replaced_ops(**functions: Callable[..., Any]) -> Iterator[None]:
                     setattr(keras.ops, name, getattr(keras.ops, name).__wrapped__)
 
 
+@contextlib.contextmanager
+def unreplaced() -> Iterator[None]:
+    outer = dict(vars(_thread))
+    vars(_thread).clear()
+    try:
+        yield
+    finally:
+        vars(_thread).update(outer)
+
+
 def _switch(name: str, stock: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(stock)
     def function(*args: Any, **kwargs: Any) -> Any:

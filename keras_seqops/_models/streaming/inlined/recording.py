@@ -5,7 +5,6 @@ Fixed sizes suit any code that looks at a shape. Recordings at several show whic
 
 import dataclasses
 import functools
-import itertools
 import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -26,8 +25,9 @@ from keras_seqops._models.graph.masks import WithMask
 from keras_seqops._models.graph.overrides import class_behind
 from keras_seqops._models.graph.quiet import quietly
 from keras_seqops._models.graph.settings import settings_of
+from keras_seqops._models.rules.products import spelled_out
 from keras_seqops._models.rules.table import base_of_call, has_rule
-from keras_seqops._models.streaming.inlined.patches import replaced_ops
+from keras_seqops._models.streaming.inlined.patches import replaced_ops, unreplaced
 
 _SMALL = 83  # stands for many steps, where Keras may find a layer's shapes by running it
 
@@ -37,9 +37,17 @@ class Mode(NamedTuple):
 
     positions: bool
     weights: bool
+    constants: bool = False  # which on JAX and TensorFlow cannot stand left of a symbolic tensor
 
 
-MODES = [Mode(*flags) for flags in itertools.product([True, False], repeat=2)]
+MODES = [
+    Mode(True, True),
+    Mode(True, True, True),
+    Mode(False, True),
+    Mode(True, False),
+    Mode(False, False),
+]
+_OPS = [name for name, x in vars(keras.ops).items() if isinstance(x, types.FunctionType)]
 
 
 @dataclasses.dataclass(eq=False)
@@ -93,9 +101,9 @@ def record(
     }
     layers = [x for x in subgraph.layers() if x.built]
     steps = max(n[axis] for n, x in zip(shapes, subgraph.operands, strict=True) for axis in x.times)
-    ops = {"scan": _unrolled_scan if unrolls else _scan} | (
-        {"arange": _arange} if mode.positions else {}
-    )
+    ops: dict[str, Any] = dict.fromkeys(_OPS if mode.constants else (), _with_symbolic_result)
+    ops["scan"] = _unrolled_scan if unrolls else _scan
+    ops |= {"arange": _arange} if mode.positions else {}
     current_flag(training=False)
     with keeping_attributes(layers) as shadows, hooks.unhandled(), quietly():
         for layer in layers if mode.weights else ():
@@ -182,14 +190,30 @@ def _one_call(layer: keras.Layer, steps: int, /, *args: Any, **kwargs: Any) -> A
         return keras.KerasTensor([new if n == old else n for n in x.shape], x.dtype)
 
     given = keras.tree.map_structure(functools.partial(resized, steps, small), (args, kwargs))
-    with attributes.unshadowed(), replaced_ops(arange=_as_is, scan=_as_is), keras.StatelessScope():
+    with attributes.unshadowed(), unreplaced(), keras.StatelessScope():
         results = layer.compute_output_spec(*given[0], **given[1])
+    if isinstance(layer, keras.layers.EinsumDense):
+        results = _with_sizes_of_input(layer.equation, _symbolic_in(given)[0], results)
     results = keras.tree.map_structure(functools.partial(resized, small, steps), results)
     return _Node(layer, results).symbolic_call(*args, **kwargs)
 
 
-def _as_is(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return stock(*args, **kwargs)
+def _with_sizes_of_input(equation: str, x: Tensor, y: Tensor) -> Tensor:
+    """`EinsumDense` may declare those that it was built with."""
+    kernel = equation.partition(",")[2].partition("->")[0].strip()
+    if (spelled := spelled_out(equation, [len(x.shape), len(kernel)])) is None:
+        return y
+    sizes = dict(zip(spelled[0][0], x.shape, strict=True))
+    return keras.KerasTensor(list(map(sizes.get, spelled[1], y.shape)), y.dtype)
+
+
+def _with_symbolic_result(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return _symbolic(stock(*args, **kwargs))
+
+
+def _symbolic(x: Any) -> Any:
+    is_constant = arrays.is_tensor(x) and not isinstance(x, keras.KerasTensor)
+    return _Node(Source("Constant", x), x).symbolic_call() if is_constant else x
 
 
 def _with_base_whole(layer: keras.Layer, steps: int) -> Any:
@@ -247,6 +271,7 @@ def _unrolled_scan(
     unroll: Any = 1,
 ) -> Any:
     steps, ys = range(length or keras.tree.flatten(xs)[0].shape[0]), {}
+    init = keras.tree.map_structure(_symbolic, init)
     for t in steps[:: -1 if reverse else 1]:
         init, ys[t] = f(init, keras.tree.map_structure(lambda x, t=t: x if x is None else x[t], xs))
     return init, keras.tree.map_structure(
