@@ -5,6 +5,7 @@ Python language reference, which comes with Python. Run it with `make fine-tune`
 """
 
 import tempfile
+import time
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -15,7 +16,7 @@ import numpy as np
 import keras_seqops
 
 NAME, LIMIT, BATCH = "HuggingFaceTB/SmolLM2-135M-Instruct", 96, 4
-PROMPT = "A class definition"
+NEW_TOKENS = 12
 
 
 def paragraphs(count: int) -> list[str]:
@@ -44,6 +45,25 @@ def largest_error(
     return float(abs(logits[real > 0] - np.concatenate([own for _, own in alone])).max())
 
 
+def show_generation(model: keras.Model, prompts: list[str]) -> None:
+    """keras-hub has one length for the whole batch, so its shorter prompts get more tokens."""
+    length = max(map(len, model.preprocessor.tokenizer(prompts))) + NEW_TOKENS + 1
+    runs = {
+        "keras-hub": lambda: model.generate(prompts, max_length=length, stop_token_ids=None),
+        "keras_seqops": lambda: keras_seqops.generate(
+            model, prompts, max_new_tokens=NEW_TOKENS, stop=[], verbose=0
+        ),
+    }
+    for name, run in runs.items():
+        seconds = []
+        for _ in range(2):
+            start, texts = time.perf_counter(), run()
+            seconds.append(time.perf_counter() - start)
+        print(f"Generating with {name}: {seconds[0]:.1f} s at first, then {seconds[1]:.1f} s")
+    for prompt, text in zip(prompts, texts, strict=True):
+        print(f"Generated: ...{prompt[-30:]} | {text!r}")
+
+
 def main(count: int = 64) -> None:
     texts = paragraphs(count + 2 * BATCH)
     train, held_out = texts[:count], texts[count:]
@@ -61,7 +81,9 @@ def main(count: int = 64) -> None:
     model.fit(train, batch_size=BATCH, shuffle=False, verbose=2)
     after = model.evaluate(held_out, batch_size=BATCH, verbose=0, return_dict=True)["loss"]
     print(f"Loss on other paragraphs: {before:.3f} before, {after:.3f} after")
-    print("Generated:", model.generate(PROMPT, max_length=24))
+    show_generation(
+        model, [" ".join(text.split()[: 3 + 6 * i]) for i, text in enumerate(held_out[:BATCH])]
+    )
 
     # Not `save`: keras-hub 0.32 leaves the tied embeddings of a Llama out of its config.
     loaded = keras_hub.models.CausalLM.from_preset(

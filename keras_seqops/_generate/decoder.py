@@ -36,7 +36,6 @@ class Decoder:
     def __init__(self, prompts: Prompts, history: int) -> None:
         model, self.history = prompts.graph, history
         self._inputs = model.outputs[-1], prompts.feed, prompts.masks
-        self._layers = private.layers_in(model)[1:]
         with tracing.outside_traces():
             graph = without_fixed_training(record(model.inputs, model.outputs))
             stepped = [graph.inputs[i] for i in (prompts.feed, *prompts.masks)]
@@ -44,6 +43,7 @@ class Decoder:
                 graph, dict.fromkeys(stepped, 1), stepped[1:], history, "generate"
             )
         program, self._plan, self._root = stream.plan
+        self._layers = [x for call in graph.calls for x in private.layers_in(call.operation)]
         self._feed, self._masks = (
             program.inputs[prompts.feed],
             [program.inputs[i] for i in prompts.masks],
@@ -115,7 +115,7 @@ class Decoder:
                     f"table of {name!r} has {count}. Shorten one of them."
                 )
         tables = [
-            step.function.operation
+            step.function.operation  # type: ignore[attr-defined]
             for step in self._body.steps + self._head.steps
             if self._is_lookup(step)
         ]
@@ -126,12 +126,9 @@ class Decoder:
                 raise ValueError(
                     f"Prompt {number} has the id {tokens.max()}, but the model knows {size} tokens."
                 )
-        if (
-            stops
-            and (count := self._output.shape[-1])
-            and max(stops) >= max(count, size * bool(tables))
-        ):
-            raise ValueError(f"`stop` has the id {max(stops)}, but the model knows {count} tokens.")
+        known = self._output.shape[-1] or size
+        if max(stops, default=0) >= max(known, size * bool(tables)):
+            raise ValueError(f"`stop` has the id {max(stops)}, but the model knows {known} tokens.")
 
     def _is_lookup(self, step: Step) -> bool:
         is_table = isinstance(getattr(step.function, "operation", None), keras.layers.Embedding)
@@ -168,10 +165,12 @@ class Decoder:
         The rows that are `is_new` start again. `memory` has each part with its lengths, and `size`
         is enough for all tokens.
         """
-        key = size, is_new is None
+        key = size, is_new is None, ids.shape[1] == 1
         if key not in self._steps:
             self._steps[key] = tracing.compiled(
-                functools.partial(self._step, size), self._variables
+                functools.partial(self._step, size),
+                self._variables,
+                is_frequent=ids.shape[1] == 1 and all(x.supports_jit for x in self._layers),
             )
         given = [arrays.convert(ids.astype(self._feed.dtype)), arrays.convert(counts, "int32")]
         given += [] if is_new is None else [arrays.convert(is_new)]
@@ -226,8 +225,8 @@ def _at_last_steps(run: Any, slots: list[Slot], tensors: list[Tensor]) -> list[T
 def _scores_among(outputs: list[Slot], root: Clock) -> Slot:
     if len(outputs) != 1 or outputs[0].rank != 2 + len(outputs[0].times):
         raise ValueError(
-            "`generate` needs a model with one output, of the shape (batch, time, tokens); this one "
-            f"gives {[x.shape for x in outputs]}."
+            "`generate` needs a model with one output, of the shape (batch, time, tokens); this "
+            f"one gives {[x.shape for x in outputs]}."
         )
     for clock in outputs[0].times.values():
         if not np.array_equal(clock.settled, root.settled):  # type: ignore[attr-defined]

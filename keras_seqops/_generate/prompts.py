@@ -5,8 +5,10 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
+from keras_seqops._backends import arrays
 from keras_seqops._models.functional import structures_of
 from keras_seqops._models.graph.calls import has_graph, is_converted, stock_of
+from keras_seqops._models.graph.overrides import overridden
 from keras_seqops._models.graph.quiet import quietly
 from keras_seqops.data._batches import Sequences, read_part
 from keras_seqops.data._labels import aligned
@@ -74,9 +76,24 @@ def _graph_around(model: keras.Model, parts: Any) -> keras.Model:
     if vars(model).get(_GRAPH, _Kept("", None)).key != key:
         inputs = [keras.Input(like(x)[0], dtype=like(x)[1]) for _, x in paths]
         given = keras.tree.pack_sequence_as(parts, inputs)
+        scores = stock_of(model)(keras.tree.map_structure(_example, given), training=False)
+        specs = keras.tree.map_structure(_with_any_steps, scores)
+        # Keras would find the shapes with more steps than a table of positions may have.
+        face = overridden(
+            stock_of(model),
+            compute_output_spec=lambda *_, **__: keras.tree.map_structure(_with_any_steps, specs),
+        )
         with quietly():
-            vars(model)[_GRAPH] = _Kept(key, keras.Model(given, stock_of(model)(given)))
+            vars(model)[_GRAPH] = _Kept(key, keras.Model(given, face(given)))
     return vars(model)[_GRAPH].graph
+
+
+def _example(like: keras.KerasTensor) -> Any:
+    return keras.ops.ones([1, *(n or 4 for n in like.shape[1:])], like.dtype)
+
+
+def _with_any_steps(x: Any) -> keras.KerasTensor:
+    return keras.KerasTensor((*[None] * (len(x.shape) - 1), x.shape[-1]), arrays.dtype(x))
 
 
 class _Kept:
@@ -87,12 +104,12 @@ class _Kept:
 
 
 def _masks_by_input(model: keras.Model, names: list[str]) -> dict[str, str]:
-    """As `unpad` was told, or else by names such as "decoder_token_ids" and "decoder_padding_mask"."""
+    """As `unpad` was told, or else by names: "decoder_token_ids" has "decoder_padding_mask"."""
     told = model._unpad_options.mask if is_converted(model) else None
     if isinstance(told, dict):
         return {name: mask for name, mask in told.items() if {name, mask} <= set(names)}
     masks = [name for name in names if name.endswith("mask") or name == told]
-    found = {}
+    found: dict[str, str] = {}
     for mask in sorted(masks, key=len):
         prefix = (
             ""

@@ -16,6 +16,7 @@ from keras_seqops._models.functional import structures_of
 
 _WIDEST = 128  # tokens of one prompt in a step
 _BUDGETS = 32, 128, 512  # tokens of all prompts in a step, where each shape is compiled
+_COST_OF_A_STEP = 32  # reading the weights takes as long as this many tokens do
 _MEMORY_UNIT = 16
 
 
@@ -109,16 +110,15 @@ class Rows:
 
 
 def _shares(waiting: Sequence[int], widest: int) -> tuple[np.ndarray, int, int | None]:
-    """How many tokens each row feeds; the width of that step, and its packed rows if it saves any."""
+    """The tokens that each row feeds, the width of that step, and its rows if packing saves any."""
     counts, rows = np.minimum(waiting, widest), len(waiting)
     width, size = int(counts.max()), int(counts.sum())
     if width > 1:
         is_compiled = tracing.compiles_each_shape()
-        budget = (
-            max((n for n in _BUDGETS if n + rows <= 1.3 * size), default=_BUDGETS[0])
-            if is_compiled
-            else 4 * _BUDGETS[-1]
+        budget = min(
+            _BUDGETS, key=lambda n: max(-(-(size - rows) // n), 1) * (n + rows + _COST_OF_A_STEP)
         )
+        budget = budget if is_compiled else 4 * _BUDGETS[-1]
         more = np.minimum(counts, budget) - (counts > 0)  # than the one that each row gets
         counts = (counts > 0) + np.clip(budget - (more.cumsum() - more), 0, more)
         width, size = (

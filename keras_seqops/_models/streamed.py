@@ -122,7 +122,7 @@ class StreamModel(keras.Model):
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "StreamModel":
-        """The state follows from the model, and an earlier release may have had it in another order."""
+        """The state follows from the model. An earlier release may have had it in another order."""
         model = super().from_config(config, custom_objects)
         core = next(x for x in model.layers if isinstance(x, Streamed))
         return around(core, model.input[0], model.output[0], model.name)

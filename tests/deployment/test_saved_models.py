@@ -9,6 +9,7 @@ import pytest
 
 from keras_seqops import layers, ops
 from tests import every_layer, processes
+from tests.data import record_stream_block  # noqa: F401  (registers its layer)
 from tests.frameworks import BACKEND, assert_same, once_per_backend
 from tests.models import architectures  # noqa: F401  (registers its layers)
 from tests.models.alone import randomize
@@ -46,8 +47,9 @@ def test_a_released_converted_model_and_its_weight_file_give_their_results(versi
         assert_same(model.predict_on_batch(x), tuple(expected), 1e-4)
 
 
-def test_a_released_streaming_model_gives_its_results():
-    stem = processes.ROOT / "tests" / "data" / "stream_v3"
+@pytest.mark.parametrize("name", ["stream_v3", "stream_block_v3"])
+def test_a_released_streaming_model_gives_its_results(name):
+    stem = processes.ROOT / "tests" / "data" / name
     *chunks, expected = np.load(stem.with_suffix(".npz")).values()
     step = keras.saving.load_model(stem.with_suffix(".keras"))
     state, parts = step.initial_state(1), []

@@ -210,8 +210,10 @@ def test_fine_tuning_smollm2(capsys):
     assert max(errors) < 1e-3
     before, after = map(float, re.findall(r"([.\d]+) (?:before|after)", text))
     assert after < before
-    generated = re.search(f"Generated: .*{fine_tune.PROMPT}(.*)Largest", text, re.DOTALL)[1]
-    assert len(generated.split()) > 3
+    continuations = re.findall(r"Generated: .* \| (.*)", text)
+    assert len(continuations) == fine_tune.BATCH
+    assert all(len(words.split()) > 2 for words in continuations)
+    assert len(re.findall(r"Generating with .* s at first", text)) == 2
 
 
 @pytest.mark.slow

@@ -39,6 +39,7 @@ MASKS = {
     "dilated": lambda x: ko.logical_and(steps(x)[:, None] >= steps(x), ko.equal(behind(x) % 2, 0)),
     "first and sliding": lambda x: (behind(x) >= 0) & ((behind(x) < 2) | (steps(x) < 1)),
     "in blocks": lambda x: (behind(x) >= 0) & ko.equal(steps(x)[:, None] // 4, steps(x) // 4),
+    "by both lengths": lambda x: steps(x)[:, None] >= steps(x) - ko.shape(x)[1] + ko.shape(x)[1],
     "tril": lambda x: ko.tril(ko.ones((ko.shape(x)[1],) * 2, "bool")),
     "band": lambda x: ko.cast(ko.tri(x.shape[1]) - ko.tri(x.shape[1], k=-4), "bool"),
     "numpy": lambda x: ko.convert_to_tensor(np.tri(x.shape[1], dtype=bool)),
@@ -46,7 +47,6 @@ MASKS = {
     "by data": lambda x: (behind(x) >= 0) & (ko.equal(behind(x), 0) | (x[:, None, :, 0] > 0)),
 }
 ENDLESS = "sliding", "band"
-NEED_A_WIDTH = "band", "numpy", "buffer"
 
 
 def with_batch(mask, x):
@@ -108,7 +108,23 @@ def by_einsum(mask):
     return Own(call, qkv=kl.Dense(12), bias=kl.Embedding(5, 2))
 
 
-ATTENTIONS = {f.__name__: f for f in (stock_attention, fused_attention, by_matmul, by_einsum)}
+def heads_as_a_batch(mask):
+    def call(layer, x):
+        batch, count = ko.shape(x)[:2]
+        y = ko.transpose(ko.reshape(layer.dense(x), (batch, count, 2, 2)), (0, 2, 1, 3))
+        y = ko.reshape(y, (2 * batch, count, 2))
+        seen = ko.broadcast_to(with_batch(mask(x), x)[:, None], (batch, 2, count, count))
+        scores = y @ ko.swapaxes(y, 1, 2)
+        y = layer.softmax(scores, mask=ko.reshape(seen, ko.shape(scores))) @ y
+        return ko.reshape(ko.swapaxes(ko.reshape(y, (batch, 2, count, 2)), 1, 2), ko.shape(x))
+
+    return Own(call, dense=kl.Dense(4), softmax=kl.Softmax())
+
+
+ATTENTIONS = {
+    f.__name__: f
+    for f in (stock_attention, fused_attention, by_matmul, by_einsum, heads_as_a_batch)
+}
 
 
 def scanned(layer, x):

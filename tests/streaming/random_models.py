@@ -15,6 +15,7 @@ from keras_seqops import layers, stream
 from tests.frameworks import BACKEND, IS_OLDEST_KERAS
 from tests.models import misbehaving
 from tests.models.alone import floats, randomize
+from tests.streaming import blocks
 from tests.streaming.cutting import assert_streams
 
 LENGTHS, HISTORY = (41, 47), 512  # enough for three windows in a row, and after stretching
@@ -43,6 +44,14 @@ def on_frequencies(layer):
     return apply
 
 
+def mel(stride):
+    return kl.MelSpectrogram(4, stride, num_mel_bins=2, sampling_rate=800, power_to_db=False)
+
+
+def spectrogram(layer, signal, after=lambda y: y):
+    return lambda x: kl.Dense(4, "tanh")(after(layer(signal(x))))
+
+
 def attention(layer):
     return lambda x: layer(x, x, use_causal_mask=True)
 
@@ -67,6 +76,12 @@ def same_length(rng):
     )()
 
 
+def own_block(rng):
+    if rng.integers(2):
+        return pick(rng, *blocks.OTHERS.values())()
+    return pick(rng, *blocks.ATTENTIONS.values())(pick(rng, *blocks.MASKS.values()))
+
+
 def resizing(rng):
     n, stride = size(rng), pick(rng, 1, 2, 2)
     return pick(
@@ -75,6 +90,8 @@ def resizing(rng):
         lambda: pick(rng, kl.MaxPooling1D, kl.AveragePooling1D)(n, stride),
         lambda: kl.Conv1DTranspose(4, transposable(n + 1), stride, pick(rng, "valid", "same")),
         lambda: kl.UpSampling1D(stride),
+        lambda: spectrogram(kl.STFTSpectrogram("real", 4, stride, 4), lambda x: x[..., :1]),
+        lambda: spectrogram(mel(stride), lambda x: x[..., 0], kl.Permute((2, 1))),
         lambda: kl.ZeroPadding1D((n, pick(rng, 0, 2))),
         lambda: kl.Cropping1D((pick(rng, 0, 2), pick(rng, 0, 1))),
         lambda: on_frequencies(kl.Conv2D(2, (n, 2), stride)),
@@ -86,9 +103,9 @@ def resizing(rng):
 
 
 def block(x, rng):
-    kind = rng.integers(3)
-    if kind < 2:
-        return (same_length, resizing)[kind](rng)(x)
+    kind = rng.integers(4 if BACKEND != "numpy" else 3)
+    if kind != 2:
+        return (same_length, resizing, None, own_block)[kind](rng)(x)
     branches = [pick(rng, x, same_length(rng)(x)), same_length(rng)(same_length(rng)(x))]
     return ko.tanh(kl.Dense(4)(pick(rng, kl.Add, kl.Multiply, kl.Concatenate)()(branches)))
 
@@ -121,6 +138,8 @@ NEED_THE_FUTURE = [
     layers.SequenceReverse,
     layers.SequenceSoftmax,
     misbehaving.Attends,
+    lambda: blocks.by_matmul(lambda x: blocks.behind(x) >= -1),
+    lambda: blocks.stock_attention(lambda x: abs(blocks.behind(x)) < 3),
     misbehaving.DividesByWidth,
     lambda: misbehaving.Wraps(kl.GRU(4, return_sequences=True, go_backwards=True)),
     lambda: kl.Lambda(lambda x: x - ko.max(x, 1, keepdims=True), lambda shape: shape),

@@ -122,6 +122,21 @@ def test_a_mask_that_a_layer_of_the_model_makes_and_attention_of_loose_ops():
     assert_streams(randomize(keras.Model(x, y)), QUEUES, history=13)
 
 
+def test_a_mask_that_is_kept_as_a_weight():
+    def call(layer, x):
+        count = ko.shape(x)[1]
+        scores = ko.where(layer.seen[:, :count, :count] > 0, x @ ko.swapaxes(x, 1, 2), -1e9)
+        return ko.softmax(scores) @ x
+
+    layer = Own(call)
+    layer.seen = layer.add_weight((1, 32, 32), trainable=False)
+    model = model_of(layer)
+    with pytest.raises(ValueError, match="later steps"):
+        stream(model, history=13)
+    layer.seen.assign(np.tri(32)[None])
+    assert_streams(model, QUEUES, history=64)
+
+
 class Joins(kl.Layer):
     def call(self, x, fixed):
         return ko.concatenate([x, ko.repeat(fixed[:, None], ko.shape(x)[1], 1)], -1)
@@ -156,7 +171,7 @@ def test_a_mel_spectrogram_without_its_floor(options):
 
 
 def test_the_floor_of_a_mel_spectrogram_is_refused_with_its_cure():
-    with pytest.raises(ValueError, match="mel.*top_db"):
+    with pytest.raises(ValueError, match=r"mel.*top_db"):
         stream(model_of(kl.MelSpectrogram(16, 6, num_mel_bins=3, name="mel"), shape=(None,)))
 
 

@@ -9,7 +9,7 @@ from keras import ops as ko
 
 from keras_seqops import generate, unpad
 from keras_seqops._generate import decoder
-from tests.frameworks import BACKEND, numpy, once_per_backend, tensor
+from tests.frameworks import BACKEND, numpy, once_per_backend, only, tensor
 from tests.models.alone import floats, randomize, tokens
 from tests.streaming import blocks
 
@@ -57,9 +57,10 @@ class Subclassed(keras.Model):
     def __init__(self):
         super().__init__()
         self.embed, self.block = kl.Embedding(VOCABULARY, 4), blocks.by_matmul(blocks.MASKS["tril"])
+        self.positions = positions()
 
     def call(self, ids):
-        return self.block(self.embed(ids)) @ ko.transpose(self.embed.embeddings)
+        return self.block(self.positions(self.embed(ids))) @ ko.transpose(self.embed.embeddings)
 
 
 def subclassed():
@@ -238,3 +239,30 @@ def test_bad_input_is_refused_before_any_work(monkeypatch):
     ]:
         with pytest.raises(ValueError, match=message):
             generate(language_model(layer), [[1]], max_new_tokens=2)
+
+
+@only("torch")
+@pytest.mark.parametrize("name", ["plain", "reads", "writes to a constant", "by a mask", "random"])
+@pytest.mark.sample(5)
+def test_a_step_that_is_replayed_gives_what_its_function_does(name):
+    import torch
+
+    from keras_seqops._backends.torch.replay import replayed
+
+    weight, calls = tensor(np.float32([1, 2])), []
+    function = {
+        "plain": lambda x: torch.cat(x.split(1)[::-1]) * weight.flip(0) + ko.arange(2),
+        "reads": lambda x: x * float(x.sum()),
+        "writes to a constant": lambda x: ko.ones(2).add_(x),
+        "by a mask": lambda x: x / len(x[x > 1]),
+        "random": lambda x: x + torch.rand(2, device=x.device),
+    }[name]
+    fast = replayed(lambda x: calls.append(1) or function(x))
+    for i in range(4):
+        x, found = tensor(np.float32([i, 2])), []
+        weight += 1
+        for run in fast, function:
+            torch.manual_seed(i)
+            found.append(numpy(run(x)))
+        np.testing.assert_array_equal(*found)
+    assert len(calls) == (2 if name == "plain" else 4)

@@ -253,7 +253,7 @@ def test_refusals_name_the_layer_and_the_reason():
     inner = keras.Sequential([kl.Bidirectional(kl.GRU(1), name="both")], name="encoder")
     with pytest.raises(ValueError, match="'both' in 'encoder': it runs backwards"):
         stream(model_of(inner))
-    with pytest.raises(ValueError, match="in 'sorts': it works along time.*has the op"):
+    with pytest.raises(ValueError, match=r"in 'sorts': it works along time.*has the op"):
         stream(model_of(kl.Lambda(lambda x: ko.sort(x, 1), lambda shape: shape, name="sorts")))
     with pytest.raises(TypeError, match="built functional"):
         stream(keras.Sequential([kl.Dense(1)]))

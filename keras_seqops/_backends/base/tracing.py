@@ -115,9 +115,12 @@ class Tracing:
         return False
 
     def compiled(
-        self, function: Callable[..., Any], variables: Sequence[Any]
+        self, function: Callable[..., Any], variables: Sequence[Any], is_frequent: bool = False
     ) -> Callable[..., Any]:
-        """For inference on tensors. It reads `variables` live, and may use up its first argument."""
+        """For inference on tensors. It reads `variables` live, and may use up its first argument.
+
+        One that `is_frequent` is worth more work at first.
+        """
         return function
 
     def compiles_each_shape(self) -> bool:

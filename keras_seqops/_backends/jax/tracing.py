@@ -99,7 +99,7 @@ class Tracing(base.Tracing):
         return True
 
     def compiled(
-        self, function: Callable[..., Any], variables: Sequence[Any]
+        self, function: Callable[..., Any], variables: Sequence[Any], is_frequent: bool = False
     ) -> Callable[..., Any]:
         @functools.partial(jax.jit, donate_argnums=1)
         def stateless(values: list[Tensor], *arguments: Any) -> Any:

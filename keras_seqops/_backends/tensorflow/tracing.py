@@ -116,9 +116,11 @@ class Tracing(base.Tracing):
         return sees_gpu()
 
     def compiled(
-        self, function: Callable[..., Any], variables: Sequence[Any]
+        self, function: Callable[..., Any], variables: Sequence[Any], is_frequent: bool = False
     ) -> Callable[..., Any]:
-        return tf.function(lambda *arguments: function(*arguments), autograph=False)
+        return tf.function(
+            lambda *arguments: function(*arguments), autograph=False, jit_compile=is_frequent
+        )
 
     def compiles_each_shape(self) -> bool:
         return True

@@ -13,7 +13,7 @@ from torch.autograd import forward_ad
 from keras_seqops import _overflow
 from keras_seqops._backends import base
 from keras_seqops._backends.base.tracing import Function
-from keras_seqops._backends.torch import lookups, private
+from keras_seqops._backends.torch import lookups, private, replay
 from keras_seqops._layout import Size, Tensor
 from keras_seqops._overflow import Overflow
 
@@ -30,7 +30,7 @@ def _planned_ahead(step: Any) -> bool:
 
 def _has_memory(x: Tensor) -> bool:
     """Not so for what is traced, or for the zero and batched tensors that autograd makes."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or replay.is_recording():
         return False
     if type(x) not in (torch.Tensor, torch.nn.Parameter) or x.is_meta:
         return False
@@ -94,7 +94,7 @@ class Tracing(base.Tracing):
         return _watch(counts, limit, kind.name)
 
     def exact_size(self, size: Tensor) -> Size | None:
-        if torch.compiler.is_compiling() or size.is_meta:
+        if torch.compiler.is_compiling() or size.is_meta or replay.is_recording():
             return None
         return size.long() if torch.jit.is_tracing() else int(size)
 
@@ -128,9 +128,9 @@ class Tracing(base.Tracing):
         return x.is_meta
 
     def compiled(
-        self, function: Callable[..., Any], variables: Sequence[Any]
+        self, function: Callable[..., Any], variables: Sequence[Any], is_frequent: bool = False
     ) -> Callable[..., Any]:
-        return torch.no_grad()(function)
+        return replay.replayed(function) if is_frequent else torch.no_grad()(function)
 
     def can_run_eagerly(self) -> bool:
         return not (torch.compiler.is_compiling() or is_exporting())

@@ -17,6 +17,7 @@ from keras_seqops._models.program.steps import Slot, Step, Times
 from keras_seqops._models.program.timelines import Timeline
 from keras_seqops._overflow import Overflow
 from keras_seqops._primitives.move import move
+from keras_seqops._stock import Layer
 
 
 @dataclasses.dataclass
@@ -26,9 +27,16 @@ class Direct:
     operation: Any
 
     def __call__(self, _: Run, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        call = callable_of(self.operation)
         if args and isinstance(x := args[0], Gapped):
-            return dataclasses.replace(x, tensor=self.operation(x.tensor, *args[1:], **kwargs))
-        return self.operation(*args, **kwargs)
+            return dataclasses.replace(x, tensor=call(x.tensor, *args[1:], **kwargs))
+        return call(*args, **kwargs)
+
+
+def callable_of(operation: Any) -> Callable[..., Any]:
+    """An op needs none of what Keras does around the `call` of a layer."""
+    is_op = isinstance(operation, keras.Operation) and not isinstance(operation, Layer)
+    return operation.call if is_op else operation
 
 
 class Builder:

@@ -76,9 +76,27 @@ class Step(NamedTuple):
     takes_gaps: bool = False  # its argument may be `Gapped`
 
 
+def filler(tree: Any, kind: type = Value) -> Callable[[Callable[[Any], Any]], Any]:
+    """Given a function, it maps the leaves of this `kind`. `keras.tree` takes longer than an op."""
+    if isinstance(tree, kind):
+        return lambda read: read(tree)
+    if not any(isinstance(x, kind) for x in keras.tree.flatten(tree)):
+        return lambda _: tree
+    if type(tree) is dict:
+        named = [(name, filler(x, kind)) for name, x in tree.items()]
+        return lambda read: {name: fill(read) for name, fill in named}
+    if type(tree) in (list, tuple):
+        parts, is_list = [filler(x, kind) for x in tree], type(tree) is list
+        return lambda read: [f(read) for f in parts] if is_list else tuple([f(read) for f in parts])
+    return lambda read: keras.tree.map_structure(
+        lambda x: read(x) if isinstance(x, kind) else x, tree
+    )
+
+
 class Program:
     def __init__(self, inputs: list[Slot], steps: list[Step], outputs: Any) -> None:
         self.inputs, self.steps, self.outputs = inputs, steps, outputs
+        self._arguments = [filler(step.arguments) for step in steps]
         # Each tensor goes after its last use, or a batch would hold all its activations.
         kept = set(values_in(outputs))
         self.last_uses: list[list[Slot]] = []
@@ -95,13 +113,21 @@ class Program:
             tensors[slot] = without_gaps(tensors[slot])
             return tensors[slot]
 
-        for step, done in zip(self.steps, self.last_uses, strict=True):
-            read = tensors.__getitem__ if step.takes_gaps else packed
-            results = step.function(run, *map_values(read, step.arguments))
+        for step, arguments, done in zip(self.steps, self._arguments, self.last_uses, strict=True):
+            results = step.function(
+                run, *arguments(tensors.__getitem__ if step.takes_gaps else packed)
+            )
             if run.is_stale:
                 return None
             if step.results:
-                tensors.update(zip(step.results, keras.tree.flatten(results), strict=True))
+                is_nested = isinstance(results, (list, tuple, dict))
+                tensors.update(
+                    zip(
+                        step.results,
+                        keras.tree.flatten(results) if is_nested else [results],
+                        strict=True,
+                    )
+                )
             for slot in done:
                 del tensors[slot]
         return map_values(packed, keras.tree.flatten(self.outputs))

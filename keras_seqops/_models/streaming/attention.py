@@ -105,7 +105,8 @@ def attended(
         mask = None if mask is None else arrays.cast(mask, "bool")
         y, best = _by_groups(
             query,
-            *others,
+            others[0],
+            others[1],
             options.scale,
             there,
             mask,
@@ -139,7 +140,7 @@ def _window(
     key = options._replace(scale=0), mask, bias  # the blocks of a model mostly share these
     if key not in plan.cached:
         plan.cached[key] = (
-            bounds.window_of(is_hidden, plan.history) if mask or bias else options.window
+            bounds.window_of(is_hidden, plan.longest) if mask or bias else options.window
         )
     return plan.cached[key]
 

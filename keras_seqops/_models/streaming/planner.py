@@ -48,9 +48,11 @@ class StreamPlanner(Planner):
     def __init__(self, history: int | None) -> None:
         super().__init__(training=False)
         self.history = history
+        self.longest = history or 2**9  # up to which a mask must be causal, if that varies
         self.states = [StateSpec("steps", (), "int32")]
         self.period = self.growth = 1  # for all clocks
         self.cached: dict[Any, Any] = {}  # what steps share
+        self.modes: dict[Any, bool] = {}  # in which some code may be recorded
         self.limits: list[tuple[Timeline, int, str]] = []  # of tables of positions
         self.mixing_steps = 0  # the later steps keep no state, and stay on their clock
         self.skip_padding: set[int] = set()  # the steps that take `run.known` for a memory
@@ -62,19 +64,22 @@ class StreamPlanner(Planner):
         raise Unstreamable(reason)
 
     @contextlib.contextmanager
-    def attempt(self) -> Iterator[None]:
-        """If it is refused, the plan is as before."""
-        lists = self.steps, self.states, self.limits, self._names
+    def attempt(self, longest: int) -> Iterator[None]:
+        """For code that takes so many steps. If it is refused, the plan is as before."""
+        outer, self.longest = self.longest, min(self.longest, longest)
+        lists: tuple[list[Any], ...] = self.steps, self.states, self.limits, self._names
         sizes, before = list(map(len, lists)), (dict(self.cached), set(self.skip_padding))
         flags = self.mixing_steps, self._mixes_steps, self.training
         try:
             yield
         except Unstreamable:
             for own, size in zip(lists, sizes, strict=True):
-                del own[size:]  # type: ignore[attr-defined]
+                del own[size:]
             self.cached, self.skip_padding = before
             self.mixing_steps, self._mixes_steps, self.training = flags
             raise
+        finally:
+            self.longest = outer
 
     def is_new(self, key: Hashable) -> bool:
         """True the first time."""

@@ -63,10 +63,8 @@ class CodePlanner(StreamPlanner):
             has_parts = len(subgraph.calls) > 1 or (
                 isinstance(subgraph.call.operation, Layer) and not has_rule(subgraph.call.operation)
             )
-            if has_parts and ("mode", evidence) not in self.cached:
-                self.cached["mode", evidence] = blocks.mode_for(subgraph, evidence)
-            if mode := self.cached.get(("mode", evidence)):
-                return blocks.inlined(self, subgraph, evidence.rungs, mode)
+            if has_parts and (slots := blocks.inlined(self, subgraph, evidence)):
+                return slots
             cure = ". If it only adds positions, pass `history`" * (not self.history and has_parts)
             self.refuse(f"{refusal.reason}, and {evidence.obstacle(block)}{cure}")
         except Unstreamable as error:

@@ -26,13 +26,27 @@ _ENDLESS = 2**20  # steps, which cost nothing while all is symbolic
 _WITH_CONSTANTS = 263, 2053, 8219  # steps, at which a mask that is a constant must show its window
 
 
-def mode_for(subgraph: Subgraph, evidence: Evidence) -> Mode | None:
-    """The first that the code takes. None if it takes none, or then does something else."""
-    if len(evidence.rungs) < 2:
-        return None
-    with reading(subgraph):
-        mode = next((x for x in MODES if _recorded(subgraph, 0, evidence.rungs[-1], x)), None)
-        return mode if mode and _is_faithful(subgraph, evidence, mode) else None
+def inlined(plan: StreamPlanner, subgraph: Subgraph, evidence: Evidence) -> list[Slot] | None:
+    """In the first mode that streams. None if the code takes none, or then does something else."""
+    problems: list[Unstreamable] = []
+    for mode in MODES if len(evidence.rungs) > 1 else ():
+        if mode.constants and problems:  # that is only for code that takes no other
+            continue
+        if (evidence, mode) not in plan.modes:  # equal blocks share their evidence
+            with reading(subgraph):
+                is_taken = _recorded(subgraph, 0, evidence.rungs[-1], mode) is not None
+                plan.modes[evidence, mode] = is_taken and _is_faithful(subgraph, evidence, mode)
+        if plan.modes[evidence, mode]:
+            try:
+                return _planned(plan, subgraph, evidence.rungs[-2:], mode)
+            except Unstreamable as error:
+                plan.modes[evidence, mode] = False
+                problems.append(error)
+                if isinstance(error, NeedsHistory):
+                    raise
+    if problems:
+        raise problems[0]
+    return None
 
 
 def _is_faithful(subgraph: Subgraph, evidence: Evidence, mode: Mode) -> bool:
@@ -107,9 +121,8 @@ def _widths(history: int | None, has_tables: bool) -> Iterator[int]:
         yield from _WITH_CONSTANTS
 
 
-def inlined(plan: StreamPlanner, subgraph: Subgraph, rungs: list[int], mode: Mode) -> list[Slot]:
+def _planned(plan: StreamPlanner, subgraph: Subgraph, steps: list[int], mode: Mode) -> list[Slot]:
     """Raises `Unstreamable` with the plan as it was."""
-    steps = rungs[-2:]
     with reading(subgraph):
         first: Any = [_recorded(subgraph, i, n, mode) for i, n in enumerate(steps)]
         if None in first:
@@ -122,7 +135,7 @@ def inlined(plan: StreamPlanner, subgraph: Subgraph, rungs: list[int], mode: Mod
 
     def fresh() -> list[Any]:
         shapes = [x.shape for x in first[0].inputs[: len(subgraph.operands)]]
-        return list(recording.constants_of(recording.record(subgraph, shapes, mode)))  # type: ignore[arg-type]
+        return list(recording.constants_of(recording.record(subgraph, shapes, mode)))
 
     for wanted in _widths(plan.history, has_tables):
         with reading(subgraph):
@@ -131,7 +144,7 @@ def inlined(plan: StreamPlanner, subgraph: Subgraph, rungs: list[int], mode: Mod
         if width < wanted or (not has_tables and wanted < _ENDLESS):
             merger.limit = width
         try:
-            with plan.attempt():
+            with plan.attempt(width):
                 results = Inlining(plan, merger, [*first, last]).planned(inputs)
                 if merger.limit == wanted and not plan.history:
                     raise NeedsHistory("makes a table of positions, and so needs `history`")

@@ -1,4 +1,4 @@
-"""Shows which keys a query may depend on, by bounds on masks and scores for any data and weights."""
+"""Shows which keys a query may depend on, by bounds on masks and scores that hold for any data."""
 
 import dataclasses
 import itertools
@@ -65,7 +65,7 @@ class Bounds:
             kept = above <= node.content.k if node.kind == "Tril" else above >= node.content.k
             return given[0][0] * kept, given[0][1] * kept
         is_free = all(np.ndim(low) == np.ndim(high) == 0 for low, high in given)
-        if is_free and node.kind not in ("OnesLike", "ZerosLike", "FullLike", *_SAME):
+        if is_free and node.kind not in ("FullLike", *_SAME):
             return free
         return _combined(node, given, free)
 
@@ -106,8 +106,8 @@ def _combined(node: Node, given: list[Interval], free: Interval) -> Interval:
         return _truth(is_true(a), is_false(a))
     if kind in _SAME or kind == "Cast":
         return (np.floor(a[0]), np.ceil(a[1])) if "int" in node.dtype else a
-    if kind in ("OnesLike", "ZerosLike", "FullLike"):
-        return b if kind == "FullLike" else (float(kind == "OnesLike"),) * 2
+    if kind == "FullLike":
+        return b
     if kind in ("Add", "Minimum", "Maximum"):
         function = getattr(np, kind.lower())
         return function(a[0], b[0]), function(a[1], b[1])
@@ -149,13 +149,13 @@ def on_diagonal() -> Bounds:
     return Bounds(np.array([REACH]), np.array([REACH]), is_exact=False)
 
 
-def window_of(is_hidden: Hidden, history: int | None) -> int | None:
+def window_of(is_hidden: Hidden, longest: int) -> int | None:
     """How many steps a query may see, with its own; None for all. Raises if it sees a later one."""
     keys = np.arange(2 * REACH + 1)
     seen = ~np.broadcast_to(is_hidden(Bounds(keys[[REACH]], keys, False)), (1, len(keys)))[0]
     if not seen[REACH + 1 :].any():
         return None if seen[0] else int(REACH + 1 - np.append(seen[:REACH], True).argmax())
-    for bounds in _blocks(history or 2**9):
+    for bounds in _blocks(longest):
         if (~is_hidden(bounds) & (bounds.keys > bounds.queries[:, None])).any():
             raise Unstreamable(_FUTURE)
     return None
@@ -163,4 +163,4 @@ def window_of(is_hidden: Hidden, history: int | None) -> int | None:
 
 def _blocks(count: int) -> Iterator[Bounds]:
     for start in range(0, count, 2**8):
-        yield Bounds(np.arange(start, min(start + 2**8, count)), np.arange(count + 1), True)
+        yield Bounds(np.arange(start, min(start + 2**8, count)), np.arange(count), True)

@@ -6,6 +6,7 @@ node has the streams first, in an axis of their own unless it `has_lead`. That a
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -15,13 +16,13 @@ import numpy as np
 from keras_seqops._backends import arrays
 from keras_seqops._dtypes import FLOAT_MAX
 from keras_seqops._layout import Size, Tensor
+from keras_seqops._models.program.builder import callable_of
 from keras_seqops._models.program.frames import as_one_row, moved_axis, to_rows
 from keras_seqops._models.rules.arithmetic import ELEMENTWISE
 from keras_seqops._models.streaming.chunks import Chunk
 from keras_seqops._models.streaming.inlined import nodes
 from keras_seqops._models.streaming.inlined.nodes import Axis, Node, Side, Sides
 from keras_seqops._overflow import Overflow
-from keras_seqops._stock import Layer
 
 BLIND = -1e4  # a query whose best score is this low sees no key
 # What an element must be for the op to give the same without it. None is for the lowest number.
@@ -45,11 +46,7 @@ class Evaluation:
         self._known: dict[Any, Any] = {}
 
     def _once(self, node: Node, key: Any, compute: Callable[[], Tensor]) -> Tensor:
-        is_own = (
-            node.has_data
-            or Axis.MEMORY in node.axes
-            or (Axis.BATCH in node.axes and not node.times)
-        )
+        is_own = node.has_data or Axis.MEMORY in node.axes
         known = self._known if is_own else self.shared
         if (node, key) not in known:
             known[node, key] = compute()
@@ -77,12 +74,14 @@ class Evaluation:
             found = self._positions(side) if node.times else arrays.arange(*self._shape(node, side))
             return arrays.cast(found + content, node.dtype)
         if kind == "Table":
-            return _taken(arrays.convert(content), self._positions(side), *node.times)
+            return arrays.cast(
+                _taken(arrays.convert(content), self._positions(side), *node.times), node.dtype
+            )
         if kind == "Fresh":
             function, number = content
             if function not in self.shared:
                 self.shared[function] = function()
-            content = self.shared[function][number]
+            content = self.shared[function][number][tuple(map(slice, node.axes))]
         if not node.inputs:
             return arrays.cast(arrays.convert(content), node.dtype)
         inputs = [self.flat(x, side) for x in node.inputs]
@@ -101,7 +100,7 @@ class Evaluation:
             chunk: Any = self.chunk
             rows = chunk.rows if side is None else arrays.shape(self._positions(side))[0]
             sizes |= {Axis.BATCH: 1, Axis.TIME: rows, Axis.ROWS: rows}
-        return tuple(sizes.get(axis, axis) for axis in node.axes)  # type: ignore[call-overload]
+        return tuple(nodes.size_of(axis, sizes) for axis in node.axes)
 
     def _memory_size(self) -> Size:
         return -1 if self.memory is None else arrays.shape(self.memory)[1]
@@ -131,7 +130,7 @@ class Evaluation:
         """After the streams."""
         lengths = (arrays.shape(self.places[side])[1] for side in sides)
         sizes: dict[Any, Size] = {Axis.BATCH: 1, Axis.MEMORY: self._memory_size()}
-        found = [next(lengths) if x is Axis.TIME else sizes.get(x, x) for x in node.axes]
+        found = [next(lengths) if x is Axis.TIME else nodes.size_of(x, sizes) for x in node.axes]
         return found[node.has_lead :]
 
     def _along(self, node: Node, axis: int, x: Tensor) -> Tensor:
@@ -179,20 +178,19 @@ class Evaluation:
 
     def _looked_up(self, node: Node, sides: Sides) -> Tensor:
         table, (rows, columns) = node.content, self._places_in(node, sides)
-        count = table.shape[node.times[0]] if node.kind == "Table" else len(table) // 2 + 1
         if node.kind == "Diagonals":
-            return _taken(arrays.convert(table), columns - rows + (count - 1), 0)
-        rest = [n if isinstance(n, int) else 1 for n in node.axes]
-        offsets = arrays.convert(
-            _first_elements(table, node.times).reshape(rest[node.has_lead :]), "int32"
-        )
-        strides = [stride // table.itemsize for stride in table.strides]
+            found = _taken(arrays.convert(table), columns - rows + len(table) // 2, 0)
+            return arrays.cast(found, node.dtype)
+        shape, sizes = tuple(table.shape), [n if isinstance(n, int) else 1 for n in node.axes]
+        first = np.ravel_multi_index(tuple(np.indices(sizes)), shape)
+        index = arrays.as_index(arrays.convert(first.reshape(sizes[node.has_lead :]), "int32"))
         for x, axis in zip((rows, columns), node.times, strict=True):
-            offsets = offsets + arrays.cast(arrays.clip(x, 0, count - 1), "int32") * strides[axis]
-        return arrays.take(arrays.convert(table.ravel()), offsets)
+            index = index + arrays.clip(x, 0, shape[axis] - 1) * math.prod(shape[axis + 1 :])
+        found = arrays.take(arrays.reshape(arrays.convert(table), (-1,)), index)
+        return arrays.cast(found, node.dtype)
 
     def _summable(self, node: Node, number: int, x: Node, sides: Sides) -> Tensor:
-        """An input, in which what the stream has not seen yet, or is padding, counts for nothing."""
+        """An input, in which later steps and padding count for nothing."""
         found = self.by_stream(x, sides)
         for axis in nodes.summed_axes(node, number):
             if x.axes[axis] is Axis.MEMORY:
@@ -220,12 +218,6 @@ class Evaluation:
         sees = keras.ops.all(sees, tuple(range(2, len(sees.shape))))
         blind = arrays.sum(arrays.as_index(~sees & self.chunk.mask()), 1)
         self.chunk.run.limit(blind, 0, Overflow.BLIND)
-
-
-def _first_elements(table: Any, times: list[int]) -> Any:
-    """The place in the flattened table of each element at the first step of each time axis."""
-    sizes = [1 if axis in times else n for axis, n in enumerate(table.shape)]
-    return np.ravel_multi_index(tuple(np.indices(sizes)), table.shape)
 
 
 def _of_rank(x: Tensor, rank: int) -> Tensor:
@@ -263,9 +255,6 @@ def _called(node: Node, inputs: list[Tensor]) -> Tensor:
         size = operation.input_dim if node.kind == "Embedding" else inputs[0].shape[operation.axis]
         inputs = [*inputs[:-1], arrays.clip(inputs[-1], -size * (node.kind == "Take"), size - 1)]
     found = iter(inputs)
-    args, kwargs = keras.tree.map_structure(
-        lambda x: next(found) if isinstance(x, Node) else x, (node.args, node.kwargs)
-    )
-    is_op = isinstance(operation, keras.Operation) and not isinstance(operation, Layer)
-    results = (operation.call if is_op else operation)(*args, **kwargs)
+    args, kwargs = node.filled(lambda _: next(found))
+    results = callable_of(operation)(*args, **kwargs)
     return results if node.index is None else keras.tree.flatten(results)[node.index]

@@ -19,6 +19,7 @@ from keras_seqops._models.streaming.inlined.nodes import Axis, Node, Side, Sides
 from keras_seqops._models.streaming.planner import StreamPlanner, Unstreamable
 
 Root = tuple[Node, Sides]
+_OVER_ALL = "has the op `{}` over all steps, which needs the future"
 
 
 def node_of(x: Any) -> Node:
@@ -60,13 +61,13 @@ class Expression:
         """Of each op that combines keys."""
         found = []
         for node, sides in self._walk():
-            summed = [
-                (x, own)
-                for i, (x, own) in enumerate(() if node.is_flat else nodes.operands(node, sides))
-                for axis in nodes.summed_axes(node, i)
-                if _require_neutral(node) or x.axes[axis] is Axis.TIME
+            pairs = [] if node.is_flat else list(nodes.operands(node, sides))
+            axes = [
+                [x.axes[a] for a in nodes.summed_axes(node, i)] for i, (x, _) in enumerate(pairs)
             ]
-            if summed:
+            if any(axes) and node.kind not in NEUTRAL:
+                raise Unstreamable(_OVER_ALL.format(node.kind))
+            if summed := [pair for pair, own in zip(pairs, axes, strict=True) if Axis.TIME in own]:
                 found.append(self._window(node, sides, summed))
         return found
 
@@ -80,7 +81,7 @@ class Expression:
             or not is_over_keys
             or (node.kind != "Softmax" and len(sides) > 1)
         ):
-            raise Unstreamable(f"has the op `{node.kind}` over all steps, which needs the future")
+            raise Unstreamable(_OVER_ALL.format(node.kind))
         neutral = NEUTRAL[node.kind]
 
         def is_hidden(found: bounds.Bounds) -> Any:
@@ -92,7 +93,7 @@ class Expression:
 
         if node.kind == "Softmax" and np.any(bounds.on_diagonal().of(*summed[0])[0] <= BLIND):
             self._watched.add(node)
-        return bounds.window_of(is_hidden, self._plan.history)
+        return bounds.window_of(is_hidden, self._plan.longest)
 
     def keep(self, windows: Sequence[int | None]) -> None:
         """Gives it a cache for these, and a state for each node of which it takes the keys."""
@@ -101,7 +102,7 @@ class Expression:
         for node, sides in self._walk():
             if node.is_flat and node.has_data and sides == (Side.KEY,):
                 dims = [
-                    1 if n is Axis.BATCH else n
+                    nodes.size_of(n, {Axis.BATCH: 1})
                     for n in node.axes[node.has_lead :]
                     if n is not Axis.TIME
                 ]
@@ -139,11 +140,6 @@ class Expression:
             places = {Side.QUERY: keys[:, cache.kept :], Side.KEY: keys}
             result.relative = Evaluation(places, shared=shared.setdefault("relative", {}))
         return result
-
-
-def _require_neutral(node: Node) -> None:
-    if node.kind not in NEUTRAL:
-        raise Unstreamable(f"has the op `{node.kind}` over all steps, which needs the future")
 
 
 def as_slot(plan: StreamPlanner, node: Node, clock: Any) -> Slot:

@@ -45,8 +45,8 @@ class Inlining:
 
     def planned(self, inputs: list[Slot]) -> list[Slot]:
         every = self._recordings
-        for slot, *values in zip(inputs, *(own.inputs for own in every), strict=True):
-            self._add(values, slot)
+        for slot, *given in zip(inputs, *(own.inputs for own in every), strict=True):
+            self._add(given, slot)
         kinds = [[kind_of(call.operation) for call in own.calls] for own in every]
         if any(own != kinds[0] for own in kinds):
             raise Unstreamable("runs other ops at another length")
@@ -101,6 +101,9 @@ class Inlining:
         shapes = [
             merger.axes(own) for own in zip(*(values_in(x.outputs) for x in calls), strict=True)
         ]
+        if kind in ("ZerosLike", "OnesLike") and not all(map(_is_regular, shapes)):
+            like = merger.like([own.outputs for own in calls])
+            return [self._filled(like, int(kind == "OnesLike"))]
         has_steps = any(x.kind == "Packed" for x in inputs)
         if kind == "Scan":
             return self._scan(call, calls)
@@ -126,10 +129,11 @@ class Inlining:
 
     def _without_ones(self, x: Node) -> Node:
         """A mask that only marks the padding holds no data."""
-        if x.kind != "Packed" or not x.content.ones:
-            return x
-        one = self._merger.node("Constant", Node("", (), x.dtype), np.ones((), "int32"))
-        return self._merger.node("Broadcast", x, None, one)
+        return self._filled(x, 1) if x.kind == "Packed" and x.content.ones else x
+
+    def _filled(self, like: Node, value: int) -> Node:
+        number = self._merger.node("Constant", Node("", (), like.dtype), np.array(value, "int32"))
+        return self._merger.node("Broadcast", like, None, number)
 
     def _by_rule(self, call: Call, recorded: Call, shapes: list[nodes.Axes]) -> list[Slot]:
         def argument(x: Any) -> Any:
@@ -311,7 +315,7 @@ def _is_unready(mask: Any) -> bool:
 def _before_repeat(x: Slot) -> Slot:
     """Attention takes grouped heads as they are."""
     call = x.maker[0] if x.maker else None
-    operation = call and call.operation
+    operation: Any = call and call.operation
     is_repeated = kind_of(operation) == "Repeat" and operation.axis in (2, -2)
     return call.x if call and is_repeated and isinstance(operation.repeats, int) else x
 

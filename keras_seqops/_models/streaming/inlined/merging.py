@@ -13,7 +13,7 @@ from keras_seqops._models.graph.overrides import class_behind
 from keras_seqops._models.graph.settings import describe, settings_of
 from keras_seqops._models.rules.arithmetic import ELEMENTWISE
 from keras_seqops._models.streaming.inlined import nodes
-from keras_seqops._models.streaming.inlined.nodes import Axes, Axis, Node
+from keras_seqops._models.streaming.inlined.nodes import Axes, Axis, Folded, Node
 from keras_seqops._models.streaming.inlined.recording import Source
 from keras_seqops._models.streaming.planner import Unstreamable
 from keras_seqops._stock import Layer
@@ -43,12 +43,14 @@ class Merger:
     def axes(self, values: Sequence[Value]) -> Axes:
         return tuple(map(self._axis, zip(*(x.shape for x in values), strict=True)))
 
-    def _axis(self, sizes: tuple[Any, ...]) -> Axis | int:
+    def _axis(self, sizes: tuple[Any, ...]) -> Axis | Folded | int:
         first, second, last = sizes
-        if None in sizes or (first == last != second and first * 3 == second * 2 != 6):
-            return Axis.UNKNOWN
+        if None in sizes:
+            raise Unstreamable("makes a tensor whose size Keras cannot tell")
+        if first == last != second and first * BATCHES[1] == second * BATCHES[0]:
+            return Axis.BATCH if sizes == BATCHES else Folded(first // BATCHES[0])
         if first == last:
-            return first if first == second else Axis.BATCH if sizes == BATCHES else Axis.MEMORY
+            return first if first == second else Axis.MEMORY
         is_rows = sizes == tuple(b * n for b, n in zip(BATCHES, self.steps, strict=True))
         return Axis.ROWS if is_rows else Axis.TIME
 
@@ -61,38 +63,13 @@ class Merger:
 
     def node(self, kind: str, like: Node, content: Any = None, *args: Any, **kwargs: Any) -> Node:
         """With the axes and dtype of `like`."""
-        return self._shared(
-            dataclasses.replace(like, kind=kind, content=content, args=args, kwargs=kwargs)
-        )
-
-    def _shared(self, node: Node) -> Node:
-        if Axis.UNKNOWN in node.axes:
-            raise Unstreamable(f"has the op `{node.kind}`, which joins the batch with another axis")
-        if (
-            not node.is_flat
-            and node.inputs
-            and not (node.has_data and not node.times and "Carry" in node.sources)
-        ):
-            list(nodes.operands(node, tuple(nodes.Side)[: len(node.times)])) if len(
-                node.times
-            ) < 3 else self._refuse(node)
-        if node.has_data or node.kind == "Fresh":
+        node = dataclasses.replace(like, kind=kind, content=content, args=args, kwargs=kwargs)
+        if node.has_data or kind == "Fresh":
             return node
-        leaves = keras.tree.flatten_with_path((node.args, node.kwargs))
+        leaves = keras.tree.flatten_with_path((args, kwargs))
         given = tuple((path, x if isinstance(x, Node) else describe(x)) for path, x in leaves)
-        key = (
-            node.kind,
-            node.axes,
-            node.dtype,
-            node.index,
-            node.length,
-            _described(node.content),
-            given,
-        )
+        key = kind, like.axes, like.dtype, like.index, like.length, _described(content), given
         return self.shared.setdefault(key, node)
-
-    def _refuse(self, node: Node) -> None:
-        raise Unstreamable(f"has the op `{node.kind}` over several time axes")
 
     def like(self, values: Sequence[Value], index: int | None = None) -> Node:
         return Node("", self.axes(values), values[0].dtype, index=index, length=self.length(values))
@@ -115,19 +92,14 @@ class Merger:
         like = self.like(results[0])
         if kind == "Constant":
             return [self._constant([own.operation.content for own in calls], like)]
-        if not self.has_fixed_options(calls) or kind in ("GetItem", "Slice", "Tile", "Repeat"):
-            if found := self._sized(kind, calls, call.args[0] if call.args else None, like):
-                return [found]
-            if (
-                kind in ("GetItem", "Slice") and nodes.varying(call.args[0].axes)
-            ) or not self.has_fixed_options(calls):
-                raise Unstreamable(_FOLLOWS_LENGTH.format(kind))
+        if found := self._sized(kind, calls, call.args[0] if call.args else None, like):
+            return [found]
+        if kind in ("GetItem", "Slice") and nodes.varying(call.args[0].axes):
+            raise Unstreamable(f"has the op `{kind}` along time or the batch")
+        if not self.has_fixed_options(calls):
+            raise Unstreamable(_FOLLOWS_LENGTH.format(kind))
         if isinstance(operation, Source):
-            return [
-                self.node(kind, like, operation.content)
-                if kind != "Carry"
-                else dataclasses.replace(like, kind=kind)
-            ]
+            return [self.node(kind, like, operation.content)]
         if found := self._standard(kind, call, like):
             return [found]
         numbers = (
@@ -148,18 +120,10 @@ class Merger:
             numbers = keras.KerasTensor(tuple(range(1, len(x.axes) + 1)))
             order = [n - 1 for n in operation.compute_output_spec(numbers).shape]
             return self.node("Transpose", like, order, x)
-        if kind in _LEFT_AS_IS or kind in ("BroadcastTo", *nodes.RESHAPES):
-            own = "Broadcast" if kind == "BroadcastTo" else "Reshape"
-            return x if x.axes == like.axes else self.node(own, like, None, x)
         if kind == "Softmax" and len(inputs) > 1:
-            kept = self.node(
-                "Greater", dataclasses.replace(inputs[1], dtype="bool"), _above_half, inputs[1]
-            )
-            kept = (
-                inputs[1]
-                if inputs[1].dtype == "bool"
-                else dataclasses.replace(kept, args=(inputs[1], 0.5))
-            )
+            kept, flags = inputs[1], dataclasses.replace(inputs[1], dtype="bool", index=None)
+            if kept.dtype != "bool":
+                kept = self.node("Greater", flags, _is_greater, kept, 0.5)
             x = self.node(
                 "Where", like, keras.ops.where, kept, x, -3e4 if x.dtype == "float16" else -1e9
             )
@@ -170,8 +134,10 @@ class Merger:
 
     def _sized(self, kind: str, calls: Sequence[Call], x: Any, like: Node) -> Node | None:
         """For an op whose options are sizes."""
-        if kind in ("Reshape", "BroadcastTo"):
-            return self.node("Reshape" if kind == "Reshape" else "Broadcast", like, None, x)
+        if kind in (*_LEFT_AS_IS, *nodes.RESHAPES, "BroadcastTo"):
+            x = x[0] if kind == "WithMask" else x
+            own = "Broadcast" if kind == "BroadcastTo" else "Reshape"
+            return x if x.axes == like.axes else self.node(own, like, None, x)
         if kind in ("Tile", "Repeat"):
             padded = (1,) * (len(like.axes) - len(x.axes)) + x.axes
             fits = len(padded) == len(like.axes) and all(
@@ -186,7 +152,15 @@ class Merger:
         """Each varying axis is taken whole. A fixed one may be a table, taken up to the length."""
         if None in keys:
             return None
-        entries, key = list(zip(*keys, strict=True)), list[Any]()  # type: ignore[misc]
+        entries, key = list(zip(*keys, strict=True)), list[Any]()
+        if x.kind == "Weight" and len(like.times) == 2:  # a mask that is kept as a weight
+            is_corner = all(isinstance(own[0], slice) and not own[0].start for own in entries)
+            is_whole = all(a in (b, Axis.TIME) for a, b in zip(like.axes, x.axes, strict=False))
+            return (
+                self.node("Table", like, x.content)
+                if is_corner and is_whole and not x.content.trainable
+                else None
+            )
         for own in entries:
             axis = sum(k is not None for k in key)
             is_same = all(k == own[0] for k in own)
@@ -226,39 +200,31 @@ class Merger:
 
     def _constant(self, tensors: list[Any], like: Node) -> Node:
         number, self._constants = self._constants, self._constants + 1
-        first, *others = found = [_on_host(x) for x in tensors]
-        if not nodes.varying(like.axes):
-            if not all(np.array_equal(first, x, equal_nan=True) for x in others):
-                raise Unstreamable("computes with its length, or with random numbers")
-            if self.fresh and "float" in like.dtype:
-                return self.node("Fresh", like, (self.fresh, number))
-            return self.node("Constant", like, first)
-        table, axes = found[-1], list(like.axes)
+        if self.fresh and like.times:
+            raise Unstreamable("makes a table with raw ops on its weights")
+        found, axes = list(map(_on_host, tensors)), list(like.axes)
         for axis, own in enumerate(axes):
-            if isinstance(own, Axis) and all((x == x.take([0], axis)).all() for x in found):
+            if not isinstance(own, int) and all((x == x.take([0], axis)).all() for x in found):
                 found, axes[axis] = [x.take([0], axis) for x in found], 1
         table, small = found[-1], dataclasses.replace(like, axes=tuple(axes))
         agree = all(
-            np.allclose(x, table[tuple(map(slice, x.shape))], atol=1e-6)
+            np.allclose(x, table[tuple(map(slice, x.shape))], atol=1e-6, equal_nan=True)
             for x in found
-            if len(x.shape) and all(np.less_equal(x.shape, table.shape))
         )
         if set(nodes.varying(small.axes)) - {Axis.TIME} or len(small.times) > 2 or not agree:
             raise Unstreamable("computes with its length, or with random numbers")
-        if self.fresh and small.times and "float" in like.dtype:
-            raise Unstreamable("makes a table of its weights with raw ops")
-        if (diagonals := _diagonals(table, small.times)) is not None:
+        if self.fresh:
+            node = self.node("Fresh", small, (self.fresh, number))
+        elif (diagonals := _diagonals(table, small.times)) is not None:
             node = self.node("Diagonals", small, diagonals)
         else:
             self.limit = self.steps[-1] if small.times else self.limit
-            node = self.node(
-                "Table" if small.times else "Constant", small, np.ascontiguousarray(table)
-            )
+            node = self.node("Table" if small.times else "Constant", small, table)
         return node if node.axes == like.axes else self.node("Broadcast", like, None, node)
 
 
-def _above_half(x: Any, half: float = 0.5) -> Any:
-    return arrays.cast(x, "float32") > half
+def _is_greater(x: Any, bound: float) -> Any:
+    return arrays.cast(x, "float32") > bound
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,11 +8,10 @@ has a *side*: the steps of the chunk, or those that they attend to.
 import dataclasses
 import enum
 import functools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
-import keras
-
+from keras_seqops._models.program.steps import filler
 from keras_seqops._models.rules.arithmetic import ELEMENTWISE
 from keras_seqops._models.rules.products import spelled_out
 from keras_seqops._models.rules.stepwise import as_axes
@@ -24,7 +23,12 @@ class Axis(enum.Enum):
     TIME = enum.auto()
     ROWS = enum.auto()  # the batch and time in one
     MEMORY = enum.auto()  # of any size, in an input that does not come in chunks
-    UNKNOWN = enum.auto()
+
+
+class Folded(NamedTuple):
+    """The batch and a fixed axis in one, as when each head counts as a sequence."""
+
+    size: int
 
 
 class Side(enum.Enum):
@@ -32,7 +36,7 @@ class Side(enum.Enum):
     KEY = enum.auto()
 
 
-Axes = tuple[Axis | int, ...]
+Axes = tuple[Axis | Folded | int, ...]
 Sides = tuple[Side, ...]
 
 REDUCTIONS = {"Sum", "Mean", "Max", "Amax", "Min", "Amin", "Any", "All", "Logsumexp", "Prod"}
@@ -59,7 +63,14 @@ class Node:
 
     @functools.cached_property
     def inputs(self) -> list["Node"]:
-        return [x for x in keras.tree.flatten((self.args, self.kwargs)) if isinstance(x, Node)]
+        found = list[Node]()
+        self.filled(found.append)
+        return found
+
+    @functools.cached_property
+    def filled(self) -> Callable[[Callable[["Node"], Any]], Any]:
+        """Gives its arguments, with what a function gives for each node among them."""
+        return filler((self.args, self.kwargs), Node)
 
     @functools.cached_property
     def times(self) -> list[int]:
@@ -70,7 +81,7 @@ class Node:
         """The kinds of the nodes without inputs that it comes of."""
         return frozenset().union(*(x.sources for x in self.inputs)) or frozenset([self.kind])
 
-    @property
+    @functools.cached_property
     def has_data(self) -> bool:
         return not self.sources.isdisjoint(["Packed", "Plain", "Carry"])
 
@@ -112,8 +123,12 @@ def _shifted(node: Node, shifts: list[Any]) -> float | None:
 
 
 def varying(axes: Axes) -> list[Axis]:
-    found = [axis for axis in axes if isinstance(axis, Axis)]
+    found = [Axis.BATCH if isinstance(x, Folded) else x for x in axes if not isinstance(x, int)]
     return [x for axis in found for x in ([Axis.BATCH, Axis.TIME] if axis is Axis.ROWS else [axis])]
+
+
+def size_of(axis: Axis | Folded | int, sizes: dict[Any, Any]) -> Any:
+    return sizes[Axis.BATCH] * axis.size if isinstance(axis, Folded) else sizes.get(axis, axis)
 
 
 def _pattern(axes: Axes) -> list[Any]:
@@ -124,6 +139,7 @@ def _pattern(axes: Axes) -> list[Any]:
             result[-1] *= axis
         else:
             result += [x for own in varying((axis,)) for x in (own, 1)]
+            result[-1] = getattr(axis, "size", 1)
     return result
 
 
@@ -148,7 +164,7 @@ def _keeps_apart(node: Node) -> bool:
             for term, x in zip(terms, node.inputs, strict=True)
             for pair in zip(term, x.axes, strict=True)
         )
-        return all(letter in result for letter, axis in pairs if isinstance(axis, Axis))
+        return all(letter in result for letter, axis in pairs if not isinstance(axis, int))
     if node.kind in _ALONG_AXIS | _ALONG_LAST:
         return all(isinstance(x.axes[axis], int) for axis in worked_along(node) if x.axes)
     return node.kind in _ANY_AXES
@@ -193,14 +209,14 @@ def _places(node: Node, number: int) -> list[int | None]:
     if kind == "Einsum":
         terms, result = node.content
         letters = dict(zip(terms[number], x.axes, strict=True))
-        if all(c in result for c, axis in letters.items() if axis in (Axis.BATCH, Axis.UNKNOWN)):
+        if all(c in result for c, axis in letters.items() if Axis.BATCH in varying((axis,))):
             return [
                 result.index(c) if c in result else None
                 for c in (terms[number][a] for a in x.times)
             ]
     elif kind in REDUCTIONS or kind == "Softmax":
         gone = worked_along(node)
-        if all(x.axes[axis] not in (Axis.BATCH, Axis.UNKNOWN) for axis in gone):
+        if Axis.BATCH not in varying(tuple(x.axes[axis] for axis in gone)):
             rest = iter(node.times)
             return [None if axis in gone and kind != "Softmax" else next(rest) for axis in x.times]
     elif kind in RESHAPES and _keeps_apart(node):
@@ -234,7 +250,7 @@ def walk(node: Node, sides: Sides) -> Iterator[tuple[Node, Sides]]:
 
 def leaves(node: Node) -> list[Node]:
     """The nodes without inputs that it comes of."""
-    todo, seen = [node], {}
+    todo, seen = [node], dict[Node, None]()
     while todo:
         if (x := todo.pop()) not in seen:
             seen[x] = None

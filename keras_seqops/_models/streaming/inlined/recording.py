@@ -313,7 +313,8 @@ def _listed(inputs: list[Tensor], outputs: Any) -> tuple[list[Value], list[Call]
         args, kwargs = keras.tree.map_structure(value, (node.arguments.args, node.arguments.kwargs))
         results = list(map(value, _symbolic_in(node.outputs)))
         calls.append(Call(operation, tuple(args), dict(kwargs), _structured(node, results)))
-    return starts, calls, *keras.tree.map_structure(value, outputs)
+    results, masks = keras.tree.map_structure(value, outputs)
+    return starts, calls, results, masks
 
 
 def _structured(node: Any, results: list[Value]) -> Any:
