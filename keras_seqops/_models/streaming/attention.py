@@ -16,7 +16,7 @@ from keras_seqops._models.rules import attention
 from keras_seqops._models.streaming.caches import Cache, memory_of
 from keras_seqops._models.streaming.chunks import chunk_of
 from keras_seqops._models.streaming.inlined import bounds
-from keras_seqops._models.streaming.inlined.evaluation import BLIND, Evaluation
+from keras_seqops._models.streaming.inlined.evaluation import BLIND
 from keras_seqops._models.streaming.inlined.expressions import Expression, Root, node_of
 from keras_seqops._models.streaming.inlined.nodes import Axis, Node, Side
 from keras_seqops._models.streaming.planner import StreamPlanner, Unstreamable, form_of
@@ -86,17 +86,17 @@ def attended(
             expression.cache,
         )
         query, others = chunk.by_stream(tensors[0], 1), tensors[1:3]
-        mask, bias = (root and _by_head(found, root) for root in roots)
+        mask, bias = (root and _of_rank_4(found.by_stream(*root)) for root in roots)
         if cache is None:
             memory = memory_of(run, sides[1:], others)
-            there = None if memory is None else memory[:, None, None]
+            there = None if memory is None else _of_rank_4(memory)
         else:
             pairs = zip(others, states, strict=True)
             others = [cache.recalled(chunk, chunk.by_stream(x, 1), state) for x, state in pairs]
             if ("there", options.window) not in found.shared:
                 ours, theirs = (
-                    found.places[Side.QUERY][:, None, :, None],
-                    found.places[Side.KEY][:, None, None],
+                    arrays.expand_dims(arrays.expand_dims(found.places[Side.QUERY], 1), 3),
+                    _of_rank_4(found.places[Side.KEY]),
                 )
                 found.shared["there", options.window] = options._replace(causal=True).sees(
                     ours, theirs
@@ -151,9 +151,8 @@ def _sees_itself(mask: Root | None, bias: Root | None) -> bool:
     return bool(is_kept and (bias is None or np.all(found.of(*bias)[0] > BLIND)))
 
 
-def _by_head(found: Evaluation, root: Root) -> Tensor:
+def _of_rank_4(x: Tensor) -> Tensor:
     """(streams or 1, heads or 1, queries or 1, keys or 1)."""
-    x = found.by_stream(*root)
     while len(x.shape) < 4:
         x = arrays.expand_dims(x, 1)
     return x

@@ -46,7 +46,9 @@ def _saved_model(
         return {name: results[f"output_{i}"] for i, name in enumerate(names)}
 
     signature = named.get_concrete_function(**numbered.structured_input_signature[1])
-    tf.saved_model.save(loaded, str(path), dict.fromkeys(["serve", "serving_default"], signature))
+    signatures = dict.fromkeys(["serve", "serving_default"], signature)
+    options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)  # it only serves
+    tf.saved_model.save(loaded, str(path), signatures, options)
     if is_verbose:
         print(f"Saved artifact at '{path}'.")
 

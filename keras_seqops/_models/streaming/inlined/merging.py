@@ -262,8 +262,11 @@ def _key_of(call: Call) -> list[Any] | None:
 
 
 def _on_host(x: Any) -> np.ndarray:
-    x = np.asarray(x if isinstance(x, np.ndarray) else keras.ops.convert_to_numpy(x))
-    return x.astype("float32") if x.dtype.name in ("bfloat16", "float64") else x
+    if isinstance(x, np.ndarray):
+        return x
+    return np.asarray(
+        keras.ops.convert_to_numpy(arrays.cast(x, "float32") if "16" in arrays.dtype(x) else x)
+    )
 
 
 def _diagonals(table: np.ndarray, times: list[int]) -> np.ndarray | None:
