@@ -18,6 +18,8 @@ IN_HUB_VENV = $(MAKE) VENV=.venv-keras-3.15 CONSTRAINTS=tests/constraints-keras-
 .PHONY: demo stream embeddings fine-tune benchmark lint kernels
 .PRECIOUS: $(VENV)/.has-%
 
+# Or TensorFlow announces oneDNN at each import, whatever its log level.
+demo: export TF_ENABLE_ONEDNN_OPTS = 0
 demo: $(BACKEND) $(VENV)/.has-examples
 	-$(PY) -m keras_seqops build $(if $(HAS_GPU),,--cpu)
 	$(PY) examples/japanese_vowels.py

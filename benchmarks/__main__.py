@@ -50,6 +50,7 @@ def compare_models(arguments: argparse.Namespace, stem: Path) -> str:
         json.dumps([dataclasses.asdict(row) for row in rows])
     )
     report.plot_models(stem.parent)
+    (stem.parent / "models.md").write_text(report.table_of_models(stem.parent) + "\n")
     conversion = f"Converting an encoder of 12 blocks takes {models.conversion_seconds():.1f} s."
     print(conversion)
     return f"{models.table(rows)}\n\n{conversion}"
@@ -65,7 +66,8 @@ def compare_sequences(arguments: argparse.Namespace, stem: Path) -> str:
     stem.with_suffix(".json").write_text(json.dumps([dataclasses.asdict(row) for row in rows]))
     report.plot(rows, stem.with_suffix(".png"))
     sizes = ", ".join(f"{name} {shapes[name]}" for name in arguments.shapes)
-    return f"Shapes: {sizes}.\n\n{report.table(rows)}"
+    stem.with_suffix(".all.md").write_text(report.table(rows) + "\n")
+    return f"Shapes: {sizes}.\n\n{report.summary(list(map(report.line, rows)))}"
 
 
 def compare_on_gpu(arguments: argparse.Namespace) -> str:

@@ -12,7 +12,7 @@ import keras
 import numpy as np
 from keras import layers, ops
 
-from benchmarks import measure
+from benchmarks import measure, models
 from keras_seqops import generate
 from keras_seqops._generate.decoder import Decoder
 
@@ -73,7 +73,7 @@ def _line(
         case,
         against,
         f"{statistics.median(a for a, _ in runs):.2f}",
-        f"{statistics.median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})",
+        models.spread(ratios),
         f"{sum(a == b for a, b in zip(found, expected, strict=True))} of {len(found)}",
         f"{first:.0f}, {first_of_theirs:.0f}",
         ", ".join(

@@ -105,6 +105,8 @@ def rows(names: list[str], batch: int | None) -> Iterator[Row]:
 
 
 def spread(ratios: list[float]) -> str:
+    if not ratios:
+        return ""
     return f"{statistics.median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})"
 
 

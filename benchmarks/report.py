@@ -1,10 +1,11 @@
-"""The table and the plot of the sequence ops, and the plot of whole models."""
+"""The tables and the plots of the sequence ops, and of whole models on all backends."""
 
+import collections
 import json
 import statistics
 from pathlib import Path
 
-from benchmarks import measure
+from benchmarks import measure, models
 from benchmarks.sequences import COLUMNS, Row
 
 # Ours over theirs, in time.
@@ -45,6 +46,23 @@ def table(rows: list[Row]) -> str:
     return f"{legend}\n\n{measure.table(header, cells)}"
 
 
+def summary(lines: list[dict[str, str]]) -> str:
+    """For each op, the median and the range of each ratio over its lines."""
+    names = [name for name in RATIOS if name in max(lines, key=len)]
+    by_op = collections.defaultdict(list)
+    for cells in lines:
+        by_op[cells["op"].removesuffix(" + gradient")].append(cells)
+    found = [
+        [op, *(models.spread([float(x[n].strip("*")) for x in own if x.get(n)]) for n in names)]
+        for op, own in by_op.items()
+    ]
+    legend = (
+        "Ratios of times: lower is better. Each is the median and the range over the shapes and "
+        "dtypes, with and without the gradient."
+    )
+    return f"{legend}\n\n{measure.table(['op', *names], found)}"
+
+
 def plot(rows: list[Row], path: Path) -> None:
     """Time over the limit, with gradient, for the first dtype: a panel for each shape."""
     from matplotlib.figure import Figure
@@ -74,6 +92,19 @@ def plot(rows: list[Row], path: Path) -> None:
     figure.suptitle(f"Forward and gradient, {rows[0].dtype}: {measure.setting()}")
     panels[0].legend(fontsize="small")
     figure.savefig(path, dpi=80)
+
+
+def table_of_models(folder: Path) -> str:
+    """The main table of docs/performance.md, with columns for each backend that has been run."""
+    header, lines = ["Model", "Step"], collections.defaultdict(dict)
+    for path in sorted(folder.glob("*.models.json")):
+        backend = path.name.partition(".")[0]
+        header += [f"{backend}: {form}" for form in ("dense", "sorted")]
+        for row in (models.Row(**row) for row in json.loads(path.read_text())):
+            for name, form in zip(header[-2:], ("dense", "sorted"), strict=True):
+                lines[row.model, row.step][name] = models.spread(row.ratios("unpad", form))
+    cells = [[*key, *(own.get(name, "") for name in header[2:])] for key, own in lines.items()]
+    return measure.table(header, cells)
 
 
 def plot_models(folder: Path) -> None:

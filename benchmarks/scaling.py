@@ -28,10 +28,8 @@ BATCH, TIME, FEATURES = (128, 512, 1024) if framework.GPU else (64, 256, 512)
 
 def _growth(calls: dict[str, Callable[[], Any]]) -> list[str]:
     calls = {name: sequences.in_mode(MODE, call) for name, call in calls.items()}
-    (seconds, *later), peaks = (
-        measure.seconds(calls, patience=1).values(),
-        map(measure.peak_bytes, calls.values()),
-    )
+    (seconds, *later) = measure.seconds(calls, patience=1).values()
+    peaks = map(measure.peak_bytes, calls.values())
     peak = next(peaks)
     return [
         f"{time / seconds:.1f}, {size / peak:.1f}" for time, size in zip(later, peaks, strict=True)

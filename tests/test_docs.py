@@ -20,17 +20,17 @@ PUBLIC += [
     keras_seqops.audit,
     keras_seqops.predict,
     keras_seqops.stream,
+    keras_seqops.generate,
     keras_seqops.kernels.use,
 ]
-WITH_EXAMPLES = [item for item in PUBLIC if item not in (ops.Packed, ops.Padded)]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-@pytest.mark.parametrize("item", WITH_EXAMPLES, ids=lambda item: item.__name__)
+@pytest.mark.parametrize("item", PUBLIC, ids=lambda item: item.__name__)
 def test_a_docstring_explains_each_argument_and_its_example_runs_when_pasted(item):
     text = inspect.getdoc(item)
     described = re.findall(r"^    \**(\w+):", text.partition("Args:")[2], re.MULTILINE)
-    signature = inspect.signature(item.__init__ if inspect.isclass(item) else item)
+    signature = inspect.signature(item.__init__ if item.__name__ in layers.__all__ else item)
     assert set(signature.parameters) - {"self", "kwargs"} <= set(described)
     assert "Returns:" in text
     test = doctest.DocTestParser().get_doctest(text, {}, item.__name__, None, None)

@@ -9,14 +9,42 @@ _DESCRIPTIONS = ("lengths", "mask", "offsets")
 
 
 class Padded(NamedTuple):
-    """`values` (batch, time, ...), padded at the end, and their int32 `lengths` (batch,)."""
+    """Padded data with its lengths. Ops and layers take it in place of the two.
+
+    Args:
+        values: A tensor (batch, time, ...), padded at the end.
+        lengths: The number of real steps in each row, (batch,).
+
+    Returns:
+        A named tuple.
+
+    Example:
+
+    >>> from keras_seqops import data, ops
+    >>> data.to_list(ops.Padded([[1, 2], [3, 0]], [2, 1]))[1].tolist()
+    [3]
+    """
 
     values: Tensor
     lengths: Tensor
 
 
 class Packed(NamedTuple):
-    """`values` (rows, ...) and int32 `offsets` (batch + 1,): where the sequences start and end."""
+    """Sequences end to end, with their offsets. Ops and layers take it in place of the two.
+
+    Args:
+        values: A tensor (rows, ...), with a row for each real step.
+        offsets: Where each sequence starts, and where the last ends, (batch + 1,).
+
+    Returns:
+        A named tuple.
+
+    Example:
+
+    >>> from keras_seqops import data, ops
+    >>> data.to_list(ops.Packed([1, 2, 3], [0, 2, 3]))[1].tolist()
+    [3]
+    """
 
     values: Tensor
     offsets: Tensor

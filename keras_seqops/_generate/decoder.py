@@ -44,10 +44,8 @@ class Decoder:
             )
         program, self._plan, self._root = stream.plan
         self._layers = [x for call in graph.calls for x in private.layers_in(call.operation)]
-        self._feed, self._masks = (
-            program.inputs[prompts.feed],
-            [program.inputs[i] for i in prompts.masks],
-        )
+        self._feed = program.inputs[prompts.feed]
+        self._masks = [program.inputs[i] for i in prompts.masks]
         self.padding_token = self._feed.never
         self._output = _scores_among(program.outputs, self._root)
         self._split(program, [program.inputs[i] for i in prompts.others])
@@ -182,10 +180,8 @@ class Decoder:
     def _step(self, size: int | None, state: list[Tensor], given: list[Tensor], memory: Any) -> Any:
         ids, counts, *is_new = given
         state = [arrays.select(~is_new[0], x) for x in state] if is_new else state
-        run, (batch, width) = (
-            StreamRun(state, arrays.full(tuple(counts.shape), False, "bool"), 2**30),
-            ids.shape,
-        )
+        run = StreamRun(state, arrays.full(tuple(counts.shape), False, "bool"), 2**30)
+        batch, width = ids.shape
         run.owns_state, before = True, arrays.as_index(state[0])
         run.known = {
             x: arrays.as_index(own) for x, (_, own) in zip(self._memory, memory, strict=True)

@@ -53,11 +53,9 @@ class Rows:
     def _streamed(self, queue: collections.deque[_Text]) -> Iterator[tuple[int, list[int]]]:
         count, decoder = min(self.most_rows, len(queue)), self.decoder
         rows: list[_Text | None] = [None] * count
-        state, encoded, memory = (
-            decoder.initial_state(count),
-            list[Any]([None] * count),
-            list[Any](),
-        )
+        state = decoder.initial_state(count)
+        encoded = list[Any]([None] * count)
+        memory = list[Any]()
         widest = min(_WIDEST, 2 ** (max(len(text.waiting) for text in queue) - 1).bit_length())
         while queue or any(rows):
             is_new = np.zeros(count, bool)
@@ -135,10 +133,8 @@ def _padded(encoded: list[list[np.ndarray]], axes: list[int | None], rounds: boo
     for axis, parts in zip(axes, zip(*encoded, strict=True), strict=True):
         lengths = np.array([x.shape[axis or 0] if x.ndim else 0 for x in parts], "int32")
         if axis is not None and rounds:
-            size, margins = (
-                -(-lengths.max() // _MEMORY_UNIT) * _MEMORY_UNIT,
-                np.eye(parts[0].ndim, dtype=int)[axis],
-            )
+            size = -(-lengths.max() // _MEMORY_UNIT) * _MEMORY_UNIT
+            margins = np.eye(parts[0].ndim, dtype=int)[axis]
             parts = tuple(
                 np.pad(x, np.outer(margins, [0, size - n]))
                 for x, n in zip(parts, lengths, strict=True)

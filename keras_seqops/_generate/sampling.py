@@ -27,10 +27,8 @@ class Sampler(NamedTuple):
             raise ValueError(f"`top_p` must be above 0 and at most 1; received {top_p!r}.")
         if seed is None:  # it then follows `keras.utils.set_random_seed`
             seed = np.random.randint(2**31) if temperature else 0
-        seed, from_logits = (
-            arguments.read_int("seed", seed),
-            arguments.read_flag("from_logits", from_logits),
-        )
+        seed = arguments.read_int("seed", seed)
+        from_logits = arguments.read_flag("from_logits", from_logits)
         return cls(float(temperature), top_k and int(top_k), top_p, seed % 2**64, from_logits)
 
     def draws_of(self, prompt: int) -> np.random.Generator:

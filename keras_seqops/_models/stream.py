@@ -21,8 +21,8 @@ def stream(model: keras.Model, *, history: int | None = None) -> keras.Model:
 
     Args:
         model: A built functional or `Sequential` model, converted by `unpad` or not.
-        history: The number of steps that causal attention keeps. A stream that outgrows it raises
-            an error where the backend can; elsewhere it gives NaN.
+        history: The number of steps that causal attention keeps, unless it has a sliding window.
+            A stream that outgrows it raises an error on a CPU, and elsewhere gives NaN.
 
     Returns:
         A Keras model `step` on the same weights, to call as

@@ -76,10 +76,8 @@ class Builder:
             target.failure_path.write_text(f"The last build failed. {problem}")
             raise
         digest = sha256(built)
-        architectures, toolkit = (
-            [],
-            self._no_cuda if target.takes_cuda else "attention and recurrence alone",
-        )
+        architectures = []
+        toolkit = self._no_cuda if target.takes_cuda else "attention and recurrence alone"
         if self._cuda and target.takes_cuda:
             architectures, toolkit = self._cuda.architectures, self._cuda.version
         manifest = Manifest(f"kernels-{digest[:16]}.so", digest, architectures, toolkit)

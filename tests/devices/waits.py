@@ -7,6 +7,7 @@ WAITS = {
     "_models.fallback.samples": "the same",
     "_models.streaming.inlined.blocks": "the same",
     "_models.streaming.inlined.bounds": "the same",
+    "_models.streaming.inlined.merging": "the same",
     "_backends.torch.lookups": "the same",
     "_backends.torch.reading": "the same",
     "_models.streaming.windows._steps_cut": "planning",
@@ -21,6 +22,7 @@ WAITS = {
     "_core.sizes": "an op without `size`",
     "layers._sequences._is_mask_over_last": "numbers whose shape suits lengths and a mask",
     "_audit": "it compares on the host",
+    "_generate": "it picks each token on the host",
     "_predict": "its results are NumPy arrays",
     "data": "the same",
 }

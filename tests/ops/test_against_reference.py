@@ -1,4 +1,4 @@
-"""The one law, for every op on every layout: values, gradients and compiled forms."""
+"""The promise, for every op on every layout: values, gradients and compiled forms."""
 
 import numpy as np
 import pytest

@@ -55,7 +55,7 @@ def with_batch(mask, x):
 
 def rotated(x):
     """Of (batch, time, heads, 2)."""
-    angles = ko.cast(steps(x), "float32")[:, None, None] * np.float32([0.3])
+    angles = ko.cast(steps(x), "float32")[:, None, None] * ko.array([0.3])
     a, b = ko.split(x, 2, -1)
     cos, sin = ko.cos(angles), ko.sin(angles)
     return ko.concatenate([a * cos - b * sin, a * sin + b * cos], -1)

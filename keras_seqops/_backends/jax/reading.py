@@ -83,10 +83,8 @@ class Reader(base.Reader):
             name, meaning = self._meanings[options["number"]]
         elif name == "iota":
             shape, axis = options["shape"], options["dimension"]
-            inputs, meaning = (
-                [self.trace.constant(np.indices(shape, sparse=True)[axis])],
-                meanings.SAME,
-            )
+            inputs = [self.trace.constant(np.indices(shape, sparse=True)[axis])]
+            meaning = meanings.SAME
         else:
             meaning = meanings.of(equation, outputs)
         self.trace.nodes.append(Node(name, meaning, inputs, outputs))

@@ -99,10 +99,8 @@ def of(op: Any, name: str, named: Named, results: Sequence[Tensor]) -> Found:
     if name.startswith(("logical_", "bitwise_")) and (
         "logical" in name or results[0].dtype is torch.bool
     ):
-        kind, casts = (
-            name.partition("_")[2],
-            [cast(str(getattr(x, "dtype", "bool")), "bool") for x in arguments],
-        )
+        kind = name.partition("_")[2]
+        casts = [cast(str(getattr(x, "dtype", "bool")), "bool") for x in arguments]
         return elementwise(
             lambda *xs: apply(kind, *(f(x) for f, x in zip(casts, xs, strict=True)))
         ), arguments

@@ -107,11 +107,9 @@ class _Recording(torch.overrides.TorchFunctionMode):
         parts = list(result) if isinstance(result, (tuple, list)) else [result]
         tensors = [(i, x) for i, x in enumerate(parts) if isinstance(x, torch.Tensor)]
         if is_live and name == "reshape":  # only the last of several matters
-            op, args, kwargs = (
-                torch.reshape,
-                (self._unshaped.get(id(args[0]), args[0]), result.shape),
-                {},
-            )
+            op = torch.reshape
+            args = (self._unshaped.get(id(args[0]), args[0]), result.shape)
+            kwargs = {}
             self._unshaped[id(result)] = args[0]
         is_same = not writes and bool(args) and result is args[0] and name != "contiguous"
         if is_live and name in ("reshape", "broadcast_to") and result.shape == args[0].shape:

@@ -73,10 +73,8 @@ def run(
             whole = subgraph(tensors)
         nothing = [x if form is None else x[:0] for x, form in zip(whole, block.forms, strict=True)]
         done.append(Group(np.zeros(0, "int32"), nothing, []))
-    results, irregular = (
-        [],
-        {timeline: np.zeros(batch, "int32") for timeline in block.irregular.values()},
-    )
+    results = []
+    irregular = {timeline: np.zeros(batch, "int32") for timeline in block.irregular.values()}
     for i, times in enumerate(block.times):
         pieces = [(group.rows, group.results[i]) for group in done if group.results]
         results.append(None if times is None else _joined(pieces, batch))

@@ -289,10 +289,8 @@ def _parts(block: Block, reading: Reading, outcome: Expressions, i: int) -> list
         if arrangement.placing is not Placing.PADDED and not made.issuperset(times.values()):
             raise Unreadable("changes the number of steps")
         regular = {axis: own for axis, own in times.items() if own not in block.irregular.values()}
-        x, length = (
-            arrangement.part(x, regular, i),
-            arrangement.lengths(block.subgraph.timelines[0])[i],
-        )
+        x = arrangement.part(x, regular, i)
+        length = arrangement.lengths(block.subgraph.timelines[0])[i]
         for axis in times.keys() - regular.keys():  # as the strategy cuts it
             x = x.take(range(min(x.shape[axis], length)), axis)
         results.append(x)

@@ -204,11 +204,9 @@ def padded_operands(
             x = frame.moved(frame.fitted(x, axis), axis, frame.at_the_end(), layouts[timeline])
         for axis, timeline in () if with_zeros or block.sample is None else slot.times.items():
             assert block.sample is not None
-            frame, x, given = (
-                run[timeline],
-                moved_axis(x, axis, 1),
-                block.sample.filler(slot, i, axis),
-            )
+            frame = run[timeline]
+            x = moved_axis(x, axis, 1)
+            given = block.sample.filler(slot, i, axis)
             if given is None:  # a real step keeps a root or a logarithm finite
                 filler = arrays.select(frame.lengths > 0, arrays.stop_gradient(x[:, :1]), 0.5)
             else:

@@ -179,10 +179,8 @@ class Conversion:
     ) -> Any:
         if tracing.can_run_eagerly() and self._settings_changed():
             self._plans.clear()
-        training, absent = (
-            training if training is None else bool(training),
-            tuple(x is None for x in inputs),
-        )
+        training = training if training is None else bool(training)
+        absent = tuple(x is None for x in inputs)
         while True:
             (program, planner), run = self.plan_for(training, absent), Run()
             run.known = {x: own for x, own in known.items() if self._is_over_time(x)}

@@ -160,11 +160,9 @@ def attended(
         return to_rows(x), run[timeline].layout
 
     def attend_rows(run: Run, q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
-        (q, queries), (k, keys), (v, _) = (
-            side(run, ours, q),
-            side(run, theirs, k),
-            side(run, theirs, v),
-        )
+        q, queries = side(run, ours, q)
+        k, keys = side(run, theirs, k)
+        v, _ = side(run, theirs, v)
         if mask is not None and theirs is not None:
             frame = run[theirs]
             kept = arrays.cast(arrays.reshape(mask, (frame.rows,)), "bool") & frame.valid()

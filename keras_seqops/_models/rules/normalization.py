@@ -34,10 +34,8 @@ def _batch_normalization(plan: Planner, call: Call) -> Any:
         if frame.is_exact or not layer.trainable:
             return layer(x, training=True)
         valid = arrays.reshape(frame.valid(), (frame.rows, *[1] * (len(x.shape) - 3)))
-        mask, own = (
-            from_rows(valid, axis - (channels < axis)),
-            mask_of(x) if has_fine_mask else None,
-        )
+        mask = from_rows(valid, axis - (channels < axis))
+        own = mask_of(x) if has_fine_mask else None
         mask = mask if own is None else mask & own
         return with_mask((masked or layer)(x, training=True, mask=mask), own)
 

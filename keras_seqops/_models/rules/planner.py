@@ -147,10 +147,8 @@ class Planner(Builder):
     def _nested(self, call: Call, key: Any) -> Any:
         """None for a converted model that must find its padding by itself."""
         conversion = call.operation._runner().conversion if is_converted(call.operation) else None
-        graph, size = (
-            conversion.graph if conversion else self.inner_graph(call, key),
-            len(self.steps),
-        )
+        graph = conversion.graph if conversion else self.inner_graph(call, key)
+        size = len(self.steps)
         inputs = [
             slot if slot is None or slot.dtype == x.dtype else self._cast(slot, x.dtype)
             for slot, x in zip(_inputs_of(call), graph.inputs, strict=True)

@@ -153,10 +153,8 @@ def _pad(plan: Planner, call: Call) -> Any:
 def mirrored(plan: Planner, call: Call, before: int, after: int) -> Any:
     """Each sequence is mirrored at its own ends, again and again if it is short."""
     axis, source = call.x.axis, call.x.timeline
-    target, repeats_end = (
-        source.resized(Resize(1, before + after)),
-        call.operation.mode != "reflect",
-    )
+    target = source.resized(Resize(1, before + after))
+    repeats_end = call.operation.mode != "reflect"
 
     def mirror(run: Run, x: Tensor) -> Tensor:
         frame, rows = run[source], PackedRows(run[target].layout)

@@ -80,11 +80,9 @@ def attended(
         is_watched = not _sees_itself(*roots)
 
     def attend(run: Any, tensors: list[Tensor]) -> Tensor:
-        found, chunk, cache = (
-            expression.on(run, tensors),
-            chunk_of(run, expression.clock),
-            expression.cache,
-        )
+        found = expression.on(run, tensors)
+        chunk = chunk_of(run, expression.clock)
+        cache = expression.cache
         query, others = chunk.by_stream(tensors[0], 1), tensors[1:3]
         mask, bias = (root and _of_rank_4(found.by_stream(*root)) for root in roots)
         if cache is None:
@@ -94,24 +92,15 @@ def attended(
             pairs = zip(others, states, strict=True)
             others = [cache.recalled(chunk, chunk.by_stream(x, 1), state) for x, state in pairs]
             if ("there", options.window) not in found.shared:
-                ours, theirs = (
-                    arrays.expand_dims(arrays.expand_dims(found.places[Side.QUERY], 1), 3),
-                    _of_rank_4(found.places[Side.KEY]),
-                )
-                found.shared["there", options.window] = options._replace(causal=True).sees(
-                    ours, theirs
-                ) & (theirs >= 0)
+                ours = arrays.expand_dims(arrays.expand_dims(found.places[Side.QUERY], 1), 3)
+                theirs = _of_rank_4(found.places[Side.KEY])
+                is_seen = options._replace(causal=True).sees(ours, theirs)
+                found.shared["there", options.window] = is_seen & (theirs >= 0)
             there = found.shared["there", options.window]
         mask = None if mask is None else arrays.cast(mask, "bool")
+        finds_best = is_watched or (cache is None and mask is not None)
         y, best = _by_groups(
-            query,
-            others[0],
-            others[1],
-            options.scale,
-            there,
-            mask,
-            bias,
-            is_watched or (cache is None and mask is not None),
+            query, others[0], others[1], options.scale, there, mask, bias, finds_best
         )
         if is_watched:
             found.require_a_key(best > BLIND)

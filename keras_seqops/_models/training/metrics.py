@@ -63,10 +63,8 @@ def _stock(
 ) -> Any:
     """Each step is a sample, and the spare rows have no weight."""
     target, axis = steps.matched(metric.name, target, output)
-    target, weights = (
-        steps.one_each(target, axis, is_safe=True),
-        steps.one_each(steps.weights(weights), 1),
-    )
+    target = steps.one_each(target, axis, is_safe=True)
+    weights = steps.one_each(steps.weights(weights), 1)
 
     def rows(x: Tensor) -> Tensor:
         x = steps.one_each(widen(x), steps.axis, is_safe=True)

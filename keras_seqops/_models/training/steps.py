@@ -95,10 +95,8 @@ class Steps:
         """(batch, time, ...), and 0 in the padding."""
         if given is None:
             return arrays.cast(self.mask, "float32")
-        given, (batch, width) = (
-            arrays.cast(arrays.convert(given), "float32"),
-            arrays.shape(self.mask),
-        )
+        given = arrays.cast(arrays.convert(given), "float32")
+        batch, width = arrays.shape(self.mask)
         shape = arrays.static_shape(given)
         if len(shape) < 2 or set(shape[1:]) == {1}:
             given = arrays.reshape(given, (-1, 1))

@@ -243,11 +243,9 @@ class Inlining:
 
     def _scan(self, call: Call, calls: Sequence[Call]) -> list[Slot | Node]:
         first, xs, carry, step, following, ys = call.args
-        plan, ys, clock = (
-            self._plan,
-            [y for y in ys if y is not None],
-            self._clocks.get(xs[0].length),
-        )
+        plan = self._plan
+        ys = [y for y in ys if y is not None]
+        clock = self._clocks.get(xs[0].length)
         if call.operation.content:
             raise Unstreamable("scans backwards, so it needs the end of a sequence first")
         is_by_stream = all(
