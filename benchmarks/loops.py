@@ -14,6 +14,7 @@ import keras_seqops
 from benchmarks import measure
 from benchmarks.cases import BATCH, VOCABULARY, sentences
 from keras_seqops import data
+from keras_seqops._models.training.buckets import Buckets
 
 
 def _model(width: int, compiled: list[int] | None = None, **options: Any) -> keras.Model:
@@ -61,6 +62,26 @@ def _without_size() -> list[list[str]]:
             "a warm epoch without `size` / with the best one",
             f"{seconds['none'] / seconds['best']:.2f}",
         ],
+    ]
+
+
+def _spare_rows() -> list[list[str]]:
+    """Counted, for 24 runs of 6,000 shuffled batches."""
+    lengths, shares, programs = list(map(len, sentences(200_000, 128))), [], []
+    for seed in range(24):
+        needs = np.random.default_rng(seed).choice(lengths, (6000, BATCH)).sum(1)
+        buckets, sizes = Buckets(), []
+        for needed in needs.tolist():
+            sizes.append(buckets.rows_for(needed, BATCH * 128, None))
+            buckets.observe(needed, None)
+        parts = slice(1000), slice(2000, None)
+        shares.append([1 - needs[part].sum() / sum(sizes[part]) for part in parts])
+        programs.append(len(set(sizes)))
+    early, late = (f"{x.mean():.1%} ({x.min():.1%}-{x.max():.1%})" for x in np.transpose(shares))
+    return [
+        ["spare rows under XLA, in the first 1,000 batches", early],
+        ["later", late],
+        ["the most programs in such a run", str(max(programs))],
     ]
 
 
@@ -123,5 +144,5 @@ def _seconds(call: Callable[[], Any]) -> float:
 
 
 def table() -> str:
-    lines = [*_without_size(), *_against_sorting(), *_memory(), *_arranging()]
+    lines = [*_without_size(), *_spare_rows(), *_against_sorting(), *_memory(), *_arranging()]
     return measure.table(["what", "figure"], lines)

@@ -131,3 +131,28 @@ def test_a_loss_under_torch_compile_is_over_the_real_steps():
     with pytest.importorskip("torch").compiler.set_stance(force_backend="eager"):  # for speed
         history = ours.fit(X, np.ones_like(X), shuffle=False, verbose=0).history
     assert history["loss"] == [pytest.approx(expected, rel=1e-4)]
+
+
+def _long_run(needed):
+    buckets, sizes = Buckets(), []
+    for n in needed.tolist():
+        sizes.append(buckets.rows_for(n, 32 * 128, "shape"))
+        buckets.observe(n, "shape")
+    assert (sizes >= needed).all()
+    return np.array(sizes)
+
+
+def test_a_long_run_gets_the_sizes_that_suit_it():
+    shares = []
+    for seed in range(10):
+        lengths = np.random.default_rng(seed).lognormal(np.log(48) - 0.18, 0.6, (4000, 32))
+        sizes = _long_run(needed := np.clip(lengths, 1, 128).astype(int).sum(1))
+        assert len(set(sizes)) <= 6
+        shares.append(1 - needed[2000:].sum() / sizes[2000:].sum())
+    assert np.mean(shares) < 0.055
+
+
+def test_a_long_run_of_even_batches_adds_one_size_at_most():
+    needed = np.random.default_rng(0).integers(1495, 1501, 2000)
+    sizes = _long_run(needed)
+    assert (len(set(sizes)), sizes[-1]) == (2, 1500)

@@ -127,7 +127,10 @@ class Sized:
                     counts.setdefault(padding, []).append((steps, shape))
         if not (self._uses_xla or tracing.compiles_each_op()):
             return {}
-        return {own: self._size(own, found, given.get(own, -1)) for own, found in counts.items()}
+        return {
+            own: self._size(own, found, given.get(own, -1), is_only=len(counts) == 1)
+            for own, found in counts.items()
+        }
 
     def _read(self, x: Any) -> Inputs | None:
         runner, (x, known) = self._model._runner(), lengths.split(x)
@@ -136,7 +139,9 @@ class Sized:
             return inputs
         return inputs._replace(known=runner.read(lengths.like(x, "x", known), x).given)
 
-    def _size(self, padding: Any, batches: list[tuple[np.ndarray, Any]], given: int) -> int:
+    def _size(
+        self, padding: Any, batches: list[tuple[np.ndarray, Any]], given: int, is_only: bool
+    ) -> int:
         needed, shapes = max(int(n.sum()) for n, _ in batches), frozenset(s for _, s in batches)
         capacity = max(batch * width for batch, width in shapes)
 
@@ -150,6 +155,8 @@ class Sized:
             return given
         while not fits(size := self._buckets.rows_for(needed, capacity, (padding, shapes))):
             needed = size + 1
+        if is_only:  # with several, each combination of their sizes would be compiled
+            self._buckets.observe(needed, (padding, shapes))
         return size
 
     def _function(self, chosen: rows.Rows | None) -> Callable[..., Any]:
