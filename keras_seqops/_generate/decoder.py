@@ -14,7 +14,7 @@ from keras_seqops._models import private
 from keras_seqops._models.graph.calls import record, values_in
 from keras_seqops._models.graph.quiet import DROPPED_MASK, quietly
 from keras_seqops._models.graph.settings import describe_code
-from keras_seqops._models.program.frames import Run
+from keras_seqops._models.program.run import Run
 from keras_seqops._models.program.steps import Program, Slot, Step
 from keras_seqops._models.rules.planner import without_fixed_training
 from keras_seqops._models.streaming.chunks import Chunk, Clock, StreamRun, chunk_of, steps_from
@@ -187,7 +187,7 @@ class Decoder:
             x: arrays.as_index(own) for x, (_, own) in zip(self._memory, memory, strict=True)
         }
         chunk = Chunk(run, batch, width, before, before + arrays.as_index(counts), size)
-        run.frames[self._root], run.changed[0] = chunk, chunk.lengths  # type: ignore[assignment]
+        run.packings[self._root], run.changed[0] = chunk, chunk.lengths  # type: ignore[assignment]
         masks = [chunk.packed(arrays.full((batch, width), 1, x.dtype), 1) for x in self._masks]
         between = self._body(run, [chunk.packed(ids, 1), *masks, *(x for x, _ in memory)])
         scores = self._head(run, _at_last_steps(run, self._head.inputs, between))[0]
@@ -197,7 +197,7 @@ class Decoder:
             arrays.cast(x, spec.dtype)
             for x, spec in zip(run.changed, self._plan.states, strict=True)
         ]
-        run.frames.clear()  # they point back at the run, and that cycle would keep the old state
+        run.packings.clear()  # they point back at the run, and that cycle would keep the old state
         return following, run.marked(arrays.cast(scores, "float32"))
 
 
@@ -205,13 +205,13 @@ def _at_last_steps(run: Any, slots: list[Slot], tensors: list[Tensor]) -> list[T
     """From here on, each chunk is only the last step of each stream."""
     chunks = {x.timeline: chunk_of(run, x.timeline) for x in slots if x.times}
     for clock, old in chunks.items():
-        run.frames[clock] = Chunk(
+        run.packings[clock] = Chunk(
             run, old.batch, 1, old.lengths - arrays.clip(old.counts, 0, 1), old.lengths
         )
 
     def last(slot: Slot, x: Tensor) -> Tensor:
         old = chunks[slot.timeline]
-        return run.frames[slot.timeline].packed(
+        return run.packings[slot.timeline].packed(
             steps_from(old.by_stream(x, slot.axis), old.counts - 1, 1), slot.axis
         )
 

@@ -16,7 +16,8 @@ from keras_seqops._models.graph.masks import with_mask
 from keras_seqops._models.keras_versions import with_symbolic_mask
 from keras_seqops._models.plan.one_layer import LayerPlan, LayerPlans, is_tensor
 from keras_seqops._models.plan.placing import placed
-from keras_seqops._models.program.frames import Run, from_rows, to_rows
+from keras_seqops._models.program.packing import from_rows, to_rows
+from keras_seqops._models.program.run import Run
 from keras_seqops._models.program.steps import Slot
 from keras_seqops._models.program.timelines import Timeline
 from keras_seqops._models.rules.own import all_options
@@ -110,10 +111,10 @@ class PerSequence(SequenceLayer):
         sequences = _sequences(given.x, given)
         run.start(plan.root, sequences.layout())
         run.invalidate(sequences.cut())
-        frame = run[plan.root]
+        packing = run[plan.root]
 
         def pack(x: Tensor) -> Tensor:
-            return from_rows(move(x, sequences.layout(), frame.layout))
+            return from_rows(move(x, sequences.layout(), packing.layout))
 
         x = pack(sequences.x)
         x = x if given.fine_mask is None else with_mask(x, pack(given.fine_mask))
@@ -135,19 +136,21 @@ class PerSequence(SequenceLayer):
                 for timeline in slot.times.values():
                     run[timeline].places = None
             return placed(run, slot, x)
-        frame = run[slot.timeline]
-        size = self.size if frame.places is None else None  # which holds only for new lengths
-        if frame.places is None and given.is_packed:
-            frame.places = packed_output("lengths", frame.lengths, frame.batch, size, frame.rows)
+        packing = run[slot.timeline]
+        size = self.size if packing.places is None else None  # which holds only for new lengths
+        if packing.places is None and given.is_packed:
+            packing.places = packed_output(
+                "lengths", packing.lengths, packing.batch, size, packing.rows
+            )
         elif size is not None:
-            frame.places = padded_output("lengths", frame.lengths, frame.batch, size, 1)
-        if frame.places is not None and frame.places.kind is Kind.OFFSETS:
-            values = move(to_rows(x), frame.layout, frame.places)
-            places = frame.places._replace(tensor=offsets_of(frame.places))
-            return cuts.paired(values, places, frame.lengths, size, run.invalid)
-        run.invalidate(cuts.beyond(frame.lengths, size))
+            packing.places = padded_output("lengths", packing.lengths, packing.batch, size, 1)
+        if packing.places is not None and packing.places.kind is Kind.OFFSETS:
+            values = move(to_rows(x), packing.layout, packing.places)
+            places = packing.places._replace(tensor=offsets_of(packing.places))
+            return cuts.paired(values, places, packing.lengths, size, run.invalid)
+        run.invalidate(cuts.beyond(packing.lengths, size))
         values = placed(run, slot, x)
-        rows = rows_of(frame.places or frame.at_the_end())
+        rows = rows_of(packing.places or packing.at_the_end())
         if given.where.get("lengths") is not None:
             return ops.Padded(values, as_int32(rows.lengths))
         return (values, rows.valid) if self._has_mask(inputs) else values

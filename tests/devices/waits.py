@@ -1,7 +1,7 @@
 """The only places where our code may wait for a device, by module and function, and why."""
 
 WAITS = {
-    "_models.program.frames.start": "a batch reads its lengths, from which all sizes follow",
+    "_models.program.run.start": "a batch reads its lengths, from which all sizes follow",
     "_models.fallback.evidence": "reading code, which a later batch of that width need not",
     "_models.fallback.shapes": "the same",
     "_models.fallback.samples": "the same",

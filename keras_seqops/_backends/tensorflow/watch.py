@@ -1,7 +1,7 @@
 """An identity that reports an overflow when TensorFlow itself runs it on a CPU.
 
-A callback in the graph would break every export of that trace. So the graph calls a quiet
-function, and TensorFlow's optimizer swaps in a loud twin that only this process knows.
+A callback in the graph would break every export of that trace. So the graph calls a plain
+identity, and TensorFlow's optimizer swaps in a reporting one that only this process knows.
 """
 
 import functools

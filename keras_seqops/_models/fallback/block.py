@@ -13,7 +13,7 @@ from keras_seqops._models.fallback.forms import Form
 from keras_seqops._models.fallback.samples import Sample
 from keras_seqops._models.fallback.subgraph import Subgraph
 from keras_seqops._models.graph.calls import Shape, Value, values_in
-from keras_seqops._models.program.frames import Run
+from keras_seqops._models.program.run import Run
 from keras_seqops._models.program.steps import Program, Times
 from keras_seqops._models.program.timelines import Timeline
 

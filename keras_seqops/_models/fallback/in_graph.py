@@ -11,7 +11,7 @@ from keras_seqops._layout import Tensor
 from keras_seqops._models.fallback.alone import Results, Traits
 from keras_seqops._models.fallback.block import Block
 from keras_seqops._models.fallback.scopes import DeferredUpdates
-from keras_seqops._models.program.frames import Run
+from keras_seqops._models.program.run import Run
 
 _LEAP = 1021
 
@@ -66,7 +66,7 @@ def guarded(
 
     It may update no variable but seeds.
     """
-    frames = [run[root] for root in block.subgraph.roots]
+    packings = [run[root] for root in block.subgraph.roots]
     seeds: dict[int, keras.Variable] = {}
 
     def ask(*given: Tensor) -> list[Tensor]:
@@ -79,8 +79,8 @@ def guarded(
         seeds.update({key: variable for key, (variable, _) in scope.updates.items()})
         return [*(x for x in results if x is not None), _total(scope.losses)]
 
-    widths = arrays.stack([arrays.convert(frame.width, "int32") for frame in frames])
-    (proven,) = tracing.call_eagerly(ask, [*(x.lengths for x in frames), widths], [("bool", ())])
+    widths = arrays.stack([arrays.convert(packing.width, "int32") for packing in packings])
+    (proven,) = tracing.call_eagerly(ask, [*(x.lengths for x in packings), widths], [("bool", ())])
     *results, loss = keras.ops.cond(proven, lambda: branch(fast, safe), lambda: branch(safe))
     for seed in seeds.values():  # the updates of a branch cannot leave it, and any new seed will do
         seed.assign(seed + _LEAP)

@@ -28,7 +28,8 @@ from keras_seqops._models.graph.flag import as_option
 from keras_seqops._models.graph.masks import mask_or_ones, with_mask
 from keras_seqops._models.graph.overrides import fixed, overridden
 from keras_seqops._models.graph.quiet import quietly
-from keras_seqops._models.program.frames import Run, to_rows
+from keras_seqops._models.program.packing import to_rows
+from keras_seqops._models.program.run import Run
 from keras_seqops._models.program.steps import Slot
 from keras_seqops._models.rules.planner import Planner
 from keras_seqops._models.rules.table import Refusal, has_rule, package_of
@@ -109,10 +110,10 @@ class Inliner(Planner):
         timeline, axis = x.timeline, x.axis
 
         def total(run: Run, x: Tensor) -> Tensor:
-            frame, rows = run[timeline], widen(to_rows(x, axis))
-            result = keras.ops.sum(arrays.select(frame.valid(), rows))
+            packing, rows = run[timeline], widen(to_rows(x, axis))
+            result = keras.ops.sum(arrays.select(packing.valid(), rows))
             if kind == "Mean":
-                count = keras.ops.sum(frame.lengths) * math.prod(rows.shape[1:])
+                count = keras.ops.sum(packing.lengths) * math.prod(rows.shape[1:])
                 result = result / arrays.cast(keras.ops.maximum(count, 1), arrays.dtype(result))
             return arrays.cast(result, call.outputs.dtype)
 

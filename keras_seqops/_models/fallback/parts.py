@@ -19,7 +19,8 @@ from keras_seqops._models.fallback.subgraph import Subgraph
 from keras_seqops._models.graph.calls import Call, StandIns, is_tensor
 from keras_seqops._models.graph.overrides import fixed, overridden
 from keras_seqops._models.graph.settings import describe
-from keras_seqops._models.program.frames import Frame, Run, sizes_differ, to_rows
+from keras_seqops._models.program.packing import Packing, sizes_differ, to_rows
+from keras_seqops._models.program.run import Run
 from keras_seqops._models.program.steps import Program, Slot, Times
 from keras_seqops._models.rules.planner import Planner
 from keras_seqops._models.rules.table import has_rule
@@ -149,12 +150,12 @@ class RulesInside:
 
     def _needs_no_rule(self, layer: keras.Layer, slots: dict[int, Slot]) -> bool:
         """A batch without padding gains nothing by packing for a product."""
-        frames = [self.run[t] for x in slots.values() for t in x.times.values()]
-        is_dense = all(frame.is_full and not frame.is_sparse for frame in frames)
+        packings = [self.run[t] for x in slots.values() for t in x.times.values()]
+        is_dense = all(packing.is_full and not packing.is_sparse for packing in packings)
         return is_dense and isinstance(layer, PRODUCTS)
 
-    def _width(self, frame: Frame) -> Any:
-        return frame.row_shape[1] if self.is_on_rows else frame.width
+    def _width(self, packing: Packing) -> Any:
+        return packing.row_shape[1] if self.is_on_rows else packing.width
 
     def _left_out(self, mask: Tensor, times: Times) -> Tensor:
         ((axis, timeline),) = times.items()

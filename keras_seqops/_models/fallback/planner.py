@@ -17,7 +17,8 @@ from keras_seqops._models.fallback.step import Fallback
 from keras_seqops._models.fallback.subgraph import Subgraph
 from keras_seqops._models.graph.calls import Call, Value, is_tensor
 from keras_seqops._models.graph.masks import with_mask
-from keras_seqops._models.program.frames import Run, to_rows
+from keras_seqops._models.program.packing import to_rows
+from keras_seqops._models.program.run import Run
 from keras_seqops._models.program.steps import Slot
 from keras_seqops._models.rules.planner import Decision, Planner
 from keras_seqops._models.rules.table import Refusal

@@ -188,7 +188,7 @@ def _follows_lengths(slot: Slot, roles: Roles) -> bool:
 
 
 def _holds_features(slot: Slot) -> bool:
-    """And so is no mask, which must keep its values in the padding."""
+    """Whether it is data, as against a mask, which must keep its values in the padding."""
     is_wide = slot.rank > 2 and slot.rank - 1 not in slot.times and slot.shape[-1] != 1
     return _is_float(slot) and (
         is_wide if slot.times else slot.rank != 2 or None not in slot.shape[1:]

@@ -22,7 +22,8 @@ from keras_seqops._models.fallback.block import Block
 from keras_seqops._models.fallback.subgraph import Subgraph
 from keras_seqops._models.graph.overrides import class_behind
 from keras_seqops._models.program.bins import Bins, bins_for
-from keras_seqops._models.program.frames import Run, sizes_differ
+from keras_seqops._models.program.packing import sizes_differ
+from keras_seqops._models.program.run import Run
 from keras_seqops._models.rules.recurrent import has_batch_statistics
 
 _MASK = "attention_mask"  # as Keras calls it

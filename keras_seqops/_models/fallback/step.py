@@ -20,7 +20,7 @@ from keras_seqops._models.fallback.samples import Roles
 from keras_seqops._models.fallback.scopes import DeferredUpdates, Reads
 from keras_seqops._models.fallback.strategies import Strategy
 from keras_seqops._models.fallback.subgraph import Subgraph
-from keras_seqops._models.program.frames import Run
+from keras_seqops._models.program.run import Run
 from keras_seqops._models.program.steps import Program
 from keras_seqops._stock import Layer
 
@@ -164,20 +164,20 @@ class Fallback:
         return self._alone(tensors, run)
 
     def _demand(self, run: Run) -> Demand:
-        frames = [run[root] for root in self.subgraph.roots]
-        known: list[Any] = [frame.known for frame in frames]
+        packings = [run[root] for root in self.subgraph.roots]
+        known: list[Any] = [packing.known for packing in packings]
         if all(lengths is not None for lengths in known):
             widths, sequences = tuple(int(n.max(initial=0)) for n in known), _by_sequence(known)
         else:
-            sizes, sequences = [frame.known_width for frame in frames], None
+            sizes, sequences = [packing.known_width for packing in packings], None
             widths = tuple(
                 n if isinstance(n, int) else self.evidence.wide(self.block) for n in sizes
             )
         counts = [run[timeline].rows for timeline in self.subgraph.timelines]
         most = ANY_ROWS if tracing.can_call_eagerly() else max(widths)
         rows = max(n if isinstance(n, int) else most for n in counts)
-        is_free = sequences is None and not all(isinstance(x.known_width, int) for x in frames)
-        return Demand(widths, sequences, rows, not frames[0].is_exact, is_free)
+        is_free = sequences is None and not all(isinstance(x.known_width, int) for x in packings)
+        return Demand(widths, sequences, rows, not packings[0].is_exact, is_free)
 
     def _proven(self, demand: Demand, is_traced: bool) -> Iterator[tuple[Strategy, Script]]:
         """The strategies that are shown to be right, from the fastest."""

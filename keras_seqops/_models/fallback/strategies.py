@@ -16,7 +16,8 @@ from keras_seqops._models.fallback.parts import RulesInside, Script
 from keras_seqops._models.fallback.scopes import Isolated
 from keras_seqops._models.fallback.subgraph import Subgraph
 from keras_seqops._models.graph.calls import values_in
-from keras_seqops._models.program.frames import Frame, Run, moved_axis, sizes_differ
+from keras_seqops._models.program.packing import Packing, moved_axis, sizes_differ
+from keras_seqops._models.program.run import Run
 from keras_seqops._models.program.steps import Program, Slot
 from keras_seqops._models.program.timelines import Timeline
 
@@ -47,7 +48,7 @@ def _suits_rows(block: Block) -> bool:
 
 
 def _on_rows(_: Strategy, block: Block, run: Run, tensors: Sequence[Tensor], script: Script) -> Any:
-    subgraph, frame = block.subgraph, run[block.subgraph.timelines[0]]
+    subgraph, packing = block.subgraph, run[block.subgraph.timelines[0]]
     tensors = [
         run[slot.timeline].made_safe(x, slot.axis) if slot.times else x
         for slot, x in zip(subgraph.operands, tensors, strict=True)
@@ -56,7 +57,7 @@ def _on_rows(_: Strategy, block: Block, run: Run, tensors: Sequence[Tensor], scr
     with rules.applied():
         results = subgraph(tensors)
     for x, times in zip(results, block.times, strict=True):
-        sizes = {0: frame.batch} if times == {} else {}
+        sizes = {0: packing.batch} if times == {} else {}
         for axis, timeline in (times or {}).items():
             sizes[0], sizes[axis] = run[timeline].row_shape
         if any(sizes_differ(x.shape[axis], size) for axis, size in sizes.items()):
@@ -125,7 +126,7 @@ def run_inlined(block: Block, program: Program, run: Run, tensors: Sequence[Tens
             return None
         for axis, timeline in (times or {}).items():
             if timeline in block.irregular.values():
-                run.frames[timeline] = run[slot.times[axis]]
+                run.packings[timeline] = run[slot.times[axis]]
         results.append(
             x if slot.times == times else run.packed(run.padded(x, slot.times), times or {})
         )
@@ -200,18 +201,20 @@ def padded_operands(
         if slot.is_packed:
             x = run[slot.timeline].unpack(x, slot.axis, layouts[slot.timeline])
         for axis, timeline in () if slot.is_packed else slot.times.items():
-            frame = run[timeline]
-            x = frame.moved(frame.fitted(x, axis), axis, frame.at_the_end(), layouts[timeline])
+            packing = run[timeline]
+            x = packing.moved(
+                packing.fitted(x, axis), axis, packing.at_the_end(), layouts[timeline]
+            )
         for axis, timeline in () if with_zeros or block.sample is None else slot.times.items():
             assert block.sample is not None
-            frame = run[timeline]
+            packing = run[timeline]
             x = moved_axis(x, axis, 1)
             given = block.sample.filler(slot, i, axis)
             if given is None:  # a real step keeps a root or a logarithm finite
-                filler = arrays.select(frame.lengths > 0, arrays.stop_gradient(x[:, :1]), 0.5)
+                filler = arrays.select(packing.lengths > 0, arrays.stop_gradient(x[:, :1]), 0.5)
             else:
                 filler = moved_axis(arrays.cast(arrays.convert(given), arrays.dtype(x)), axis, 1)
-            x = moved_axis(arrays.select(frame.mask(layouts[timeline]), x, filler), 1, axis)
+            x = moved_axis(arrays.select(packing.mask(layouts[timeline]), x, filler), 1, axis)
         results.append(x)
     return results
 
@@ -234,6 +237,6 @@ def keras_masks(
     return {x: run[x.timeline].mask(layouts[x.timeline]) for x in masked_slots(subgraph, strategy)}
 
 
-def _places(frame: Frame) -> Layout:
-    is_padded = frame.places is not None and len(frame.places.shape) == 2
-    return frame.places if is_padded and frame.places else frame.at_the_end()
+def _places(packing: Packing) -> Layout:
+    is_padded = packing.places is not None and len(packing.places.shape) == 2
+    return packing.places if is_padded and packing.places else packing.at_the_end()

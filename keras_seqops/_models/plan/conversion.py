@@ -24,7 +24,7 @@ from keras_seqops._models.plan.outputs import Output, record
 from keras_seqops._models.plan.padding import Padding, Uses
 from keras_seqops._models.plan.placing import follow_input, placed, places_of
 from keras_seqops._models.plan.planner import Memory, ModelPlanner
-from keras_seqops._models.program.frames import Run
+from keras_seqops._models.program.run import Run
 from keras_seqops._models.program.steps import Program
 from keras_seqops._models.rules import every  # noqa: F401
 from keras_seqops._models.rules.table import has_rule
@@ -214,6 +214,6 @@ class Conversion:
 def _described(run: Run, planner: ModelPlanner, slot: Any, x: Tensor) -> Output:
     times = getattr(slot, "times", {})
     masks = {axis: run[t].mask(places_of(run[t])) for axis, t in times.items()}
-    frame = run[slot.timeline] if len(times) == 1 and not slot.has_fine_mask else None
+    packing = run[slot.timeline] if len(times) == 1 and not slot.has_fine_mask else None
     tensor = weakref.ref(x) if times else lambda: None
-    return Output(tensor, masks, set(times.values()) <= set(planner.roots.values()), frame)
+    return Output(tensor, masks, set(times.values()) <= set(planner.roots.values()), packing)

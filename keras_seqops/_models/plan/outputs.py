@@ -5,14 +5,14 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from keras_seqops._layout import Tensor
-from keras_seqops._models.program.frames import Frame
+from keras_seqops._models.program.packing import Packing
 
 
 class Output(NamedTuple):
     tensor: Callable[[], Tensor]  # a weak reference; it gives None for an output without steps
     masks: dict[int, Tensor]  # (batch, time), for each time axis
     has_input_steps: bool
-    frame: Frame | None  # if it has one time axis, and its mask leaves out no real step
+    packing: Packing | None  # if it has one time axis, and its mask leaves out no real step
 
 
 _thread = threading.local()

@@ -16,7 +16,8 @@ from keras_seqops._models.fallback.step import Fallback
 from keras_seqops._models.graph.calls import Call, Graph, Value, values_in
 from keras_seqops._models.plan.padding import Padding
 from keras_seqops._models.plan.rows import fit_bins_too, rows_for
-from keras_seqops._models.program.frames import Run, moved_axis
+from keras_seqops._models.program.packing import moved_axis
+from keras_seqops._models.program.run import Run
 from keras_seqops._models.program.steps import Slot
 from keras_seqops._models.program.timelines import Timeline
 from keras_seqops._models.rules.table import Refusal, has_rule

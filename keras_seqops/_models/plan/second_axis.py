@@ -14,7 +14,7 @@ from keras_seqops._models.fallback.scopes import DeferredUpdates
 from keras_seqops._models.graph.calls import Graph, Value
 from keras_seqops._models.graph.masks import holds_other_than, mask_of, with_mask
 from keras_seqops._models.plan.padding import Padding
-from keras_seqops._models.program.frames import moved_axis
+from keras_seqops._models.program.packing import moved_axis
 from keras_seqops._stock import Layer
 
 Axes = dict[Value, list[int]]  # by input

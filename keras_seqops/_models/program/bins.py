@@ -15,7 +15,8 @@ import numpy as np
 from keras_seqops._backends import arrays, loops, tracing
 from keras_seqops._backends.base.loops import Tensors
 from keras_seqops._layout import Kind, Layout, Size, Tensor
-from keras_seqops._models.program.frames import Frame, Run, from_rows, moved_axis, to_rows
+from keras_seqops._models.program.packing import Packing, from_rows, moved_axis, to_rows
+from keras_seqops._models.program.run import Run
 from keras_seqops._overflow import Overflow
 from keras_seqops._primitives.move import move
 from keras_seqops._primitives.rows import PackedRows
@@ -102,27 +103,27 @@ def _traced(lengths: Tensor, count: Size, room: Size) -> tuple[Tensor, Tensor, T
     return bins, starts, arrays.extreme(loads, 0, "max")
 
 
-def bins_for(run: Run, frame: Frame) -> Bins | None:
-    if frame.is_full and frame.known is not None:
-        count, *found, width = _cheapest(frame.known)
+def bins_for(run: Run, packing: Packing) -> Bins | None:
+    if packing.is_full and packing.known is not None:
+        count, *found, width = _cheapest(packing.known)
         bins, starts = (arrays.as_index(arrays.convert(x)) for x in found)
-    elif frame.is_exact and tracing.can_call_eagerly():
-        longest = frame.longest()
-        count = arrays.at_least(frame.rows // longest, 1)
-        room = arrays.smallest((frame.rows + frame.rows // 50) // count + 1, 2 * longest - 1)
-        bins, starts, needed = _traced(frame.lengths, count, room)
+    elif packing.is_exact and tracing.can_call_eagerly():
+        longest = packing.longest()
+        count = arrays.at_least(packing.rows // longest, 1)
+        room = arrays.smallest((packing.rows + packing.rows // 50) // count + 1, 2 * longest - 1)
+        bins, starts, needed = _traced(packing.lengths, count, room)
         width = arrays.at_least(tracing.exact_size(needed), 1)
-    elif frame.fits_bins:
-        count, width = _static_shape(frame.rows, frame.width)
-        bins, starts, _ = _traced(frame.lengths, count, width)
-        run.limit(starts + frame.lengths, width, Overflow.MODEL)
+    elif packing.fits_bins:
+        count, width = _static_shape(packing.rows, packing.width)
+        bins, starts, _ = _traced(packing.lengths, count, width)
+        run.limit(starts + packing.lengths, width, Overflow.MODEL)
     else:
         return None
-    return _from_starts(frame, bins * arrays.as_index(width) + starts, (count, width))
+    return _from_starts(packing, bins * arrays.as_index(width) + starts, (count, width))
 
 
-def _from_starts(frame: Frame, starts: Tensor, shape: tuple[Size, Size]) -> Bins:
-    rows, size = PackedRows(frame.layout), shape[0] * shape[1]
+def _from_starts(packing: Packing, starts: Tensor, shape: tuple[Size, Size]) -> Bins:
+    rows, size = PackedRows(packing.layout), shape[0] * shape[1]
     place = arrays.select(rows.valid, rows.spread(starts) + rows.step(), -1)
     beyond = arrays.where(rows.valid, place, arrays.as_index(size))
     numbers = arrays.as_index(rows.valid) * (rows.position + 1)

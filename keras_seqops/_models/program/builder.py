@@ -11,8 +11,9 @@ from keras_seqops._backends import arrays
 from keras_seqops._layout import Tensor, padded
 from keras_seqops._models.graph.calls import Call, Value, values_in
 from keras_seqops._models.graph.masks import mask_of, mask_or_ones, with_mask
-from keras_seqops._models.program.frames import Run, from_rows, to_rows
 from keras_seqops._models.program.gapped import Gapped
+from keras_seqops._models.program.packing import from_rows, to_rows
+from keras_seqops._models.program.run import Run
 from keras_seqops._models.program.steps import Slot, Step, Times
 from keras_seqops._models.program.timelines import Timeline
 from keras_seqops._overflow import Overflow

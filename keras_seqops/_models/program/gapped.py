@@ -8,7 +8,7 @@ import dataclasses
 from typing import Any
 
 from keras_seqops._layout import Layout, Tensor
-from keras_seqops._models.program.frames import Frame, from_rows, to_rows
+from keras_seqops._models.program.packing import Packing, from_rows, to_rows
 from keras_seqops._primitives.by_column import moved
 
 
@@ -16,7 +16,7 @@ from keras_seqops._primitives.by_column import moved
 class Gapped:
     tensor: Tensor
     axis: int
-    frame: Frame
+    packing: Packing
     layout: Layout  # each sequence with the gap that follows it
     gap: int
 
@@ -24,4 +24,4 @@ class Gapped:
 def without_gaps(x: Any) -> Any:
     if not isinstance(x, Gapped):
         return x
-    return from_rows(moved(to_rows(x.tensor, x.axis), x.layout, x.frame.layout, 0), x.axis)
+    return from_rows(moved(to_rows(x.tensor, x.axis), x.layout, x.packing.layout, 0), x.axis)

@@ -9,8 +9,8 @@ import keras
 from keras_seqops._backends import tracing
 from keras_seqops._layout import Tensor
 from keras_seqops._models.graph.calls import Call, Value, map_values, values_in
-from keras_seqops._models.program.frames import Run
 from keras_seqops._models.program.gapped import without_gaps
+from keras_seqops._models.program.run import Run
 from keras_seqops._models.program.timelines import Timeline
 
 Times = dict[int, Timeline]

@@ -11,7 +11,8 @@ from keras_seqops._models import private
 from keras_seqops._models.graph.calls import Call, Value, map_values
 from keras_seqops._models.graph.masks import mask_of, with_mask
 from keras_seqops._models.keras_versions import masked_query_averages
-from keras_seqops._models.program.frames import Frame, Run, as_one_row, from_rows, to_rows
+from keras_seqops._models.program.packing import Packing, as_one_row, from_rows, to_rows
+from keras_seqops._models.program.run import Run
 from keras_seqops._models.program.steps import Slot
 from keras_seqops._models.program.timelines import Timeline
 from keras_seqops._models.rules.arithmetic import broadcast
@@ -164,12 +165,12 @@ def attended(
         k, keys = side(run, theirs, k)
         v, _ = side(run, theirs, v)
         if mask is not None and theirs is not None:
-            frame = run[theirs]
-            kept = arrays.cast(arrays.reshape(mask, (frame.rows,)), "bool") & frame.valid()
+            packing = run[theirs]
+            kept = arrays.cast(arrays.reshape(mask, (packing.rows,)), "bool") & packing.valid()
             if averages:  # keys of 0 get equal weights
-                sees = reduce.spread(frame.count(kept), frame.layout) > 0
-                k, kept = arrays.select(sees, k), kept | (~sees & frame.valid())
-            (k, v), keys = _selected(frame, kept, [k, v])
+                sees = reduce.spread(packing.count(kept), packing.layout) > 0
+                k, kept = arrays.select(sees, k), kept | (~sees & packing.valid())
+            (k, v), keys = _selected(packing, kept, [k, v])
         k, v = (with_heads(x, keys, int(q.shape[-2])) for x in (k, v))
         widths = [_bound(run[t]) for t in (ours, theirs) if t]
         is_bounded = widths and all(isinstance(width, int) for width in widths)
@@ -180,24 +181,26 @@ def attended(
     return plan.emit(attend_rows, q, k, v, mask, like=like, times=q.times)
 
 
-def _bound(frame: Frame) -> Any:
+def _bound(packing: Packing) -> Any:
     """On the lengths, where that costs no wait for the device."""
-    if not frame.is_exact:
-        return frame.known_width
-    return None if frame.known is None or tracing.compiles_each_op() else frame.longest()
+    if not packing.is_exact:
+        return packing.known_width
+    return None if packing.known is None or tracing.compiles_each_op() else packing.longest()
 
 
-def _selected(frame: Frame, kept: Tensor, tensors: list[Tensor]) -> tuple[list[Tensor], Layout]:
+def _selected(packing: Packing, kept: Tensor, tensors: list[Tensor]) -> tuple[list[Tensor], Layout]:
     """Just the rows where `kept` is true."""
-    source = Layout(Kind.MASK, 1, (1, frame.rows), as_one_row(kept))
-    rows = [to_rows(move(as_one_row(x), source, padded(1, frame.rows, 1))) for x in tensors]
-    offsets = arrays.offsets_from(arrays.as_index(frame.count(kept)))
-    return rows, packed(frame.batch, frame.rows, offsets)
+    source = Layout(Kind.MASK, 1, (1, packing.rows), as_one_row(kept))
+    rows = [to_rows(move(as_one_row(x), source, padded(1, packing.rows, 1))) for x in tensors]
+    offsets = arrays.offsets_from(arrays.as_index(packing.count(kept)))
+    return rows, packed(packing.batch, packing.rows, offsets)
 
 
-def _seen_keys(frame: Frame) -> Tensor:
+def _seen_keys(packing: Packing) -> Tensor:
     """An empty sequence gets one key, since a softmax of nothing may give NaN."""
-    return frame.mask(padded(frame.batch, frame.width, 1, arrays.clip(frame.lengths, 1, INT32_MAX)))
+    return packing.mask(
+        padded(packing.batch, packing.width, 1, arrays.clip(packing.lengths, 1, INT32_MAX))
+    )
 
 
 def _on_padded(plan: Planner, call: Call, sides: Sequence[Slot], mask: Any, causal: bool) -> Any:

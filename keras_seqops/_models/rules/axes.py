@@ -11,7 +11,8 @@ import numpy as np
 from keras_seqops._backends import arrays
 from keras_seqops._layout import Tensor, padded
 from keras_seqops._models.graph.calls import Call
-from keras_seqops._models.program.frames import Frame, Run, from_rows, moved_axis, to_rows
+from keras_seqops._models.program.packing import Packing, from_rows, moved_axis, to_rows
+from keras_seqops._models.program.run import Run
 from keras_seqops._models.program.steps import Slot
 from keras_seqops._models.program.timelines import Timeline
 from keras_seqops._models.rules.arithmetic import merged
@@ -162,14 +163,17 @@ def picked(plan: Planner, x: Slot, step: int, name: str) -> Slot:
     skipped = step if step >= 0 else -step - 1
 
     def pick(run: Run, x: Tensor) -> Tensor:
-        frame = run[timeline]
+        packing = run[timeline]
         if skipped:
-            lengths, select = frame.checkable, arrays.select if frame.known is None else np.where
+            lengths, select = (
+                packing.checkable,
+                arrays.select if packing.known is None else np.where,
+            )
             missing = select(lengths > 0, skipped + 1 - lengths, 0)
             run.limit(missing, 0, Overflow.MISSING, where=name)
-        skip = arrays.indices((frame.batch,), skipped) if skipped else None
-        source = frame.layout._replace(backwards=step < 0, skip=skip)
-        return moved_axis(move(to_rows(x, axis), source, padded(frame.batch, 1, 1)), 1, axis)
+        skip = arrays.indices((packing.batch,), skipped) if skipped else None
+        source = packing.layout._replace(backwards=step < 0, skip=skip)
+        return moved_axis(move(to_rows(x, axis), source, padded(packing.batch, 1, 1)), 1, axis)
 
     return plan.emit(pick, x, like=x.with_one_step())
 
@@ -206,8 +210,8 @@ def _end_to_end(plan: Planner, call: Call, axis: int) -> Any:
     summable = "int32" if dtype == "bool" else dtype
 
     def join(run: Run, parts: list[Tensor]) -> Tensor:
-        frames = [run[timeline] for timeline in timelines if timeline]
-        batch, sources, tensors = frames[0].batch, [], []
+        packings = [run[timeline] for timeline in timelines if timeline]
+        batch, sources, tensors = packings[0].batch, [], []
         width = bound = 0
         for x, timeline in zip(parts, timelines, strict=True):
             own = run[timeline].width if timeline else arrays.shape(x)[axis]
@@ -219,10 +223,10 @@ def _end_to_end(plan: Planner, call: Call, axis: int) -> Any:
             run[t].known if t else x.capacity for t, x in zip(timelines, sources, strict=True)
         ]
         known: Any = None if any(n is None for n in counts) else sum(counts)
-        frame = Frame(ends[-1], batch, width, bound, all(x.is_exact for x in frames), known)
-        run.frames[joined] = frame
+        packing = Packing(ends[-1], batch, width, bound, all(x.is_exact for x in packings), known)
+        run.packings[joined] = packing
         pieces = [
-            move(arrays.cast(x, summable), source, frame.layout._replace(skip=skip))
+            move(arrays.cast(x, summable), source, packing.layout._replace(skip=skip))
             for x, source, skip in zip(tensors, sources, [None, *ends], strict=False)
         ]
         return from_rows(arrays.cast(sum(pieces[1:], pieces[0]), dtype), axis)

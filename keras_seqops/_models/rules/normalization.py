@@ -10,7 +10,8 @@ from keras_seqops._layout import Tensor
 from keras_seqops._models import private
 from keras_seqops._models.graph.calls import Call
 from keras_seqops._models.graph.masks import mask_of, with_mask
-from keras_seqops._models.program.frames import Run, from_rows
+from keras_seqops._models.program.packing import from_rows
+from keras_seqops._models.program.run import Run
 from keras_seqops._models.rules.planner import Planner
 from keras_seqops._models.rules.table import Refusal, rule
 from keras_seqops._primitives import reduce
@@ -30,10 +31,10 @@ def _batch_normalization(plan: Planner, call: Call) -> Any:
         return Refusal("has its channels before the last axis")
 
     def normalize(run: Run, x: Tensor) -> Tensor:
-        frame = run[timeline]
-        if frame.is_exact or not layer.trainable:
+        packing = run[timeline]
+        if packing.is_exact or not layer.trainable:
             return layer(x, training=True)
-        valid = arrays.reshape(frame.valid(), (frame.rows, *[1] * (len(x.shape) - 3)))
+        valid = arrays.reshape(packing.valid(), (packing.rows, *[1] * (len(x.shape) - 3)))
         mask = from_rows(valid, axis - (channels < axis))
         own = mask_of(x) if has_fine_mask else None
         mask = mask if own is None else mask & own
@@ -68,14 +69,14 @@ def _group_normalization(plan: Planner, call: Call) -> Any:
     grouped = math.prod(x.shape[2:-1]), groups, x.shape[-1] // groups
 
     def normalize(run: Run, x: Tensor) -> Tensor:
-        frame = run[timeline]
+        packing = run[timeline]
 
         def mean(x: Tensor) -> Tensor:
             each_row = keras.ops.mean(x, (1, 3), keepdims=True)
-            return reduce.spread(reduce.total(each_row, frame.layout, "mean"), frame.layout)
+            return reduce.spread(reduce.total(each_row, packing.layout, "mean"), packing.layout)
 
         rows = arrays.reshape(
-            widen(arrays.cast(x, dtype) if layer.autocast else x), (frame.rows, *grouped)
+            widen(arrays.cast(x, dtype) if layer.autocast else x), (packing.rows, *grouped)
         )
         centred = rows - mean(rows)
         scaled = centred / arrays.sqrt(mean(centred * centred) + layer.epsilon)

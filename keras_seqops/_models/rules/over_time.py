@@ -8,7 +8,8 @@ from keras_seqops import ops
 from keras_seqops._backends import arrays
 from keras_seqops._layout import Tensor
 from keras_seqops._models.graph.calls import Call, Value
-from keras_seqops._models.program.frames import Run, from_rows, to_rows
+from keras_seqops._models.program.packing import from_rows, to_rows
+from keras_seqops._models.program.run import Run
 from keras_seqops._models.program.steps import Slot
 from keras_seqops._models.rules.planner import Planner
 from keras_seqops._models.rules.stepwise import as_axes, stepwise
@@ -106,10 +107,10 @@ def _softmax(plan: Planner, call: Call) -> Any:
     timeline, log, is_packed = x.times[axis], type(operation).__name__ == "LogSoftmax", x.is_packed
 
     def softmax(run: Run, x: Tensor) -> Tensor:
-        x, frame = arrays.cast(x, dtype), run[timeline]
+        x, packing = arrays.cast(x, dtype), run[timeline]
         if is_packed:
-            rows = ops.sequence_softmax(to_rows(x, axis), offsets=frame.layout.tensor, log=log)
+            rows = ops.sequence_softmax(to_rows(x, axis), offsets=packing.layout.tensor, log=log)
             return from_rows(rows, axis)
-        return ops.sequence_softmax(x, frame.lengths, axis=axis, log=log)
+        return ops.sequence_softmax(x, packing.lengths, axis=axis, log=log)
 
     return plan.emit(softmax, x, like=call.outputs, times=x.times)

@@ -10,7 +10,8 @@ from keras_seqops._backends import arrays
 from keras_seqops._core import cuts
 from keras_seqops._layout import Tensor, packed
 from keras_seqops._models.graph.calls import Call, Value, map_values, values_in
-from keras_seqops._models.program.frames import Run, from_rows, to_rows
+from keras_seqops._models.program.packing import from_rows, to_rows
+from keras_seqops._models.program.run import Run
 from keras_seqops._models.program.steps import Slot, Times
 from keras_seqops._models.rules.arithmetic import broadcast
 from keras_seqops._models.rules.planner import Planner
@@ -92,9 +93,9 @@ def _kept(plan: Planner, own: Given, name: str) -> Any:
         return plan.ones(timeline, own.x.shape)
 
     def below(run: Run, lengths: Tensor) -> Tensor:
-        frame = run[timeline]
-        lengths = arrays.reshape(arrays.cast(arrays.convert(lengths), "int32"), (frame.batch,))
-        return from_rows(frame.positions() < reduce.spread(lengths, frame.layout))
+        packing = run[timeline]
+        lengths = arrays.reshape(arrays.cast(arrays.convert(lengths), "int32"), (packing.batch,))
+        return from_rows(packing.positions() < reduce.spread(lengths, packing.layout))
 
     return plan.emit(below, lengths, like=Value(own.x.shape[:2], "bool"), times=own.x.times)
 
@@ -193,10 +194,13 @@ def _unpack(plan: Planner, call: Call) -> Any:
         return _UNREAD
 
     def back(run: Run, values: Tensor, offsets: Tensor) -> list[Tensor]:
-        frame = run[timeline]
-        source = packed(frame.batch, arrays.shape(values)[0], offsets)
+        packing = run[timeline]
+        source = packed(packing.batch, arrays.shape(values)[0], offsets)
         run.invalidate(cuts.beyond_rows(offsets, source.capacity))
-        return [from_rows(move(values, source, frame.layout)), arrays.cast(frame.lengths, "int32")]
+        return [
+            from_rows(move(values, source, packing.layout)),
+            arrays.cast(packing.lengths, "int32"),
+        ]
 
     steps, lengths = plan.emit(back, values, offsets, like=call.outputs)
     steps.times = {1: timeline}

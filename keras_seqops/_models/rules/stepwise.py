@@ -15,7 +15,8 @@ from keras_seqops._models.graph.calls import Call, Value, map_values
 from keras_seqops._models.graph.flag import as_option
 from keras_seqops._models.graph.masks import holds_other_than, mask_of, with_mask
 from keras_seqops._models.graph.overrides import fixed, overridden
-from keras_seqops._models.program.frames import Run, from_rows, to_rows
+from keras_seqops._models.program.packing import from_rows, to_rows
+from keras_seqops._models.program.run import Run
 from keras_seqops._models.program.steps import Slot
 from keras_seqops._models.rules.planner import Planner
 from keras_seqops._models.rules.table import Refusal, rule

@@ -13,8 +13,9 @@ from keras_seqops._backends import arrays, tracing
 from keras_seqops._layout import Layout, Tensor, packed
 from keras_seqops._models.graph.calls import Call
 from keras_seqops._models.keras_versions import average_skips_padding
-from keras_seqops._models.program.frames import Frame, Run, as_one_row, from_rows, to_rows
 from keras_seqops._models.program.gapped import Gapped, without_gaps
+from keras_seqops._models.program.packing import Packing, as_one_row, from_rows, to_rows
+from keras_seqops._models.program.run import Run
 from keras_seqops._models.program.timelines import Resize
 from keras_seqops._models.rules.planner import Planner
 from keras_seqops._models.rules.stepwise import stepwise, with_activation
@@ -157,8 +158,8 @@ def mirrored(plan: Planner, call: Call, before: int, after: int) -> Any:
     repeats_end = call.operation.mode != "reflect"
 
     def mirror(run: Run, x: Tensor) -> Tensor:
-        frame, rows = run[source], PackedRows(run[target].layout)
-        lengths, starts = rows.spread(frame.lengths), rows.spread(frame.layout.tensor[:-1])
+        packing, rows = run[source], PackedRows(run[target].layout)
+        lengths, starts = rows.spread(packing.lengths), rows.spread(packing.layout.tensor[:-1])
         place = mirrored_place(rows.step() - before, lengths, repeats_end)
         found = arrays.take(to_rows(x, axis), arrays.select(rows.valid, starts + place))
         return from_rows(arrays.select(rows.valid, found), axis)
@@ -219,38 +220,38 @@ def _keeping_gaps(plan: Planner, call: Call, row: _Row) -> Any:
     layer, axis, timeline, dtype = call.operation, call.x.axis, call.x.timeline, call.outputs.dtype
 
     def convolve(run: Run, x: Any) -> Gapped:
-        frame = run[timeline]
+        packing = run[timeline]
         if isinstance(x, Gapped) and x.gap >= row.gap:
             layout, gap = x.layout, x.gap
-            rows = cleared(arrays.cast(to_rows(x.tensor, axis), dtype), layout, frame.lengths)
+            rows = cleared(arrays.cast(to_rows(x.tensor, axis), dtype), layout, packing.lengths)
         else:
-            layout, gap = _gapped_layout(frame, row)[0], row.gap
+            layout, gap = _gapped_layout(packing, row)[0], row.gap
             rows = arrays.cast(to_rows(without_gaps(x), axis), dtype)
-            rows = moved(rows, frame.layout, layout, 0)
+            rows = moved(rows, packing.layout, layout, 0)
         result = to_rows(layer(as_one_row(rows, axis)), axis)
-        return Gapped(from_rows(result, axis), axis, frame, layout, gap)
+        return Gapped(from_rows(result, axis), axis, packing, layout, gap)
 
     result = plan.emit(convolve, call.x, like=call.outputs, times=call.x.times)
     plan.allow_gaps()
     return result
 
 
-def _gapped_layout(frame: Frame, row: _Row) -> tuple[Layout, Tensor]:
-    """And the cell at which each sequence starts."""
+def _gapped_layout(packing: Packing, row: _Row) -> tuple[Layout, Tensor]:
+    """The layout of the row with its gaps, and the cell at which each sequence starts."""
     stride, skip = row.taken, None
-    own = arrays.count_quotient(frame.lengths + (stride - 1), stride)
+    own = arrays.count_quotient(packing.lengths + (stride - 1), stride)
     offsets = arrays.offsets_from(own + row.gap)
     cells = None
-    if frame.is_exact and frame.known is not None:
-        cells = int(((frame.known + (stride - 1)) // stride + row.gap).sum())
-    elif frame.is_exact:
+    if packing.is_exact and packing.known is not None:
+        cells = int(((packing.known + (stride - 1)) // stride + row.gap).sum())
+    elif packing.is_exact:
         cells = tracing.exact_size(offsets[-1])
     if cells is None:
-        cells = (frame.rows + frame.batch * (stride - 1)) // stride + frame.batch * row.gap
+        cells = (packing.rows + packing.batch * (stride - 1)) // stride + packing.batch * row.gap
         cells += (cells + row.tail) % 2  # for `from_rows`
     if row.reach and stride > 1:
         # The row's width is a multiple of the stride, for which the layer pads least.
-        padding = clamp((own - 1) * stride + row.reach - frame.lengths)
+        padding = clamp((own - 1) * stride + row.reach - packing.lengths)
         skip = arrays.count_quotient(padding, 2) - max(row.reach - stride, 0) // 2
-    layout = packed(frame.batch, (cells + row.tail) * stride, offsets * stride)
+    layout = packed(packing.batch, (cells + row.tail) * stride, offsets * stride)
     return layout._replace(skip=skip), offsets

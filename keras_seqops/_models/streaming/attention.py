@@ -157,7 +157,7 @@ def _by_groups(
     bias: Tensor,
     finds_best: bool,
 ) -> tuple[Tensor, Tensor]:
-    """And the best score of each (stream, query, head), if that is asked for.
+    """The attended values, and the best score of each (stream, query, head) if `finds_best`.
 
     The queries of the heads that share a key run as more queries of one head, which copies no key.
     """

@@ -12,7 +12,8 @@ import numpy as np
 
 from keras_seqops._backends import arrays
 from keras_seqops._layout import Size, Tensor
-from keras_seqops._models.program.frames import Run, from_rows, moved_axis, to_rows
+from keras_seqops._models.program.packing import from_rows, moved_axis, to_rows
+from keras_seqops._models.program.run import Run
 from keras_seqops._models.program.timelines import Resize, Timeline
 from keras_seqops._overflow import Overflow
 from keras_seqops._primitives.rows import clamp
@@ -53,7 +54,7 @@ class StreamRun(Run):
 
 @dataclasses.dataclass
 class Chunk:
-    """Stands for a `Frame`, and has just what a rule that works step by step may ask of one.
+    """Stands for a `Packing`, and has just what a rule that works step by step may ask of one.
 
     Without a `size` its packed form holds the padding too, so that packing is a reshape.
     """
@@ -147,7 +148,7 @@ class Chunk:
 
 
 def chunk_of(run: Any, clock: Timeline) -> Chunk:
-    return run.frames[clock]
+    return run.packings[clock]
 
 
 def steps_from(x: Tensor, start: Tensor, count: Size) -> Tensor:

@@ -215,7 +215,7 @@ class StreamPlanner(Planner):
                 own.width = arrays.smallest(own.width, other.width + ahead[clock])
                 own.before = keras.ops.minimum(own.before, other.before)
                 own.lengths = keras.ops.minimum(own.lengths, other.lengths)
-            run.frames[joint] = own
+            run.packings[joint] = own
 
         self.each_step(start)
         self._is_mixing = True

@@ -11,7 +11,7 @@ from keras_seqops._models.fallback.identity import Knowledge
 from keras_seqops._models.graph.calls import Graph, Value
 from keras_seqops._models.graph.quiet import DROPPED_MASK, quietly
 from keras_seqops._models.plan.conversion import Conversion
-from keras_seqops._models.program.frames import moved_axis, sizes_differ
+from keras_seqops._models.program.packing import moved_axis, sizes_differ
 from keras_seqops._models.program.steps import Program, Slot
 from keras_seqops._models.rules.stepwise import require_no_step_of
 from keras_seqops._models.streaming import own, recurrent  # noqa: F401
@@ -73,7 +73,7 @@ class StreamProgram:
         half = max(2**29 // planner.growth // planner.period, 1) * planner.period
         run = StreamRun(state, arrays.cast(ends, "bool"), half // planner.period // 2)
         chunk, given = self._read(run, inputs, lengths)
-        run.frames[root] = chunk  # type: ignore[assignment]
+        run.packings[root] = chunk  # type: ignore[assignment]
         run.changed[0] = arrays.where(chunk.lengths < 2 * half, chunk.lengths, chunk.lengths - half)
         with quietly(DROPPED_MASK):
             results = program(run, given)
@@ -82,7 +82,7 @@ class StreamProgram:
             arrays.select(~run.ends, arrays.cast(x, spec.dtype))
             for x, spec in zip(run.changed, planner.states, strict=True)
         ]
-        run.frames.clear()  # they point back at the run, and that cycle would keep the old state
+        run.packings.clear()  # they point back at the run, and that cycle would keep the old state
         return [[y for y, _ in pairs], [count for _, count in pairs], following]
 
     def _read(

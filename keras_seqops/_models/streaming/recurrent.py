@@ -7,7 +7,7 @@ import keras
 from keras_seqops._backends import arrays, tracing
 from keras_seqops._layout import Tensor
 from keras_seqops._models.graph.calls import Call
-from keras_seqops._models.program.frames import Frame, from_rows, to_rows
+from keras_seqops._models.program.packing import Packing, from_rows, to_rows
 from keras_seqops._models.rules import recurrent
 from keras_seqops._models.streaming.chunks import chunk_of
 from keras_seqops._models.streaming.planner import StreamPlanner, form_of
@@ -31,18 +31,20 @@ def _through_steps(plan: StreamPlanner, call: Call, is_padded: bool) -> Any:
         first, has_begun = recurrent.initial_states(layer, given, chunk.batch), chunk.before > 0
         pairs = zip(states, keras.tree.flatten(first), strict=True)
         start = [arrays.select(has_begun, run.state[state], x) for state, x in pairs]
-        frame = Frame(chunk.counts, chunk.batch, chunk.width, chunk.rows, tracing.runs_on_cpu(x))
-        rows = to_rows(frame.pack(chunk.by_stream(x, 1)))
+        packing = Packing(
+            chunk.counts, chunk.batch, chunk.width, chunk.rows, tracing.runs_on_cpu(x)
+        )
+        rows = to_rows(packing.pack(chunk.by_stream(x, 1)))
         nested = keras.tree.pack_sequence_as(first, start)
-        rows, now = recurrent.run_forward(layer, frame, rows, nested, False, is_padded, True)
+        rows, now = recurrent.run_forward(layer, packing, rows, nested, False, is_padded, True)
         for state, x, spec in zip(states, now, start, strict=True):
             run.changed[state] = arrays.select(
                 chunk.lengths > 0, arrays.cast(x, arrays.dtype(spec))
             )
         if last is None:
-            y = chunk.packed(frame.unpack(from_rows(rows)), 1)
+            y = chunk.packed(packing.unpack(from_rows(rows)), 1)
         else:
-            y = arrays.cast(recurrent.last_output(layer, frame, rows, first), like.dtype)
+            y = arrays.cast(recurrent.last_output(layer, packing, rows, first), like.dtype)
             y = arrays.select((chunk.counts > 0) | ~has_begun, y, run.state[last])
             run.changed[last] = arrays.select(chunk.lengths > 0, y)
         return [

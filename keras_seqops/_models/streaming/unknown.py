@@ -20,7 +20,7 @@ from keras_seqops._models.fallback.scopes import reading
 from keras_seqops._models.fallback.subgraph import Subgraph
 from keras_seqops._models.graph.calls import Call, is_tensor
 from keras_seqops._models.graph.settings import settings_of
-from keras_seqops._models.program.frames import moved_axis
+from keras_seqops._models.program.packing import moved_axis
 from keras_seqops._models.program.steps import Slot
 from keras_seqops._models.rules.table import Refusal, has_rule
 from keras_seqops._models.streaming import running

@@ -11,7 +11,7 @@ from keras_seqops._backends import arrays, tracing
 from keras_seqops._layout import Tensor
 from keras_seqops._models.graph.calls import Call
 from keras_seqops._models.graph.overrides import fixed, overridden
-from keras_seqops._models.program.frames import moved_axis
+from keras_seqops._models.program.packing import moved_axis
 from keras_seqops._models.program.steps import Slot
 from keras_seqops._models.program.timelines import Resize
 from keras_seqops._models.rules import spectrograms, windows
@@ -83,7 +83,7 @@ def sliding(
         joined = own.recalled(own.by_stream(x, axis), state)
         if result is not clock:
             width = (own.width + after + stride - 1) // stride
-            target = run.frames[result] = own.following(settled, total, width)
+            target = run.packings[result] = own.following(settled, total, width)
 
         def through(joined: Tensor) -> Tensor:
             if result is clock:
@@ -117,7 +117,9 @@ def _mirrored(plan: StreamPlanner, call: Call, before: int, after: int) -> Any:
     def mirror(run: Any, x: Tensor) -> Tensor:
         own = chunk_of(run, clock)
         joined = own.recalled(own.by_stream(x, axis), state)
-        target = run.frames[result] = own.following(settled, total, own.width + 2 * before + after)
+        target = run.packings[result] = own.following(
+            settled, total, own.width + 2 * before + after
+        )
         lengths, first = (arrays.expand_dims(n, 1) for n in (own.lengths, own.before - kept))
         places = windows.mirrored_place(target.places() - before, lengths, repeats_end) - first
         places = clamp(places, kept + own.width - 1)
@@ -146,7 +148,7 @@ def _stretch(plan: StreamPlanner, call: Call, total: Resize, gap: int) -> Any:
         joined = own.recalled(arrays.select(own.mask(), own.by_stream(x, axis)), state)
         width = own.width * times + total.plus + max(lag, 0)
         target = own if result is clock else own.following(settled, total, width)
-        run.frames[result], start = target, target.before + (kept - own.before) * times
+        run.packings[result], start = target, target.before + (kept - own.before) * times
         y = steps_from(_on_time_second(layer, axis, joined), start, target.width)
         return target.packed(y, axis)
 

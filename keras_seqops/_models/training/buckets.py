@@ -31,7 +31,7 @@ class Buckets:
         return size if best is None else min(size, best)
 
     def observe(self, needed: int, shape: Hashable) -> None:
-        """After each batch. Once the run is long, this adds the sizes that would have saved most."""
+        """Notes a batch. Once the run is long, adds the sizes that would have saved most."""
         needs, sizes = self._needs[shape], self._sizes[shape]
         if len(needs) < _LONG_RUN:
             needs.append(needed)

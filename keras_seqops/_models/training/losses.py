@@ -24,7 +24,7 @@ def is_ctc(loss: Any) -> bool:
 def over_real_steps(
     loss: Any, steps: Steps, target: Tensor, output: Tensor, weights: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """And what it is the mean of, or None if that is the sequences."""
+    """The loss, and the count that it is the mean over; None if that is the sequences."""
     kind, is_stock = private.function_of(loss)
     target = arrays.convert(target)
     if is_ctc(loss):

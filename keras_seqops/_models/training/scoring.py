@@ -16,7 +16,7 @@ from keras_seqops._models.graph.calls import stock_of
 from keras_seqops._models.graph.masks import mask_of, with_mask
 from keras_seqops._models.graph.overrides import class_behind, overridden
 from keras_seqops._models.plan import outputs
-from keras_seqops._models.program.frames import sizes_differ
+from keras_seqops._models.program.packing import sizes_differ
 from keras_seqops._models.training import lengths, losses, metrics
 from keras_seqops._models.training.steps import Steps
 from keras_seqops._primitives.rows import widen
@@ -87,15 +87,15 @@ def _steps_of(output: Any, i: int, count: int) -> Any:
     mask, rank = mask_of(output), len(output.shape)
     last = outputs.last()[i] if len(outputs.last()) == count else None
     if mask is not None:
-        frame = last.frame if last and last.tensor() is output else None
-        return Steps(arrays.cast(mask, "bool"), 1, rank, frame) if len(mask.shape) == 2 else mask
+        packing = last.packing if last and last.tensor() is output else None
+        return Steps(arrays.cast(mask, "bool"), 1, rank, packing) if len(mask.shape) == 2 else mask
     if last is None or len(last.masks) != 1:
         return None
     ((axis, mask),) = last.masks.items()
     if private.is_building() and axis < rank:
         shape = arrays.shape(output)
         return Steps(arrays.full((shape[0], shape[axis]), True, "bool"), axis, rank)
-    return Steps(mask, axis, rank, last.frame) if last.tensor() is output else None
+    return Steps(mask, axis, rank, last.packing) if last.tensor() is output else None
 
 
 def _prepared(output: Tensor, steps: Any, is_stock: bool) -> Tensor:

@@ -9,7 +9,7 @@ from keras_seqops._backends import arrays, tracing
 from keras_seqops._layout import Kind, Layout, Tensor
 from keras_seqops._models import private
 from keras_seqops._models.graph.masks import with_mask
-from keras_seqops._models.program.frames import Frame, from_rows, moved_axis, to_rows
+from keras_seqops._models.program.packing import Packing, from_rows, moved_axis, to_rows
 from keras_seqops._primitives.move import move
 from keras_seqops._primitives.rows import widen
 
@@ -21,18 +21,18 @@ class Steps:
     mask: Tensor  # (batch, time)
     axis: int
     rank: int
-    frame: Frame | None = None  # of the model's own packed rows, which these steps fit
+    packing: Packing | None = None  # of the model's own packed rows, which these steps fit
     is_filled: bool = False  # the output has been `for_losses`
 
     def one_each(self, x: Tensor, axis: int, is_safe: bool = False) -> Tensor:
         """Each real step as a sample, (rows, ...). The spare rows hold 0, or else a real one."""
         batch, width = arrays.shape(self.mask)
-        if self.frame is None:
+        if self.packing is None:
             lengths = arrays.sum(arrays.as_index(self.mask), 1)
-            self.frame = Frame(lengths, batch, width, batch * width, tracing.runs_on_cpu(x))
+            self.packing = Packing(lengths, batch, width, batch * width, tracing.runs_on_cpu(x))
         places = Layout(Kind.MASK, batch, (batch, width), self.mask)
-        rows = move(moved_axis(x, axis, 1), places, self.frame.layout)
-        return to_rows(self.frame.made_safe(from_rows(rows), 1)) if is_safe else rows
+        rows = move(moved_axis(x, axis, 1), places, self.packing.layout)
+        return to_rows(self.packing.made_safe(from_rows(rows), 1)) if is_safe else rows
 
     def axis_in(self, target: Tensor) -> int | None:
         """The time axis of a target, which may lack the axis of the classes, if it has one."""

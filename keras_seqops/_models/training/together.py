@@ -14,7 +14,7 @@ from keras_seqops._models.graph.calls import Call, Graph, Value
 from keras_seqops._models.plan import outputs
 from keras_seqops._models.plan.conversion import Conversion
 from keras_seqops._models.plan.padding import Padding
-from keras_seqops._models.program.frames import moved_axis
+from keras_seqops._models.program.packing import moved_axis
 from keras_seqops._models.training.steps import Steps
 
 Score = Callable[[Tensor, Tensor], Tensor]

@@ -40,7 +40,7 @@ def attend(plan: Plan, query: Tensor, key: Tensor, value: Tensor, chosen: Tensor
         arrays.sum(arrays.reshape(arrays.stop_gradient(value) * 0, (rows, heads * features)), 1), 0
     )
     before = arrays.offsets_from(arrays.as_index(~sound))
-    spoilt = arrays.take(before, high) > arrays.take(before, low)
+    is_invalid = arrays.take(before, high) > arrays.take(before, low)
 
     lows, highs = _tiled(low), _tiled(high)
     first = -arrays.extreme(arrays.select(highs > lows, -lows, -INT32_MAX), 1, "max") // TILE
@@ -55,7 +55,7 @@ def attend(plan: Plan, query: Tensor, key: Tensor, value: Tensor, chosen: Tensor
     )
     result = arrays.flatten_steps(arrays.transpose(result, (0, 2, 1, 3)))[: plan.queries.capacity]
     result = arrays.select(ours.valid, result * options.gain)
-    return arrays.select(~spoilt, result, float("nan"))
+    return arrays.select(~is_invalid, result, float("nan"))
 
 
 def _seen_rows(ours: PackedRows, theirs: PackedRows, options: Options) -> tuple[Tensor, Tensor]:

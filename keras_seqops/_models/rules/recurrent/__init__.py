@@ -10,7 +10,8 @@ from keras_seqops._backends.base.loops import Shapes, Tensors
 from keras_seqops._layout import Tensor
 from keras_seqops._models import private
 from keras_seqops._models.graph.calls import Call, values_in
-from keras_seqops._models.program.frames import Frame, Run, from_rows, to_rows
+from keras_seqops._models.program.packing import Packing, from_rows, to_rows
+from keras_seqops._models.program.run import Run
 from keras_seqops._models.program.steps import Slot
 from keras_seqops._models.rules.planner import Planner
 from keras_seqops._models.rules.recurrent import cells, on_cudnn, on_padded, on_rows
@@ -69,7 +70,7 @@ def initial_states(layer: Any, given: Any, batch: Any) -> list[Any]:
 
 def run_forward(
     layer: Any,
-    frame: Frame,
+    packing: Packing,
     rows: Tensor,
     start: Any,
     training: bool | None,
@@ -79,35 +80,35 @@ def run_forward(
     """The outputs and the last states. This is the one place that chooses how a cell runs."""
     states, cell = keras.tree.flatten(start), layer.cell
     if cells.is_fusable(cell, training) and tracing.masks_cost_cudnn(rows, cell.compute_dtype):
-        if frame.is_full and frame.known is not None and on_cudnn.may_run(cell, rows):
-            rows, weights = on_rows.dropped(cell, frame, rows, training), cells.weights_of(cell)
-            return on_cudnn.run(rows, frame.lengths, frame.known, states, weights)
-        rows, memory = on_padded.without_mask(layer, frame, rows, states, training, needs_states)
-        last = arrays.cast(on_rows.last_rows(frame, rows), arrays.dtype(states[0]))
-        return rows, [arrays.select(frame.lengths > 0, last, states[0]), memory][: len(states)]
+        if packing.is_full and packing.known is not None and on_cudnn.may_run(cell, rows):
+            rows, weights = on_rows.dropped(cell, packing, rows, training), cells.weights_of(cell)
+            return on_cudnn.run(rows, packing.lengths, packing.known, states, weights)
+        rows, memory = on_padded.without_mask(layer, packing, rows, states, training, needs_states)
+        last = arrays.cast(on_rows.last_rows(packing, rows), arrays.dtype(states[0]))
+        return rows, [arrays.select(packing.lengths > 0, last, states[0]), memory][: len(states)]
     is_symbolic = tracing.under_xla() and None in arrays.static_shape(rows)
     # LiteRT has the stock layer's loop only for a fixed batch.
-    needs_our_loop = tracing.exports_to_litert() and not isinstance(frame.batch, int)
+    needs_our_loop = tracing.exports_to_litert() and not isinstance(packing.batch, int)
     if is_padded or is_symbolic or (loops.shapes(rows) is Shapes.NO_LOOP and not needs_our_loop):
-        return on_padded.with_mask(layer, frame, rows, start, training)
+        return on_padded.with_mask(layer, packing, rows, start, training)
     last_states: list[Tensor] = []
     for cell in cells.cells_of(layer.cell):
         strategy = on_rows.fused if cells.is_fusable(cell, training) else on_rows.step_by_step
         # A ConvLSTM's cell gives one size for its two states.
         count = None if cell is layer.cell else len(keras.tree.flatten(cell.state_size))
         own = states[len(last_states) :][:count]
-        rows, own = strategy(cell, frame, rows, own, training)
+        rows, own = strategy(cell, packing, rows, own, training)
         last_states += own
     return rows, last_states
 
 
-def last_output(layer: Any, frame: Frame, rows: Tensor, start: Any) -> Tensor:
+def last_output(layer: Any, packing: Packing, rows: Tensor, start: Any) -> Tensor:
     """For an empty sequence it is the initial state, if that looks like an output."""
-    output = on_rows.last_rows(frame, rows)
+    output = on_rows.last_rows(packing, rows)
     first = keras.tree.flatten(start[-1] if cells.is_stack(layer.cell) else start)[0]
     if first.shape[1:] != output.shape[1:]:
         return output
-    return arrays.select(frame.lengths > 0, output, arrays.cast(first, arrays.dtype(output)))
+    return arrays.select(packing.lengths > 0, output, arrays.cast(first, arrays.dtype(output)))
 
 
 @rule("keras", "RNN SimpleRNN GRU LSTM ConvLSTM")
@@ -127,13 +128,13 @@ def through_steps(plan: Planner, call: Call, is_padded: bool) -> Any:
     layer, timeline, training = call.operation, call.x.timeline, plan.training
 
     def recur(run: Run, x: Tensor, start: Any) -> list[Tensor]:
-        frame, rows = run[timeline], to_rows(x)
-        start = initial_states(layer, start, frame.batch)
-        rows = reverse(rows, frame.layout) if layer.go_backwards else rows
+        packing, rows = run[timeline], to_rows(x)
+        start = initial_states(layer, start, packing.batch)
+        rows = reverse(rows, packing.layout) if layer.go_backwards else rows
         rows, states = run_forward(
-            layer, frame, rows, start, training, is_padded, layer.return_state
+            layer, packing, rows, start, training, is_padded, layer.return_state
         )
-        y = from_rows(rows) if layer.return_sequences else last_output(layer, frame, rows, start)
+        y = from_rows(rows) if layer.return_sequences else last_output(layer, packing, rows, start)
         return [
             arrays.cast(x, layer.compute_dtype)
             for x in [y, *(states if layer.return_state else ())]

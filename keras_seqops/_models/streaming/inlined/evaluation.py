@@ -17,7 +17,7 @@ from keras_seqops._backends import arrays
 from keras_seqops._dtypes import FLOAT_MAX
 from keras_seqops._layout import Size, Tensor
 from keras_seqops._models.program.builder import callable_of
-from keras_seqops._models.program.frames import as_one_row, moved_axis, to_rows
+from keras_seqops._models.program.packing import as_one_row, moved_axis, to_rows
 from keras_seqops._models.rules.arithmetic import ELEMENTWISE
 from keras_seqops._models.streaming.chunks import Chunk
 from keras_seqops._models.streaming.inlined import nodes

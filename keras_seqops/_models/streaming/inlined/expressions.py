@@ -9,7 +9,7 @@ import numpy as np
 from keras_seqops._backends import arrays
 from keras_seqops._layout import Tensor
 from keras_seqops._models.graph.calls import Value
-from keras_seqops._models.program.frames import from_rows, moved_axis, to_rows
+from keras_seqops._models.program.packing import from_rows, moved_axis, to_rows
 from keras_seqops._models.program.steps import Slot
 from keras_seqops._models.streaming.caches import Cache, memory_of
 from keras_seqops._models.streaming.chunks import chunk_of

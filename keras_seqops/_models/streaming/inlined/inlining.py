@@ -12,7 +12,7 @@ from keras_seqops._backends.base.loops import Tensors
 from keras_seqops._layout import Tensor
 from keras_seqops._models.graph.calls import Call, Value, values_in
 from keras_seqops._models.keras_versions import masked_query_averages
-from keras_seqops._models.program.frames import moved_axis
+from keras_seqops._models.program.packing import moved_axis
 from keras_seqops._models.program.steps import Slot
 from keras_seqops._models.rules import windows
 from keras_seqops._models.rules.table import Refusal

@@ -11,16 +11,13 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_seqops import _overflow
 from keras_seqops._backends import arrays, tracing
 from keras_seqops._dtypes import FLOAT_MAX
 from keras_seqops._layout import Kind, Layout, Size, Tensor, packed, padded
-from keras_seqops._models.private import is_building
-from keras_seqops._models.program.timelines import Resize, Timeline
-from keras_seqops._overflow import Overflow
+from keras_seqops._models.program.timelines import Resize
 from keras_seqops._primitives import reduce
 from keras_seqops._primitives.move import move
-from keras_seqops._primitives.rows import PackedRows, clamp, lengths_of, rows_of
+from keras_seqops._primitives.rows import PackedRows, rows_of
 
 
 def moved_axis(x: Tensor, source: int, target: int) -> Tensor:
@@ -59,7 +56,7 @@ def _is_halved(rows: Size) -> bool:
     return tracing.under_xla() and isinstance(rows, int) and rows % 2 == 0
 
 
-class Frame:
+class Packing:
     """The sequences of one timeline, end to end from row 0."""
 
     def __init__(
@@ -131,19 +128,19 @@ class Frame:
             return np.minimum(self.known, width)
         return keras.ops.minimum(self.lengths, arrays.as_index(width))
 
-    def with_width(self, width: Size) -> "Frame":
+    def with_width(self, width: Size) -> "Packing":
         result = copy.copy(self)
         result.known_width, result.places = width, None
         return result
 
-    def resized(self, resize: Resize) -> "Frame":
+    def resized(self, resize: Resize) -> "Packing":
         lengths = resize.of_counts(self.lengths)
         bound = (self.rows * resize.times + self.batch * max(resize.plus, 0)) // resize.over
         width = None if self.known_width is None else arrays.at_least(resize(self.known_width), 1)
         if width is not None:
             bound = arrays.smallest(bound, self.batch * width)
         known = None if self.known is None else resize.of_table(self.known)
-        return Frame(lengths, self.batch, width, bound, self.is_exact, known)
+        return Packing(lengths, self.batch, width, bound, self.is_exact, known)
 
     def valid(self) -> Tensor:
         return PackedRows(self.layout).valid
@@ -204,103 +201,3 @@ class Frame:
     def count(self, flags: Tensor) -> Tensor:
         """For each sequence, how many of its rows (rows,) are flagged."""
         return PackedRows(self.layout).reduce(arrays.cast(flags, "int32"), "sum")
-
-
-class Run:
-    """The frames of one batch, and the sequences whose results cannot be trusted."""
-
-    def __init__(self) -> None:
-        self.frames: dict[Timeline, Frame] = {}
-        self.bins: dict[Timeline, Any] = {}
-        self.known: dict[Any, Tensor] = {}  # by input: its lengths or mask, if the caller has them
-        self.invalid: Tensor = None
-        self.is_stale = False  # the batch has shown a step that its plan does not hold
-
-    def __getitem__(self, timeline: Timeline) -> Frame:
-        if timeline not in self.frames:
-            assert timeline.parent is not None
-            self.frames[timeline] = self[timeline.parent].resized(timeline.resize)
-        return self.frames[timeline]
-
-    def cropped(self, timelines: list[Timeline]) -> "Run":
-        """The same batch, with padded forms no wider than its longest sequence."""
-        result = Run()
-        for timeline in {*timelines, *(timeline.root for timeline in timelines)}:
-            result.frames[timeline] = self[timeline].with_width(self[timeline].longest())
-        return result
-
-    def viewed(self) -> "Run":
-        """The same batch, for code whose tensors may not leave it, such as a branch of a graph."""
-        result = Run()
-        result.frames = dict(self.frames)
-        return result
-
-    def start(
-        self,
-        root: Timeline,
-        places: Layout,
-        size: int | None = None,
-        known: np.ndarray | None = None,
-    ) -> None:
-        """`size` is a limit only in a trace. An eager call reads lengths that are not `known`."""
-        lengths, is_padded = lengths_of(places), len(places.shape) == 2
-        known = tracing.eager_counts(lengths) if known is None else known
-        size = None if known is not None and size is not None and known.sum() > size else size
-        bound = places.batch * places.capacity if is_padded else places.capacity
-        if size is not None:
-            needed = self.limit(arrays.offsets_from(lengths)[1:], size, Overflow.MODEL, lengths > 0)
-            lengths = clamp(needed, size) - clamp(needed - lengths, size)
-            bound = arrays.smallest(bound, size)
-        width = places.capacity if is_padded else None
-        frame = self.frames[root] = Frame(lengths, places.batch, width, bound, size is None, known)
-        frame.places = places
-
-    def padded(self, x: Tensor, times: dict[int, Timeline]) -> Tensor:
-        """From the form that a slot with these times has, with zeros after each sequence."""
-        for axis, timeline in times.items():
-            frame = self[timeline]
-            x = frame.unpack(x, axis) if len(times) == 1 else frame.fitted(x, axis)
-        return x
-
-    def packed(self, x: Tensor, times: dict[int, Timeline]) -> Tensor:
-        """The way back, from any width."""
-        for axis, timeline in times.items():
-            frame = self[timeline]
-            x = frame.pack(x, axis) if len(times) == 1 else frame.fitted(x, axis)
-        return x
-
-    def checked(self, x: Tensor, root: Timeline) -> Tensor:
-        """An input, which must have the batch and width that the padding of `root` describes."""
-        frame, shape = self[root], arrays.shape(x)
-        expected = frame.batch, frame.width
-        if any(map(sizes_differ, shape, expected)):
-            raise ValueError(
-                f"Inputs that share their padding must have one batch and width, {expected}; "
-                f"received {shape}. If each has its own, say so with a dict by input."
-            )
-        return arrays.with_shape(x, (*expected, *shape[2:]))
-
-    def limit(
-        self, counts: Tensor, limit: int, kind: Overflow, matters: Tensor = None, where: str = ""
-    ) -> Tensor:
-        """`counts`, one for each sequence. Beyond `limit`, raises if it can, or else gives NaN."""
-        known: Any = counts
-        if not isinstance(counts, np.ndarray):
-            known = tracing.host_values(counts := arrays.as_index(counts), wait=False)
-        if known is not None:
-            if known.max(initial=0) > limit and not is_building():
-                _overflow.report(kind.name, limit, known.max(), where)
-            return counts
-        counts = tracing.watch(counts, limit, kind)
-        self.invalidate(counts > limit if matters is None else (counts > limit) & matters)
-        return counts
-
-    def invalidate(self, sequences: Tensor) -> None:
-        if sequences is not None:
-            self.invalid = sequences if self.invalid is None else self.invalid | sequences
-
-    def marked(self, x: Tensor) -> Tensor:
-        """A result with the batch first, and NaN for the spoilt sequences."""
-        if self.invalid is None or not x.shape or not keras.backend.is_float_dtype(x.dtype):
-            return x
-        return arrays.select(~self.invalid, x, float("nan"))
