@@ -127,7 +127,8 @@ def _by_name(parts: Any, names: list[str], free: list[str]) -> dict[str, list[np
         parts = parts if len(parts) == len(leaves) else {}
     if not set(free) <= set(parts) <= set(names):
         raise ValueError(
-            f"`prompts` must be a dict or tuple with a part for each of the inputs {free}."
+            f"`prompts` must be a dict or tuple with a part for each of the inputs {free}. The "
+            "prompts of one input go in a list."
         )
     return {name: _rows(x) for name, x in parts.items()}
 
