@@ -308,13 +308,10 @@ def test_bart_generates_from_sources_of_different_lengths():
 @pytest.mark.slow
 def test_distilgpt2_continues_strings():
     task = keras_hub.models.CausalLM.from_preset("hf://distilbert/distilgpt2")
-    texts, tokenizer = (
-        ["The capital of France", "One, two, three, four, five,"],
-        task.preprocessor.tokenizer,
-    )
+    texts = ["The capital of France", "One, two, three, four, five,"]
+    tokenizer, start = task.preprocessor.tokenizer, int(task.preprocessor.add_start_token)
     task.preprocessor.sequence_length = 4  # which must cut no prompt
-    for text, new in zip(texts, generate(task, texts, max_new_tokens=3, verbose=0), strict=True):
-        prompt = [tokenizer.start_token_id] * task.preprocessor.add_start_token + flat(
-            [np.array(tokenizer(text))]
-        )[0].tolist()
+    found, task.preprocessor = generate(task, texts, max_new_tokens=3, verbose=0), None
+    for text, new in zip(texts, found, strict=True):
+        prompt = [tokenizer.start_token_id] * start + np.array(tokenizer(text)).tolist()
         assert new == tokenizer.detokenize(plain_loop(task, prompt, 3, inputs=with_mask))

@@ -111,9 +111,10 @@ def test_values_and_gradients(name, compiler):
 
 
 @once_per_backend
-def test_a_cell_that_is_not_finite_at_zero_on_a_padded_batch_with_an_empty_sequence(monkeypatch):
+@pytest.mark.parametrize("name", ["own cell", "stack"])
+def test_other_cells_on_a_padded_batch_with_an_empty_sequence(name, monkeypatch):
     monkeypatch.setattr(loops, "shapes", lambda x: Shapes.NO_LOOP)
-    check("own cell", "jit" if BACKEND == "jax" else "eager")
+    check(name, "jit" if BACKEND == "jax" else "eager")
 
 
 @only("jax")

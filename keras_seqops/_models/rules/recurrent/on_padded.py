@@ -29,7 +29,10 @@ def with_mask(
     if not all(map(is_stock, cells_of(layer.cell))):  # it may not be finite at 0
         filler = arrays.select(packing.valid()[:1], arrays.stop_gradient(rows[:1]), 0.5)
         x = arrays.select(packing.mask(packing.at_the_end(width)), x, arrays.expand_dims(filler, 0))
-    output, *states = _forward(layer)(x, initial_state=start, mask=mask, **as_option(training))
+    # Or Keras would repeat the first state on the padding, which need not have the output's shape.
+    members = {} if is_stock(layer.cell) else {"zero_output_for_mask": fixed(True)}
+    forward = _forward(layer, **members)
+    output, *states = forward(x, initial_state=start, mask=mask, **as_option(training))
     return to_rows(packing.pack(output)), [
         arrays.select(packing.lengths > 0, x, arrays.cast(first, arrays.dtype(x)))
         for x, first in zip(keras.tree.flatten(states), keras.tree.flatten(start), strict=True)
