@@ -668,6 +668,8 @@ def test_an_output_without_a_batch_axis_is_refused_unless_it_is_constant():
     for function in ko.mean, lambda x: ko.cast(ko.shape(x)[0], "float32") * ko.ones(3):
         with pytest.raises(ValueError, match="extra gives an output without a batch axis"):
             unpad(with_output(function), value=0)
+    if BACKEND == "numpy":  # whose ops cannot be read, so nothing shows an output to be constant
+        return
     ours = converted(with_output(lambda x: ko.arange(3.0)), value=0)
     _, extra = ours(tensor(pad(floats([2, 5], 4), real_steps([2, 5], 5))))
     assert numpy(extra).tolist() == [0, 1, 2]

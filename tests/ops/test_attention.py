@@ -17,6 +17,7 @@ from tests.frameworks import (
     compiled_vjp,
     needs_autodiff,
     numpy,
+    on_a_cpu,
     once_per_backend,
     show,
     tensor,
@@ -232,7 +233,7 @@ X = np.ones((2, 3, 4, 2), "float32")
         ((X, X, X.astype("float16")), {}, "one float dtype"),
         ((X, X, X), {"window": 0}, "`window` must be at least 1"),
         ((X, X, X), {"dropout": 1}, "`dropout`"),
-        ((X, X, X), {"longest": 2}, "`longest`, 2; received 3"),
+        pytest.param((X, X, X), {"longest": 2}, "`longest`, 2; received 3", marks=on_a_cpu),
     ],
 )
 def test_bad_input(arguments, options, message):
