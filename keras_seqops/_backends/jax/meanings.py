@@ -47,9 +47,14 @@ def bound(equation: Any, *xs: Tensor) -> list[Tensor]:
     pairs = zip(equation.invars, xs, strict=True)
     given = {own: x for own, x in pairs if not isinstance(own, core.Literal)}
     names = {"arg_names": ("",) * len(given), "result_paths": ("",) * len(equation.outvars)}
-    about = jax.make_jaxpr(lambda: ())().jaxpr.debug_info._replace(**names)
+    about = _debug_info()._replace(**names)
     jaxpr = core.Jaxpr([], [*given], equation.outvars, [equation], equation.effects, about)
     return core.jaxpr_as_fun(core.ClosedJaxpr(jaxpr, []))(*given.values())
+
+
+@functools.cache
+def _debug_info() -> Any:
+    return jax.make_jaxpr(lambda: ())().jaxpr.debug_info
 
 
 def _run(equation: Any, *xs: np.ndarray) -> list[np.ndarray]:

@@ -72,7 +72,8 @@ class Inlining:
             if list(x.times) != like.times:
                 raise Unstreamable("takes time for another axis")
             x.mask_rank = x.mask_rank or min(values[0].mask_rank, 2)
-            self._clocks.setdefault(like.length, x.timeline) if x.times else None
+            if x.times:
+                self._clocks.setdefault(like.length, x.timeline)
             x = dataclasses.replace(like, kind="Packed" if x.times else "Plain", content=x)
         self._nodes[values[0]] = x
 

@@ -8,6 +8,7 @@ import keras
 import numpy as np
 
 from keras_seqops._backends import arrays
+from keras_seqops._models.fallback.samples import to_numpy
 from keras_seqops._models.graph.calls import Call, Value, values_in
 from keras_seqops._models.graph.overrides import class_behind
 from keras_seqops._models.graph.settings import describe, settings_of
@@ -264,9 +265,7 @@ def _key_of(call: Call) -> list[Any] | None:
 def _on_host(x: Any) -> np.ndarray:
     if isinstance(x, np.ndarray):
         return x
-    return np.asarray(
-        keras.ops.convert_to_numpy(arrays.cast(x, "float32") if "16" in arrays.dtype(x) else x)
-    )
+    return to_numpy(arrays.cast(x, "float32") if "16" in arrays.dtype(x) else x)
 
 
 def _diagonals(table: np.ndarray, times: list[int]) -> np.ndarray | None:
