@@ -94,6 +94,12 @@ def attention_scale(layer: Any) -> float | None:
     return scale if isinstance(scale, (int, float)) else None
 
 
+def modules_of_ops() -> list[Any]:
+    """`keras.ops`, and the module in which Keras's own attention looks the ops up."""
+    inner = getattr(sys.modules[keras.layers.MultiHeadAttention.__module__], "ops", keras.ops)
+    return list({keras.ops, inner})
+
+
 def with_moments(layer: Any, moments: Callable[[Any, Tensor, Tensor], Any]) -> Any:
     """A batch normalization whose statistics are `moments(layer, x, mask)`, or None."""
     return overridden(layer, _moments=moments) if hasattr(layer, "_moments") else None

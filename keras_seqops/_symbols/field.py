@@ -25,7 +25,7 @@ IS_MINUS_INFINITY = 19 << 32  # and so masked
 
 _NAN, _RESIDUE, _FLAGS = 0x7FF8 << 48, 2**31 - 1, 31 << 32
 _LEAST_EXPONENT = -1200
-_MOST_ELEMENTS = 2**25
+MOST_ELEMENTS = 2**25
 
 
 class Unreadable(Exception):
@@ -57,7 +57,7 @@ def flags_of(x: Symbols) -> np.ndarray:
 
 
 def residues_of(x: Symbols) -> np.ndarray:
-    if np.size(x) > _MOST_ELEMENTS:
+    if np.size(x) > MOST_ELEMENTS:
         raise Unreadable("makes a tensor that is too large to read")
     result, known = np.array(np.asarray(x).view("int64") & _RESIDUE), is_known(x)
     if known.any():

@@ -4,7 +4,7 @@ import dataclasses
 import enum
 import itertools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +15,9 @@ from keras_seqops._symbols.field import Symbols, Unreadable
 
 Shape = tuple[int, ...]
 Noise = Callable[[int, Shape], Symbols]  # by the number of the draw
+Watch = Callable[[int, list[Symbols], list[Symbols]], None]  # a node's number, inputs and results
+
+_UNKNOWN = field.fresh("unknown", ())
 
 
 class Ref(NamedTuple):
@@ -93,30 +96,50 @@ class Trace:
         )
 
     def evaluate(
-        self,
-        inputs: Sequence[Symbols],
-        noise: Noise,
-        watch: Callable[[int, list[Symbols]], None] | None = None,
+        self, inputs: Sequence[Symbols], noise: Noise, watch: Watch | None = None
     ) -> list[Symbols]:
-        """The outputs and then the updates. `watch` sees the inputs of each node, by its number."""
+        """The outputs and then the updates."""
         memory, draws = _Memory(), itertools.count()
-        last_use = {x.key: i for i, node in enumerate(self.nodes) for x in node.inputs}
-        last_use |= {x.key: -1 for x in (*self.outputs, *self.updates)}
         memory.write(self.inputs, inputs)
-        for i, node in enumerate(self.nodes):
+        for i, node in self._in_order(memory):
             xs = list(map(memory.read, node.inputs))
-            if watch:
-                watch(i, xs)
             if node.meaning.kind is Kind.NOISE:
                 results = [noise(next(draws), _shape(y)) for y in node.outputs]
                 if node.meaning.function:
                     results = [node.meaning.function(y, *xs) for y in results]
             else:
                 results = _results(node, xs)
+            if watch:
+                watch(i, xs, results)
             memory.write(node.outputs, results)
-            for key in {x.key for x in node.inputs if last_use[x.key] == i}:
-                del memory[key]
         return list(map(memory.read, [*self.outputs, *self.updates]))
+
+    def evaluate_only(
+        self, nodes: Container[int], inputs: Sequence[Symbols], wanted: Container[tuple[int, int]]
+    ) -> Iterator[Symbols]:
+        """The `wanted` inputs of nodes. What the other nodes would give is one unknown symbol."""
+        memory = _Memory()
+        memory.write(self.inputs, inputs)
+
+        def read(ref: Ref) -> Symbols:
+            is_there = ref.key in memory
+            return memory.read(ref) if is_there else np.broadcast_to(_UNKNOWN, _shape(ref))
+
+        for i, node in self._in_order(memory):
+            yield from (read(x) for j, x in enumerate(node.inputs) if (i, j) in wanted)
+            if i in nodes:
+                if any(math.prod(_shape(y)) > field.MOST_ELEMENTS for y in node.outputs):
+                    raise Unreadable("makes a tensor that is too large to read")
+                memory.write(node.outputs, _results(node, list(map(read, node.inputs))))
+
+    def _in_order(self, memory: "_Memory") -> Iterator[tuple[int, Node]]:
+        """Each node with its number. A tensor leaves `memory` after its last use."""
+        last_use = {x.key: i for i, node in enumerate(self.nodes) for x in node.inputs}
+        last_use |= {x.key: -1 for x in (*self.outputs, *self.updates)}
+        for i, node in enumerate(self.nodes):
+            yield i, node
+            for key in {x.key for x in node.inputs if last_use[x.key] == i}:
+                memory.pop(key, None)
 
 
 def _results(node: Node, xs: list[Symbols]) -> list[Symbols]:

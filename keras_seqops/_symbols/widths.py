@@ -1,5 +1,6 @@
 """Compares the traces of one piece of code at two widths, or at two times."""
 
+import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 
@@ -7,12 +8,34 @@ import numpy as np
 
 from keras_seqops._symbols import field
 from keras_seqops._symbols.field import Symbols
-from keras_seqops._symbols.trace import Kind, Node, Ref, Trace
+from keras_seqops._symbols.trace import Kind, Node, Ref, Shape, Trace
 
 _SIZES = 8  # a constant of so few elements may hold a shape
 
-# By node, for those that work on known numbers: the shape of each input, and its one value or None.
-Operands = dict[int, list[tuple[tuple[int, ...], float | None]]]
+
+@dataclasses.dataclass
+class Numbers:
+    """Where a run of a trace on symbols met known numbers, such as positions and masks."""
+
+    nodes: set[int] = dataclasses.field(default_factory=set)  # whose results are all known
+    # The known inputs of the other nodes, by node and place.
+    uses: set[tuple[int, int]] = dataclasses.field(default_factory=set)
+    # For each elementwise node: the shape of each known input, and its one value or None.
+    operands: dict[int, list[tuple[Shape, float | None]]] = dataclasses.field(default_factory=dict)
+
+    def note(self, trace: Trace, number: int, xs: list[Symbols], results: list[Symbols]) -> None:
+        known = {i: x for i, x in enumerate(xs) if x.size and _is_known(x)}
+        if all(map(_is_known, map(np.asarray, results))):
+            self.nodes.add(number)
+        else:
+            self.uses.update((number, i) for i in known)
+        if trace.nodes[number].meaning.kind is Kind.ELEMENTWISE and len(xs) > 1:
+            values = [(x.shape, x.flat[0] if np.ptp(x) == 0 else None) for x in known.values()]
+            self.operands[number] = values
+
+
+def _is_known(x: Symbols) -> bool:
+    return not field.is_weights(x) and bool(field.is_known(x).all())
 
 
 def have_same_ops(a: Trace, b: Trace) -> bool:
@@ -72,14 +95,9 @@ def _step(x: Symbols) -> float:
     return float(np.diff(x.ravel()[:2]).sum())
 
 
-def note_operands(trace: Trace, found: Operands, number: int, xs: list[Symbols]) -> None:
-    if trace.nodes[number].meaning.kind is Kind.ELEMENTWISE and len(xs) > 1:
-        known = [x for x in xs if x.size and not field.is_weights(x) and field.is_known(x).all()]
-        found[number] = [(x.shape, x.flat[0] if np.ptp(x) == 0 else None) for x in known]
-
-
-def thresholds(a: Operands, b: Operands, read_up_to: int) -> set[int]:
+def thresholds(short: Numbers, long: Numbers, read_up_to: int) -> set[int]:
     """The constants that meet a width or a position. Beyond one, the code may act otherwise."""
+    a, b = short.operands, long.operands
     found = set[int]()
     for number in a.keys() & b.keys():
         pairs = list(zip(a[number], b[number], strict=False))
@@ -89,6 +107,35 @@ def thresholds(a: Operands, b: Operands, read_up_to: int) -> set[int]:
             if x and x == y and least < (size := max(abs(x), 1 / abs(x))) < 2**31:
                 found.add(round(size))
     return found
+
+
+def masks_continue(
+    traces: Sequence[Trace], inputs: Sequence[Sequence[Symbols]], numbers: Numbers
+) -> bool:
+    """Whether each mask of the second trace goes on as it ends in the first, which is narrower.
+
+    A mask is any known tensor with two time axes. `numbers` are those of the first trace.
+    """
+    nodes = list(zip(*(trace.nodes for trace in traces), strict=True))
+    axes = {(i, j): _varying(*(node.inputs[j] for node in nodes[i])) for i, j in numbers.uses}
+    wanted = sorted(place for place, own in axes.items() if len(own) > 1)
+    for i, pair in enumerate(nodes):  # on torch these mask the data without a tensor
+        if pair[0].name in ("tril", "triu") and i not in numbers.nodes:
+            return False
+    if not wanted:
+        return True
+    pairs = zip(traces, inputs, strict=True)
+    found = (trace.evaluate_only(numbers.nodes, own, wanted) for trace, own in pairs)
+    for place, *masks in zip(wanted, *found, strict=True):
+        narrow, wide = (np.moveaxis(x, sorted(axes[place])[-2:], (0, 1)) for x in masks)
+        count, steps = len(narrow), np.arange(len(wide))
+        if len(axes[place]) > 2 or narrow.shape[1] != count or wide.shape[1] != len(wide):
+            return False
+        diagonals = np.concatenate([narrow[:0:-1, 0], narrow[0]])
+        ahead = np.clip(steps - steps[:, None], 1 - count, count - 1)
+        if not np.array_equal(wide, diagonals[ahead + count - 1]):
+            return False
+    return True
 
 
 def first_op_along_time(a: Trace, b: Trace) -> str | None:

@@ -35,6 +35,7 @@ class Traits:
     has_state: bool = False  # it updates variables other than seeds
     reads_width: bool = True
     variables: Sequence[keras.Variable] = ()
+    attends: bool = False  # it may, to judge by the names in it
 
 
 class Group(NamedTuple):

@@ -20,6 +20,7 @@ class Placing(enum.Enum):
     PACKED = enum.auto()
     WITH_SPARE_ROWS = enum.auto()  # packed, in a batch of two as under XLA
     SIDE_BY_SIDE = enum.auto()  # behind a gap, which shows what depends on where a sequence starts
+    AS_BATCH = enum.auto()  # each step is a sequence of its own, and so are two spare rows
 
 
 @dataclasses.dataclass
@@ -43,6 +44,8 @@ class Arrangement:
         count, longest, total = len(lengths), int(lengths.max()), int(lengths.sum())
         if self.placing is Placing.PADDED:
             return (count, longest), np.arange(count) * longest
+        if self.placing is Placing.AS_BATCH:
+            return (total + 2, 1), np.cumsum(lengths) - lengths
         if self.is_packed:
             shape = (1, total) if self.placing is Placing.PACKED else (2, total // 2 + 5)
             return shape, np.cumsum(lengths) - lengths

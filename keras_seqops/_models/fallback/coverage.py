@@ -7,7 +7,7 @@ from typing import NamedTuple
 from keras_seqops._models.fallback.alone import Traits
 from keras_seqops._models.fallback.arrangement import Arrangement, Placing, RootLengths
 from keras_seqops._models.fallback.block import Block
-from keras_seqops._models.fallback.proofs import Prover
+from keras_seqops._models.fallback.proofs import Prover, masks_continue
 from keras_seqops._models.fallback.scopes import reading
 from keras_seqops._models.fallback.shapes import Shapes
 from keras_seqops._models.fallback.strategies import ON_ROWS, Strategy
@@ -51,9 +51,9 @@ class Coverage:
             self.script = prover.prove(block, strategy, arrangement, None, traits.losses)
             short, long = (prover.reading_alone(block, self.script, own) for own in lengths[-2:])
         self._trace = long.trace
-        self._thresholds = sorted(
-            widths.thresholds(short.operands, long.operands, shapes.rungs[-1])
-        )
+        thresholds = widths.thresholds(short.numbers, long.numbers, shapes.rungs[-1])
+        window = strategy.attention and strategy.attention.window
+        self._thresholds = sorted(thresholds | ({window} if window else set()))
         self._proven = set(lengths)  # on symbols
         self._lengths = set(lengths)  # those, and others at which the code runs the same ops
 
@@ -106,7 +106,10 @@ class Coverage:
                     self._prove(block, lengths)
             except Unreadable:
                 # A sequence without a result of its own says nothing against the strategy.
-                if not is_real or self._shapes.has_result(block.subgraph, lengths) or reached:
+                # But code that sees one step would not notice one that is too long.
+                is_hidden = self._strategy.attention and self._is_beyond(lengths)
+                is_harmless = is_real and not (reached or is_hidden)
+                if not is_harmless or self._shapes.has_result(block.subgraph, lengths):
                     raise
         self._lengths.add(lengths)
 
@@ -135,4 +138,8 @@ class Coverage:
             for t in (*ours.timelines, *made)
             if t.root in block.subgraph.roots
         ]
-        return widths.are_alike(ours.trace, theirs.trace, sizes)
+        if not widths.are_alike(ours.trace, theirs.trace, sizes):
+            return False
+        # Our attention leaves the code's masks out, so they must hold nothing new.
+        is_new = self._strategy.attention and self._is_beyond(lengths)
+        return not is_new or masks_continue(block, theirs, ours)

@@ -10,7 +10,7 @@ import numpy as np
 
 from keras_seqops._backends import arrays, tracing
 from keras_seqops._layout import Tensor
-from keras_seqops._models.fallback import hooks
+from keras_seqops._models.fallback import hooks, packed_attention
 from keras_seqops._models.fallback.refusals import raise_unless_refusal
 from keras_seqops._models.fallback.samples import to_numpy
 from keras_seqops._models.fallback.scopes import Isolated
@@ -29,6 +29,7 @@ class Habits(NamedTuple):
     has_state: bool
     normalizes_batches: bool
     reads_width: bool
+    attends: bool = False
 
 
 def _run(subgraph: Subgraph, given: Sequence[np.ndarray], pick: Pick, how: Any) -> list[Any] | None:
@@ -79,8 +80,15 @@ def habits_of(subgraph: Subgraph, given: Sequence[np.ndarray]) -> Habits:
     if _run(subgraph, given, pick, how) is None:
         return Habits(0, [], False, False, True)
     scope, reads_width = scopes[-1], not _SIZE_NAMES.isdisjoint(names)
+    has_softmax = any(isinstance(x, keras.layers.Softmax) for x in subgraph.layers())
+    attends = has_softmax or not names.isdisjoint(packed_attention.OPS)
     return Habits(
-        len(scope.losses), [*scope.read.values()], bool(scope.kept()), any(normalized), reads_width
+        len(scope.losses),
+        [*scope.read.values()],
+        bool(scope.kept()),
+        any(normalized),
+        reads_width,
+        attends,
     )
 
 

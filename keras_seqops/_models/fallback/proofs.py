@@ -7,6 +7,7 @@ the answer holds for all data and weights.
 import contextlib
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ import numpy as np
 
 from keras_seqops._backends import arrays, new_reader
 from keras_seqops._layout import Tensor
-from keras_seqops._models.fallback import side_by_side
+from keras_seqops._models.fallback import packed_attention, side_by_side
 from keras_seqops._models.fallback.alone import LossKind
 from keras_seqops._models.fallback.arrangement import Arrangement, Placing, RootLengths
 from keras_seqops._models.fallback.block import Block
@@ -51,14 +52,14 @@ class Reading(NamedTuple):
     timelines: list[Any]  # those of the operands, and those that stock layers made
     loss_count: int
     result_count: int
-    operands: widths.Operands  # filled by the first run on symbols
+    numbers: widths.Numbers  # filled by the first run on symbols
 
     def on(self, inputs: Sequence[Symbols], names: Sequence[int] = ()) -> Expressions:
         arrangement = dataclasses.replace(self.arrangement, names=names)
         noise = functools.partial(arrangement.noise, self.timelines)
-        watch = functools.partial(widths.note_operands, self.trace, self.operands)
+        watch = None if self.numbers.nodes else functools.partial(self.numbers.note, self.trace)
         with _reading_errors():
-            found = self.trace.evaluate(inputs, noise, None if self.operands else watch)
+            found = self.trace.evaluate(inputs, noise, watch)
         first, second = self.result_count, self.result_count + self.loss_count
         losses = [mixing.reduced("sum", x.ravel(), [0]) for x in found[first:second]]
         return Expressions(found[:first], losses, found[second:])
@@ -93,7 +94,7 @@ def batch_of(
         zip(*(sequence_of(subgraph, sample, *pair) for pair in pairs), strict=True)
     ):
         slot, fill = subgraph.operands[i], np.zeros(())
-        if slot.is_packed and arrangement.is_packed:
+        if slot.is_packed and (arrangement.is_packed or arrangement.placing is Placing.AS_BATCH):
             fill = parts[0].take([0], slot.axis)
         x = (
             arrangement.joined(parts, slot.times, fill)
@@ -123,10 +124,23 @@ def read(
     subgraph, sample, reader = block.subgraph, block.sample, new_reader()
     assert sample is not None
     masked = masked_slots(subgraph, strategy) if strategy and not strategy.is_inlined else []
-    is_side_by_side, count = arrangement.placing is Placing.SIDE_BY_SIDE, len(subgraph.operands)
+    count, attention = len(subgraph.operands), strategy and strategy.attention
     extras = [arrangement.owners(slot.timeline)[0] >= 0 for slot in masked]
-    if is_side_by_side:
-        extras.append(side_by_side.together(arrangement.owners(subgraph.timelines[0])[0]))
+    owners, steps = arrangement.owners(subgraph.timelines[0])
+    if arrangement.placing is Placing.SIDE_BY_SIDE:
+        extras.append(side_by_side.together(owners))
+    elif attention:
+        extras.append(np.maximum(steps, 0).astype("int32"))
+
+    def changes(last: Tensor) -> contextlib.AbstractContextManager[None]:
+        """What the strategy does to the code, given the last of the `extras`."""
+        if arrangement.placing is Placing.SIDE_BY_SIDE:
+            return side_by_side.keeping_apart(subgraph, last)
+        if attention:
+            attend = packed_attention.on_symbols(reader, attention, owners[:, 0])
+            return packed_attention.attending(subgraph, attend, last)
+        return contextlib.nullcontext()
+
     stand_ins = StandIns(
         block,
         reader,
@@ -146,12 +160,7 @@ def read(
 
     def code(tensors: list[Tensor]) -> list[Tensor]:
         operands, masks = tensors[:count], dict(zip(masked, tensors[count:], strict=False))
-        apart = (
-            side_by_side.keeping_apart(subgraph, tensors[-1])
-            if is_side_by_side
-            else contextlib.nullcontext()
-        )
-        with stand_ins.in_place(), apart:
+        with stand_ins.in_place(), changes(tensors[-1]):
             results = (
                 replay_inlined(subgraph, operands)
                 if strategy and strategy.is_inlined
@@ -164,15 +173,14 @@ def read(
         (_shape(arrangement, slot, own), slot.dtype)
         for slot, own in zip(subgraph.operands, sample.operands, strict=True)
     ]
-    specs += [(x.shape, "bool") for x in extras]
+    specs += [(x.shape, x.dtype.name) for x in extras]
     current_flag(training=block.training)  # an earlier run may have left another
     with _reading_errors(), keeping_attributes(subgraph.layers()), scope:
         reader.read(code, specs, lambda: [*examples_of(sample, inputs()[:count]), *extras])
     if script is not None and len(script) != len(stand_ins.lines):
         raise Unreadable("calls other layers for other batches")
-    return Reading(
-        reader.trace, stand_ins.lines, arrangement, stand_ins.timelines, counts[0], counts[1], {}
-    ), inputs
+    made = stand_ins.lines, arrangement, stand_ins.timelines, counts[0], counts[1]
+    return Reading(reader.trace, *made, widths.Numbers()), inputs
 
 
 def _shape(arrangement: Arrangement, slot: Any, operand: Any) -> tuple[int, ...]:
@@ -217,8 +225,11 @@ class Prover:
         losses: Sequence[LossKind],
     ) -> Script:
         """Raises `Unreadable` unless the strategy gives these sequences what each gets alone."""
-        shapes = map(arrangement.shape, block.subgraph.timelines)
-        if not arrangement.is_packed and max(b * n * n for b, n in shapes) > _MOST_PAIRS:
+        pairs = (
+            math.prod(arrangement.shape(t)) * arrangement.lengths(t).max()
+            for t in block.subgraph.timelines
+        )
+        if not arrangement.is_packed and max(pairs) > _MOST_PAIRS:
             raise Unreadable("changes with the width, beyond any that can be read")
         if strategy.is_inlined:
             return self._prove_inlined(block, arrangement, script)
@@ -275,6 +286,14 @@ class Prover:
         reading, inputs = read(block, arrangement, WITH_ZEROS._replace(gives_masks=False), None)
         found = _parts(block, reading, reading.on(inputs()), 0)
         return reading.script, _are_same(found, self.alone(block, reading.script, lengths).results)
+
+
+def masks_continue(block: Block, narrow: Reading, wide: Reading) -> bool:
+    """Both are of a sequence alone, and the first has run on symbols."""
+    assert block.sample is not None
+    inputs = [batch_of(block.subgraph, block.sample, x.arrangement) for x in (narrow, wide)]
+    with _reading_errors():
+        return widths.masks_continue([narrow.trace, wide.trace], inputs, narrow.numbers)
 
 
 def _parts(block: Block, reading: Reading, outcome: Expressions, i: int) -> list[Symbols | None]:

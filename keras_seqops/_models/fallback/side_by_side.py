@@ -24,7 +24,7 @@ from keras_seqops._models.graph.overrides import class_behind
 from keras_seqops._models.program.bins import Bins, bins_for
 from keras_seqops._models.program.packing import sizes_differ
 from keras_seqops._models.program.run import Run
-from keras_seqops._models.rules.recurrent import has_batch_statistics
+from keras_seqops._symbols.field import Unreadable
 
 _MASK = "attention_mask"  # as Keras calls it
 
@@ -39,12 +39,8 @@ def _attending(layers: Sequence[keras.Layer]) -> list[keras.Layer]:
     return [x for x in layers if _place_of_mask(class_behind(type(x))) is not None]
 
 
-def applies(block: Block) -> bool:
-    subgraph, layers = block.subgraph, block.subgraph.layers()
-    every = [*(x.times for x in subgraph.operands), *block.times]
-    has_statistics = block.training and any(map(has_batch_statistics, layers))
-    has_one_axis = all(times and list(times.values()) == subgraph.timelines[:1] for times in every)
-    return has_one_axis and not has_statistics and bool(_attending(layers))
+def has_masks(subgraph: Subgraph) -> bool:
+    return bool(_attending(subgraph.layers()))
 
 
 def together(owners: np.ndarray) -> np.ndarray:
@@ -60,6 +56,8 @@ def keeping_apart(
     innermost = {id(vars(x)) for x in attending if len(_attending(private.layers_in(x))) == 1}
 
     def handle(layer: keras.Layer, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if tracing.may_run_again():  # it would do that without us
+            raise Unreadable("runs again for its gradient")
         place = _place_of_mask(class_behind(type(layer)))
         if bins and id(vars(layer)) in innermost:
             method = functools.partial(_with_nan_confined, method, bins)

@@ -13,7 +13,7 @@ from keras_seqops._backends import tracing
 from keras_seqops._backends.base import Reader
 from keras_seqops._layout import Tensor
 from keras_seqops._models.fallback import hooks
-from keras_seqops._models.fallback.arrangement import Arrangement
+from keras_seqops._models.fallback.arrangement import Arrangement, Placing
 from keras_seqops._models.fallback.block import Block
 from keras_seqops._models.fallback.forms import Lineage
 from keras_seqops._models.fallback.parts import (
@@ -104,7 +104,9 @@ class StandIns:
 
     def _argument(self, name: str, x: Tensor) -> Argument:
         shape, times = tuple(x.shape), {}
-        for axis in range(1, len(shape)):
+        # Where time has a size of 1, other axes may have that too.
+        is_first = self.arrangement.placing is Placing.AS_BATCH
+        for axis in range(1, len(shape))[: 1 if is_first else None]:
             for timeline in self.timelines[::-1]:
                 if self.arrangement.shape(timeline) == (shape[0], shape[axis]):
                     times[axis] = Lineage.of(timeline, self.block.subgraph.roots)

@@ -24,15 +24,6 @@ from keras_seqops._models.program.run import Run
 from keras_seqops._models.program.steps import Program
 from keras_seqops._stock import Layer
 
-_EAGER = (
-    strategies.ON_ROWS,
-    strategies.SIDE_BY_SIDE,
-    strategies.WITH_ZEROS,
-    strategies.WITH_STOCK_PADDING,
-    strategies.UNTOUCHED,
-)
-_TRACED = *_EAGER, strategies.INLINED
-
 
 class Outlook(NamedTuple):
     runs: str
@@ -181,7 +172,9 @@ class Fallback:
 
     def _proven(self, demand: Demand, is_traced: bool) -> Iterator[tuple[Strategy, Script]]:
         """The strategies that are shown to be right, from the fastest."""
-        for strategy in () if self._exact else _TRACED if is_traced else _EAGER:
+        if self._exact:
+            return
+        for strategy in strategies.from_the_fastest(self.block, self.traits.attends, is_traced):
             # In a graph the rows have no static size, though the stock model's width may have.
             hides_width = strategy is strategies.ON_ROWS and is_traced and not demand.has_spare_rows
             if hides_width and self.traits.reads_width:

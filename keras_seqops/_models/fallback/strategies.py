@@ -2,13 +2,13 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from keras_seqops._backends import arrays
 from keras_seqops._layout import Layout, Tensor
 from keras_seqops._models import private
-from keras_seqops._models.fallback import side_by_side
+from keras_seqops._models.fallback import packed_attention, side_by_side
 from keras_seqops._models.fallback.arrangement import Placing
 from keras_seqops._models.fallback.block import Block
 from keras_seqops._models.fallback.inlining import Inliner, graph_of, holds_code, inside
@@ -20,6 +20,8 @@ from keras_seqops._models.program.packing import Packing, moved_axis, sizes_diff
 from keras_seqops._models.program.run import Run
 from keras_seqops._models.program.steps import Program, Slot
 from keras_seqops._models.program.timelines import Timeline
+from keras_seqops._models.rules.recurrent import has_batch_statistics
+from keras_seqops._primitives.attention.plan import Options
 
 # Operands and results have the form of their slots. None says that the batch does not suit it.
 Function = Callable[["Strategy", Block, Run, Sequence[Tensor], Script], list[Tensor] | None]
@@ -35,6 +37,7 @@ class Strategy(NamedTuple):
     has_stock_padding: bool = False  # in masks; features repeat a real step. Otherwise all is 0
     gives_masks: bool = False  # Keras masks, also where the stock model would give none
     is_inlined: bool = False  # it runs the graph of the code, and not the code
+    attention: Options | None = None  # which it does in place of the code's
 
 
 def _suits_rules(block: Block) -> bool:
@@ -45,6 +48,14 @@ def _suits_rules(block: Block) -> bool:
 def _suits_rows(block: Block) -> bool:
     every = [*(x.times for x in block.subgraph.operands), *filter(None, block.times)]
     return _suits_rules(block) and not block.irregular and all(len(times) < 2 for times in every)
+
+
+def _keeps_one_time_axis(block: Block) -> bool:
+    subgraph = block.subgraph
+    every = [*(x.times for x in subgraph.operands), *block.times]
+    has_statistics = block.training and any(map(has_batch_statistics, subgraph.layers()))
+    has_one_axis = all(times and list(times.values()) == subgraph.timelines[:1] for times in every)
+    return has_one_axis and _suits_rules(block) and not has_statistics
 
 
 def _on_rows(_: Strategy, block: Block, run: Run, tensors: Sequence[Tensor], script: Script) -> Any:
@@ -134,11 +145,21 @@ def run_inlined(block: Block, program: Program, run: Run, tensors: Sequence[Tens
 
 
 ON_ROWS = Strategy("packed", "keeps its steps apart", _on_rows, _suits_rows, Placing.PACKED)
+PACKED_ATTENTION = Strategy(
+    "packed",
+    "mixes steps only by attention, which runs on packed rows",
+    lambda own, block, run, x, _: (
+        own.attention and packed_attention.run(own.attention, block, run, x)
+    ),
+    _keeps_one_time_axis,
+    Placing.AS_BATCH,
+    follows_rules=False,
+)
 SIDE_BY_SIDE = Strategy(
     "packed",
     "is right with several sequences in a row",
     lambda _, block, run, tensors, __: side_by_side.run(block, run, tensors),
-    side_by_side.applies,
+    lambda block: _keeps_one_time_axis(block) and side_by_side.has_masks(block.subgraph),
     Placing.SIDE_BY_SIDE,
     follows_rules=False,
 )
@@ -150,6 +171,15 @@ UNTOUCHED = WITH_STOCK_PADDING._replace(applies=lambda _: True, follows_rules=Fa
 INLINED = Strategy(
     "packed", "has a rule for each op inside", _inlined, _has_rules_inside, is_inlined=True
 )
+
+
+def from_the_fastest(block: Block, attends: bool, is_traced: bool) -> Iterator[Strategy]:
+    yield ON_ROWS
+    for options in packed_attention.guesses(block.subgraph) if attends else ():
+        yield PACKED_ATTENTION._replace(attention=options)
+    yield from (SIDE_BY_SIDE, WITH_ZEROS, WITH_STOCK_PADDING, UNTOUCHED)
+    if is_traced:
+        yield INLINED
 
 
 def as_stock(
@@ -221,7 +251,7 @@ def padded_operands(
 
 def masked_slots(subgraph: Subgraph, strategy: Strategy | None) -> list[Slot]:
     """The operands that get a Keras mask of the padding."""
-    if strategy and strategy.placing is Placing.PACKED:
+    if strategy and strategy.placing in (Placing.PACKED, Placing.AS_BATCH):
         return []
     to_all = strategy is not None and strategy.gives_masks and "mask" in subgraph.call.parameters
     return [

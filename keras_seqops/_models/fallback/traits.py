@@ -24,7 +24,14 @@ def traits_of(block: Block, prover: Prover, lengths: RootLengths) -> Traits:
         habits.has_state and _keeps_data(block, prover, lengths)
     )
     kinds = _loss_kinds(block, prover, lengths, operands) if habits.loss_count else ()
-    return Traits(kinds, has_statistics, habits.has_state, habits.reads_width, habits.variables)
+    return Traits(
+        kinds,
+        has_statistics,
+        habits.has_state,
+        habits.reads_width,
+        habits.variables,
+        habits.attends,
+    )
 
 
 def _keeps_data(block: Block, prover: Prover, lengths: RootLengths) -> bool:

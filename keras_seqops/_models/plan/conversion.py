@@ -84,10 +84,9 @@ class Conversion:
         graph = self.graph
         return graph.inputs if graph.outputs is None else graph.pruned(graph.outputs).inputs
 
-    @functools.cached_property
-    def uses_bins(self) -> bool:
+    def uses_bins(self, training: bool) -> bool:
         """Under XLA."""
-        steps = [how for _, how, _ in self.plan_for(False).planner.decisions]
+        steps = [how for _, how, _ in self.plan_for(training).planner.decisions]
         return any(
             isinstance(x, Fallback) and x.outlook(True).reason == SIDE_BY_SIDE.why for x in steps
         )

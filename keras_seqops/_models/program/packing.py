@@ -118,6 +118,13 @@ class Packing:
         return self.rows if self.known_width is None else arrays.at_least(self.known_width, 1)
 
     @property
+    def bound(self) -> int | None:
+        """A static bound on the lengths, where that costs no wait for the device."""
+        if not self.is_exact:
+            return self.known_width if isinstance(self.known_width, int) else None
+        return None if self.known is None or tracing.compiles_each_op() else int(self.longest())
+
+    @property
     def checkable(self) -> Any:
         """The lengths for `Run.limit`, which can raise without a wait if they are on the host."""
         return self.lengths if self.known is None else self.known

@@ -5,7 +5,7 @@ from typing import Any
 
 import keras
 
-from keras_seqops._backends import arrays, tracing
+from keras_seqops._backends import arrays
 from keras_seqops._layout import INT32_MAX, Kind, Layout, Tensor, packed, padded
 from keras_seqops._models import private
 from keras_seqops._models.graph.calls import Call, Value, map_values
@@ -172,20 +172,12 @@ def attended(
                 k, kept = arrays.select(sees, k), kept | (~sees & packing.valid())
             (k, v), keys = _selected(packing, kept, [k, v])
         k, v = (with_heads(x, keys, int(q.shape[-2])) for x in (k, v))
-        widths = [_bound(run[t]) for t in (ours, theirs) if t]
-        is_bounded = widths and all(isinstance(width, int) for width in widths)
-        longest = max(widths) if is_bounded and ours and theirs else None
+        bounds: list[Any] = [run[t].bound if t else None for t in (ours, theirs)]
+        longest = None if None in bounds else max(bounds)
         result = attend(q, k, v, queries, keys, options, longest, seed)
         return from_rows(result) if ours else result
 
     return plan.emit(attend_rows, q, k, v, mask, like=like, times=q.times)
-
-
-def _bound(packing: Packing) -> Any:
-    """On the lengths, where that costs no wait for the device."""
-    if not packing.is_exact:
-        return packing.known_width
-    return None if packing.known is None or tracing.compiles_each_op() else packing.longest()
 
 
 def _selected(packing: Packing, kept: Tensor, tensors: list[Tensor]) -> tuple[list[Tensor], Layout]:

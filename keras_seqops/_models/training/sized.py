@@ -122,7 +122,8 @@ class Sized:
                     return given
                 if inputs.has_second_padding():
                     return None
-                self._fits_bins |= not self._functions and inputs.conversion.uses_bins
+                if not self._functions:
+                    self._fits_bins |= inputs.conversion.uses_bins(self._kind == "train")
                 for padding, steps, shape in inputs.counted():
                     counts.setdefault(padding, []).append((steps, shape))
         if not (self._uses_xla or tracing.compiles_each_op()):

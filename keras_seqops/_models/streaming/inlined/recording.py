@@ -16,6 +16,7 @@ from keras_seqops._backends import arrays
 from keras_seqops._layout import Tensor
 from keras_seqops._models import private
 from keras_seqops._models.fallback import attributes, hooks
+from keras_seqops._models.fallback.patches import replaced_ops, unreplaced
 from keras_seqops._models.fallback.refusals import raise_unless_refusal
 from keras_seqops._models.fallback.scopes import Reads, keeping_attributes
 from keras_seqops._models.fallback.subgraph import Replay, Subgraph
@@ -27,7 +28,6 @@ from keras_seqops._models.graph.quiet import quietly
 from keras_seqops._models.graph.settings import settings_of
 from keras_seqops._models.rules.products import spelled_out
 from keras_seqops._models.rules.table import base_of_call, has_rule
-from keras_seqops._models.streaming.inlined.patches import replaced_ops, unreplaced
 
 _SMALL = 83  # stands for many steps, where Keras may find a layer's shapes by running it
 
@@ -118,7 +118,7 @@ def record(
                 attributes.provide(layer, name, x)
         for shadow in shadows.values():
             shadow[_AT_FIRST] = dict(shadow)
-        with Reads() as scope, replaced_ops(**ops):
+        with Reads() as scope, replaced_ops(ops):
             results = subgraph.tensors_in(Replay(given).run(subgraph.calls))
     if scope.kept():
         raise ValueError("it assigns to a variable")
