@@ -32,12 +32,13 @@ from keras_seqops._primitives.attention import attend, with_heads
 from keras_seqops._primitives.attention.plan import Options
 from keras_seqops._symbols import mixing
 from keras_seqops._symbols.field import Symbols, Unreadable
-from keras_seqops._symbols.trace import Meaning
+from keras_seqops._symbols.trace import Meaning, Trace
 
 # (query, key, value, scale). Each tensor is (rows, heads, features).
 Attend = Callable[[Tensor, Tensor, Tensor, float], Tensor]
 
 OPS = "softmax", "dot_product_attention"  # code that calls neither has no attention
+_SMALL = 2**10  # elements of a weight
 
 
 def guesses(subgraph: Subgraph) -> list[Options]:
@@ -110,6 +111,15 @@ def attending(subgraph: Subgraph, attend: Attend, positions: Tensor) -> Iterator
         raise Unreadable("has no attention that we find")
 
 
+def require_fast(trace: Trace) -> None:
+    """TensorFlow's own `@` would read the weights again for each step."""
+    for node in trace.nodes:
+        if node.name.startswith("BatchMatMul"):
+            x, weights = (ref.shape or () for ref in node.inputs)
+            if len(weights) == 2 and x[-2:-1] == (1,) and math.prod(weights) > _SMALL:
+                raise Unreadable("multiplies by weights in a way that is slow for single steps")
+
+
 @functools.lru_cache(1024)
 def _parameters(kind: Any) -> list[str]:
     return list(inspect.signature(kind.call).parameters)[1:]
@@ -159,22 +169,28 @@ class _Attention:
         return arrays.full(arrays.shape(x), 1, arrays.dtype(x))
 
     def matmul(self, stock: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-        found = self._product("...ij,...jk->...ik", args)
-        return stock(*args, **kwargs) if found is None else found
+        return self._product(functools.partial(stock, **kwargs), "...ij,...jk->...ik", args)
 
-    def einsum(self, stock: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-        found = self._product(args[0], args[1:]) if args else None
-        return stock(*args, **kwargs) if found is None else found
+    def einsum(self, stock: Callable[..., Tensor], equation: str, *args: Any, **kw: Any) -> Tensor:
+        return self._product(functools.partial(stock, equation, **kw), equation, args)
 
-    def _product(self, equation: str, operands: Sequence[Tensor]) -> Tensor:
-        """None unless it may be one of the two in attention."""
-        if len(operands) != 2 or not all(
-            arrays.is_tensor(x) and len(x.shape) > 2 for x in operands
-        ):
-            return None
-        if (spelled := spelled_out(equation, [len(x.shape) for x in operands])) is None:
-            return None
+    def _product(self, stock: Callable[..., Tensor], equation: str, operands: Any) -> Tensor:
+        ranks = [len(getattr(x, "shape", ())) for x in operands]
+        if len(ranks) != 2 or ranks[0] < 3 or not arrays.is_tensor(x := operands[0]):
+            return stock(*operands)
+        if (spelled := spelled_out(equation, ranks)) is None:
+            return stock(*operands)
         (left, right), result = spelled
+        if left[:2] == result[:2] and set(left[:2]).isdisjoint(right) and x.shape[1] == 1:
+            # With weights. TensorFlow would read them again for each entry of the batch.
+            y = stock(arrays.expand_dims(arrays.squeeze(x, 1), 0), operands[1])
+            return arrays.expand_dims(arrays.squeeze(y, 0), 1)
+        is_own = ranks[1] > 2 and arrays.is_tensor(operands[1])
+        found = self._in_attention(left, right, result, operands) if is_own else None
+        return stock(*operands) if found is None else found
+
+    def _in_attention(self, left: str, right: str, result: str, operands: Any) -> Tensor:
+        """None unless the product may be that of the scores, or that of the values."""
         scores = self._scores if self._scores and self._scores.gain is not None else None
         if scores is None and result[-1:] not in right:  # scores have the keys on their last axis
             left, right, operands = right, left, operands[::-1]

@@ -234,6 +234,8 @@ class Prover:
         if strategy.is_inlined:
             return self._prove_inlined(block, arrangement, script)
         reading, inputs = read(block, arrangement, strategy, script)
+        if strategy.attention:
+            packed_attention.require_fast(reading.trace)
         found, outcomes = reading.on(inputs()), []
         for i, lengths in enumerate(arrangement.sequences):
             outcomes.append(self.alone(block, reading.script, lengths, i))
