@@ -16,6 +16,7 @@ from keras_seqops._models.fallback.forms import Lineage
 from keras_seqops._models.fallback.refusals import raise_unless_refusal
 from keras_seqops._models.fallback.scopes import DeferredUpdates
 from keras_seqops._models.program.timelines import Timeline
+from keras_seqops._primitives.attention.plan import Options
 
 Lengths = dict[Timeline, np.ndarray]
 
@@ -35,7 +36,7 @@ class Traits:
     has_state: bool = False  # it updates variables other than seeds
     reads_width: bool = True
     variables: Sequence[keras.Variable] = ()
-    attends: bool = False  # it may, to judge by the names in it
+    attention: Sequence[Options] = ()  # guesses at it, if the names in the code suggest any
 
 
 class Group(NamedTuple):

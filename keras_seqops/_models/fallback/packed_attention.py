@@ -25,7 +25,7 @@ from keras_seqops._models.fallback.patches import replaced_ops, unreplaced
 from keras_seqops._models.fallback.subgraph import Subgraph
 from keras_seqops._models.graph.overrides import class_behind
 from keras_seqops._models.graph.settings import settings_of
-from keras_seqops._models.program.packing import from_rows, sizes_differ, to_rows
+from keras_seqops._models.program.packing import Packing, from_rows, sizes_differ, to_rows
 from keras_seqops._models.program.run import Run
 from keras_seqops._models.rules.products import spelled_out
 from keras_seqops._primitives.attention import attend, with_heads
@@ -61,7 +61,7 @@ def run(options: Options, block: Block, run: Run, tensors: Sequence[Tensor]) -> 
         arrays.expand_dims(to_rows(packing.made_safe(x, slot.axis), slot.axis), slot.axis)
         for slot, x in zip(subgraph.operands, tensors, strict=True)
     ]
-    with attending(subgraph, attend_rows, arrays.expand_dims(packing.positions(), 1)):
+    with attending(subgraph, attend_rows, run.once(_positions, subgraph.timelines[0])):
         results = subgraph(given)
     axes = [next(iter(times or ())) for times in block.times]
     for x, axis in zip(results, axes, strict=True):
@@ -69,6 +69,10 @@ def run(options: Options, block: Block, run: Run, tensors: Sequence[Tensor]) -> 
             return None
     pairs = zip(results, axes, strict=True)
     return [from_rows(to_rows(arrays.alias(x), axis), axis) for x, axis in pairs]
+
+
+def _positions(_: Run, packing: Packing) -> Tensor:
+    return arrays.expand_dims(packing.positions(), 1)
 
 
 def on_symbols(reader: Reader, options: Options, owners: np.ndarray) -> Attend:

@@ -72,9 +72,7 @@ def keeping_apart(
 
 def run(block: Block, run: Run, tensors: Sequence[Tensor]) -> Any:
     subgraph, timeline = block.subgraph, block.subgraph.timelines[0]
-    if timeline not in run.bins:
-        run.bins[timeline] = bins_for(run, run[timeline])
-    if (bins := run.bins[timeline]) is None:
+    if (bins := run.once(bins_for, timeline)) is None:
         return None
     given = [bins.filled(x, slot.axis) for slot, x in zip(subgraph.operands, tensors, strict=True)]
     masked = [slot for slot in subgraph.data if slot.mask_rank and slot.axis == 1]

@@ -174,7 +174,7 @@ class Fallback:
         """The strategies that are shown to be right, from the fastest."""
         if self._exact:
             return
-        for strategy in strategies.from_the_fastest(self.block, self.traits.attends, is_traced):
+        for strategy in strategies.from_the_fastest(self.traits.attention, is_traced):
             # In a graph the rows have no static size, though the stock model's width may have.
             hides_width = strategy is strategies.ON_ROWS and is_traced and not demand.has_spare_rows
             if hides_width and self.traits.reads_width:

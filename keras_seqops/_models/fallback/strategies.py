@@ -173,9 +173,9 @@ INLINED = Strategy(
 )
 
 
-def from_the_fastest(block: Block, attends: bool, is_traced: bool) -> Iterator[Strategy]:
+def from_the_fastest(attention: Sequence[Options], is_traced: bool) -> Iterator[Strategy]:
     yield ON_ROWS
-    for options in packed_attention.guesses(block.subgraph) if attends else ():
+    for options in attention:
         yield PACKED_ATTENTION._replace(attention=options)
     yield from (SIDE_BY_SIDE, WITH_ZEROS, WITH_STOCK_PADDING, UNTOUCHED)
     if is_traced:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from keras_seqops._models.fallback import examples, proofs
+from keras_seqops._models.fallback import examples, packed_attention, proofs
 from keras_seqops._models.fallback.alone import LossKind, Traits
 from keras_seqops._models.fallback.arrangement import Arrangement, RootLengths
 from keras_seqops._models.fallback.block import Block
@@ -24,13 +24,9 @@ def traits_of(block: Block, prover: Prover, lengths: RootLengths) -> Traits:
         habits.has_state and _keeps_data(block, prover, lengths)
     )
     kinds = _loss_kinds(block, prover, lengths, operands) if habits.loss_count else ()
+    attention = packed_attention.guesses(block.subgraph) if habits.attends else ()
     return Traits(
-        kinds,
-        has_statistics,
-        habits.has_state,
-        habits.reads_width,
-        habits.variables,
-        habits.attends,
+        kinds, has_statistics, habits.has_state, habits.reads_width, habits.variables, attention
     )
 
 

@@ -1,6 +1,7 @@
 """What the steps of a program share while one batch runs."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import keras
 import numpy as np
@@ -14,13 +15,15 @@ from keras_seqops._models.program.timelines import Timeline
 from keras_seqops._overflow import Overflow
 from keras_seqops._primitives.rows import clamp, lengths_of
 
+T = TypeVar("T")
+
 
 class Run:
     """The packings of one batch, and the sequences whose results cannot be trusted."""
 
     def __init__(self) -> None:
         self.packings: dict[Timeline, Packing] = {}
-        self.bins: dict[Timeline, Any] = {}
+        self._shared: dict[tuple[Callable[..., Any], Timeline], Any] = {}
         self.known: dict[Any, Tensor] = {}  # by input: its lengths or mask, if the caller has them
         self.invalid: Tensor = None
         self.is_stale = False  # the batch has shown a step that its plan does not hold
@@ -30,6 +33,12 @@ class Run:
             assert timeline.parent is not None
             self.packings[timeline] = self[timeline.parent].resized(timeline.resize)
         return self.packings[timeline]
+
+    def once(self, function: Callable[["Run", Packing], T], timeline: Timeline) -> T:
+        """For what each block of a model needs again."""
+        if (function, timeline) not in self._shared:
+            self._shared[function, timeline] = function(self, self[timeline])
+        return self._shared[function, timeline]
 
     def cropped(self, timelines: list[Timeline]) -> "Run":
         """The same batch, with padded forms no wider than its longest sequence."""
