@@ -94,10 +94,16 @@ def attention_scale(layer: Any) -> float | None:
     return scale if isinstance(scale, (int, float)) else None
 
 
+@functools.cache
 def modules_of_ops() -> list[Any]:
-    """`keras.ops`, and the module in which Keras's own attention looks the ops up."""
-    inner = getattr(sys.modules[keras.layers.MultiHeadAttention.__module__], "ops", keras.ops)
-    return list({keras.ops, inner})
+    """`keras.ops`, and the modules in which Keras's own layers look the ops up."""
+    dense, attention = (
+        sys.modules[kind.__module__]
+        for kind in (keras.layers.Dense, keras.layers.MultiHeadAttention)
+    )
+    of_backend = getattr(getattr(attention, "backend", None), "ops", None)
+    found = [getattr(dense, "ops", None), *(getattr(of_backend, x, None) for x in ("numpy", "nn"))]
+    return [keras.ops, *filter(None, found)]
 
 
 def with_moments(layer: Any, moments: Callable[[Any, Tensor, Tensor], Any]) -> Any:

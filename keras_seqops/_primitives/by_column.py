@@ -1,4 +1,4 @@
-"""Packed rows that lie in memory a feature at a time, as torch's 1D convolutions leave them.
+"""Packed rows that lie in memory a feature at a time, as torch's 1D windows leave them.
 
 Transposing such data, for the next convolution to transpose it back, takes half as long as the
 convolution on a CPU. So the kernels get each column as sequences of its own, and without them each
@@ -12,7 +12,6 @@ import numpy as np
 from keras_seqops._backends import arrays, tracing
 from keras_seqops._layout import INT32_MAX, Kind, Layout, Tensor, packed
 from keras_seqops._primitives import dispatch, move, reduce
-from keras_seqops._primitives.rows import PackedRows
 
 # Below this many values in a sequence, transposing it costs less.
 _SMALL = 4096
@@ -34,10 +33,8 @@ def moved(x: Tensor, source: Layout, target: Layout, fill: float) -> Tensor:
     return arrays.concatenate([fills[0], *itertools.chain(*pairs)], 1).T
 
 
-def cleared(x: Tensor, layout: Layout, lengths: Tensor) -> Tensor:
-    """With zeros in all rows but the first `lengths` of each sequence. `x` may get them too."""
-    rows = PackedRows(layout)
-    is_kept = rows.valid & (rows.step() < rows.spread(lengths))
+def cleared(x: Tensor, layout: Layout, is_kept: Tensor) -> Tensor:
+    """With zeros in the other rows. `x` may get them too."""
     if _applies(x, layout):
         columns = x.T.clone() if x.requires_grad else x.T.data
         return columns.index_fill_(1, (~is_kept).nonzero()[:, 0], 0).T

@@ -1,6 +1,7 @@
 """Subclassed layers that do what `unpad` must not overlook. Each takes and gives four features."""
 
 import keras
+import numpy as np
 from keras import layers as kl
 from keras import ops as ko
 
@@ -103,6 +104,81 @@ class Decodes(kl.Layer):
 
     def compute_output_shape(self, shape):
         return shape
+
+
+class Rotary(kl.Layer):
+    def call(self, x, positions=None):
+        steps = positions_of(x)[None] if positions is None else ko.cast(positions, "float32")
+        angles = ko.expand_dims(ko.expand_dims(steps, 2), 3)
+        a, b = ko.split(x, 2, -1)
+        cos, sin = ko.cos(angles), ko.sin(angles)
+        return ko.concatenate([a * cos - b * sin, a * sin + b * cos], -1)
+
+    def compute_output_shape(self, shape):
+        return shape
+
+
+def behind(x):
+    """For each query and key, by how many steps the key comes first."""
+    return positions_of(x)[:, None] - positions_of(x)
+
+
+def causal(_, x):
+    return behind(x) >= 0
+
+
+def by_einsum(self, q, k, v, seen):
+    q = ko.reshape(q, (*ko.shape(q)[:2], 1, 2, 2))
+    scores = ko.einsum("btkgh,bskh->bkgts", q, k) * (1 + self.gate[0])
+    return ko.einsum("bkgts,bskh->btkgh", ko.softmax(ko.where(seen, scores, -1e9)), v)
+
+
+def by_matmul(_, q, k, v, seen):
+    q, k, v = (ko.swapaxes(ko.repeat(x, 2 // x.shape[2], 2), 1, 2) for x in (q, k, v))
+    scores = ko.matmul(q, ko.swapaxes(k, 2, 3)) / 3 + (ko.cast(seen, "float32") - 1) * 1e9
+    return ko.swapaxes(ko.matmul(ko.softmax(scores), v), 1, 2)
+
+
+def fused(_, q, k, v, seen):
+    k, v = ko.repeat(k, 2, 2), ko.repeat(v, 2, 2)
+    return ko.dot_product_attention(q, k, v, mask=ko.expand_dims(ko.expand_dims(seen, 0), 0))
+
+
+class RotaryBlock(Own):
+    """Two heads of queries share one of keys. `sees(self, x)` gives the mask."""
+
+    def __init__(self, attend=by_einsum, sees=causal, window=None, **kwargs):
+        super().__init__(**kwargs)
+        self.attend, self.sees, self.window = attend, sees, window
+        self.rotary = Rotary()
+        self.sides = [kl.EinsumDense("btd,dhf->bthf", (None, heads, 2)) for heads in (2, 1, 1)]
+
+    def build(self, shape):
+        for side in self.sides:
+            side.build(shape)
+
+    def call(self, x):
+        q, k, v = (side(x) for side in self.sides)
+        y = self.attend(self, self.rotary(q), self.rotary(k), v, self.sees(self, x))
+        return x + ko.matmul(ko.reshape(y, (*ko.shape(x)[:2], 4)), self.kernel)
+
+
+def _from_table(_, x):
+    table = np.tri(64, dtype=bool) & ~np.tri(64, k=-21, dtype=bool)
+    return ko.convert_to_tensor(table)[: ko.shape(x)[1], : ko.shape(x)[1]]
+
+
+# All but the first two look causal on short sequences.
+MASKS = {
+    "causal": causal,
+    "all": lambda _, x: ko.abs(behind(x)) >= 0,
+    "window": lambda self, x: (behind(x) >= 0) & (behind(x) < (self.window or 21)),
+    "triangles": lambda self, x: (
+        ko.triu(ko.cast(behind(x) >= 0, "int32"), 1 - (self.window or 21)) > 0
+    ),
+    "table": _from_table,
+    "first and window": lambda _, x: (behind(x) >= 0) & ((behind(x) < 21) | (positions_of(x) < 2)),
+}
 
 
 class MixesLater(Own):

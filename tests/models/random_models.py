@@ -50,6 +50,11 @@ def convolutions(x, rng, _):
     return x
 
 
+def wide_convolution(x, rng, _):
+    wide = kl.Conv1D(32, int(rng.integers(2, 5)), 1, ("same", "causal")[rng.integers(2)])
+    return kl.Dense(4)(ko.tanh(wide(kl.Dense(32)(x)) / 16))
+
+
 def shared(x, rng, _):
     dense = kl.Dense(4)
     tied = kl.Lambda(lambda x: x @ ko.transpose(dense.kernel), output_shape=lambda shape: shape)
@@ -60,6 +65,12 @@ def additive_mask(x, rng, real):
     if real is None:
         return own.Attends()(x)
     return own.AttendsWithBias()(x, (ko.cast(real, "float32")[:, None] - 1) * 1e9)
+
+
+def rotary_block(x, rng, _):
+    attend = (own.by_einsum, own.by_matmul, own.fused)[rng.integers(3)]
+    sees = [*own.MASKS.values()][rng.integers(len(own.MASKS))]
+    return own.RotaryBlock(attend, sees, (None, 4, 21)[rng.integers(3)])(x)
 
 
 def structures(x, *_):
@@ -108,7 +119,9 @@ KEEP_LENGTHS = [
     *[stock] * 4,
     *[rarely_mixing] * 6,
     *[framework_ops] * 2,
+    *[rotary_block] * 3,
     convolutions,
+    wide_convolution,
     shared,
     additive_mask,
     structures,

@@ -25,8 +25,8 @@ def test_results_and_gradients(size, monkeypatch):
     model = keras.Sequential(
         [
             keras.Input((None, 2)),
-            keras.layers.Conv1D(5, 4, padding="same"),
-            keras.layers.Conv1D(5, 2, padding="causal"),
+            keras.layers.SeparableConv1D(5, 4, padding="same"),
+            keras.layers.SeparableConv1D(5, 2, padding="same"),
             keras.layers.Conv1D(3, 3, strides=2, padding="same"),
             keras.layers.MaxPooling1D(3, 1, "same"),
             keras.layers.GlobalAveragePooling1D(),

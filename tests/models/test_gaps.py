@@ -6,7 +6,7 @@ import pytest
 from keras import layers as kl
 
 from keras_seqops import unpad
-from keras_seqops._models.rules import windows
+from keras_seqops._models.program import gapped
 from keras_seqops._primitives import by_column
 from tests.frameworks import BACKEND, needs_autodiff, numpy, only, tensor
 from tests.models import random_models as laws
@@ -46,19 +46,46 @@ STACKS = {
 @pytest.mark.parametrize("name", STACKS)
 def test_values_and_gradients(name, size, monkeypatch):
     layers, expected = STACKS[name]
-    stock, reused, cleared = randomize(model_of(*layers())), [], windows.cleared
+    stock, reused, cleared = randomize(model_of(*layers())), [], gapped.cleared
     ours, x, mask = (
         unpad(stock, value=np.nan, size=size),
         floats(LENGTHS, 4),
         real_steps(LENGTHS, 15),
     )
-    monkeypatch.setattr(windows, "cleared", lambda *a: reused.append(a) or cleared(*a))
+    monkeypatch.setattr(gapped, "cleared", lambda *a: reused.append(a) or cleared(*a))
     (y, _), by_input, by_weights = laws.measured(ours, [pad(x, mask, np.nan)], False)
     assert len(reused) == expected
 
     alone = laws.reference(stock, x, False)
     laws.assert_rows(y, alone, mask)
     laws.assert_gradients(by_input, by_weights, alone, mask)
+
+
+@pytest.mark.parametrize("use_bias", [False, True])
+@pytest.mark.parametrize(
+    ("width", "padding", "rate"),
+    [(4, "same", 1), (3, "same", 5), (3, "causal", 2), (40, "same", 1)],
+)
+def test_many_channels(width, padding, rate, use_bias):
+    """On a CPU these have a gradient of our own."""
+    wide = kl.Conv1D(33, width, 1, padding, dilation_rate=rate, use_bias=use_bias)
+    stock = model_of(kl.Dense(32), wide, kl.ELU(), kl.GlobalAveragePooling1D())
+    stock.set_weights([x / 4 for x in randomize(stock).get_weights()])
+    x, mask = floats(LENGTHS, 4), real_steps(LENGTHS, 15, "pre")
+    (y, _), *gradients = laws.measured(unpad(stock, value=0), [pad(x, mask)], True)
+    alone = laws.reference(stock, x, True)
+    laws.assert_rows(y, alone, mask)
+    laws.assert_gradients(*gradients, alone, mask)
+
+
+@pytest.mark.parametrize("size", [None, 40])
+def test_batch_statistics_leave_the_gaps_out(size):
+    first, norm = convolution(4), kl.BatchNormalization(momentum=0)
+    stock, x = randomize(model_of(first, norm, convolution(3))), floats(LENGTHS, 4)
+    unpad(stock, value=0, size=size)(tensor(pad(x, real_steps(LENGTHS, 15))), training=True)
+    steps = np.concatenate([run_alone(first, each)[0] for each in x])
+    np.testing.assert_allclose(numpy(norm.moving_mean.value), steps.mean(0), atol=1e-4)
+    np.testing.assert_allclose(numpy(norm.moving_variance.value), steps.var(0), atol=1e-4)
 
 
 def test_nan_does_not_cross_a_gap():
@@ -77,7 +104,7 @@ def test_a_trained_branch_beside_frozen_convolutions(monkeypatch):
     """The second convolution clears the gaps of the tensor that `Dense` keeps for its gradient."""
 
     def both(x):
-        x = convolution(3, trainable=False)(x)
+        x = kl.SeparableConv1D(4, 3, padding="same", trainable=False)(x)
         return kl.Concatenate()([kl.Dense(4)(x), convolution(3, trainable=False)(x)])
 
     monkeypatch.setattr(by_column, "_SMALL", 1)

@@ -159,6 +159,12 @@ class Arrays:
         """Of stacks of matrices, either of which may be transposed first."""
         return (a.swapaxes(-1, -2) if turn_a else a) @ (b.swapaxes(-1, -2) if turn_b else b)
 
+    def convolve_row(
+        self, x: Tensor, kernel: Tensor, bias: Tensor, before: int, after: int, dilation: int
+    ) -> Tensor:
+        """Along (rows, channels), with so many zeros around it. Where `tracing.convolves_rows`."""
+        raise NotImplementedError
+
     def pad_rows(self, x: Tensor, before: Size, after: Size) -> Tensor:
         """With rows of zeros around it."""
         if isinstance(before, int) and isinstance(after, int) and before == after == 0:

@@ -62,6 +62,10 @@ class Tracing:
         """Whether `keras.ops.dot_product_attention` may have a kernel of its own for `x`."""
         return False
 
+    def convolves_rows(self, x: Tensor) -> bool:
+        """Whether our convolution of one long row beats the framework's here."""
+        return False
+
     def lies_by_column(self, x: Tensor) -> bool:
         """Whether `x` is a transposed view of a matrix in host memory."""
         return False

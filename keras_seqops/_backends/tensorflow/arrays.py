@@ -110,6 +110,19 @@ class Arrays(base.Arrays):
     alias = staticmethod(tf.identity)  # keras.ops copies
     softmax_last = staticmethod(tf.nn.softmax)
 
+    def convolve_row(
+        self, x: Tensor, kernel: Tensor, bias: Tensor, before: int, after: int, dilation: int
+    ) -> Tensor:
+        padding = [[0, 0], [0, 0], [before, after], [0, 0]]
+        y = tf.nn.conv2d(
+            tf.expand_dims(tf.expand_dims(x, 0), 0),
+            tf.expand_dims(kernel, 0),
+            1,
+            padding,
+            dilations=[1, dilation],
+        )
+        return tf.squeeze(y if bias is None else tf.nn.bias_add(y, bias), (0, 1))
+
     def matmul(self, a: Tensor, b: Tensor, turn_a: bool = False, turn_b: bool = False) -> Tensor:
         return tf.matmul(a, b, transpose_a=turn_a, transpose_b=turn_b)
 

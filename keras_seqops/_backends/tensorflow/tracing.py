@@ -78,6 +78,9 @@ class Tracing(base.Tracing):
     def runs_on_cpu(self, x: Tensor) -> bool:
         return not on_accelerator()
 
+    def convolves_rows(self, x: Tensor) -> bool:
+        return not (on_accelerator() or self.under_xla() or may_be_exported())
+
     def hides_bad_lookups(self) -> bool:
         return on_accelerator()
 

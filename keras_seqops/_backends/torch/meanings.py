@@ -352,5 +352,7 @@ def attention(
         bias = mask if is_additive else apply("select", mask, 0, -np.inf)
         return mixing.attention(q, k, v, factor, bias, is_causal)
 
-    operands = [query, key, value, scale or 1, 1 if attn_mask is None else attn_mask]
+    # As a constant of float32, which is what any other form of attention has.
+    scale = float(np.float32(query.shape[-1] ** -0.5 if scale is None else scale))
+    operands = [query, key, value, scale, 1 if attn_mask is None else attn_mask]
     return Meaning(function, axes=[-2]), operands, (*query.shape[:-1], value.shape[-1])

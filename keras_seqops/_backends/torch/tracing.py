@@ -113,6 +113,9 @@ class Tracing(base.Tracing):
     def fuses_attention(self, x: Tensor) -> bool:
         return x.is_cuda and x.dtype is not torch.float64 and not is_exporting()
 
+    def convolves_rows(self, x: Tensor) -> bool:
+        return x.is_cpu and runs_eagerly([x])
+
     def lies_by_column(self, x: Tensor) -> bool:
         is_matrix = x.ndim == 2 and x.is_cpu and runs_eagerly([x])
         return is_matrix and x.stride(0) == 1 and x.stride(1) > 1

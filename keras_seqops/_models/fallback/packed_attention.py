@@ -17,7 +17,7 @@ import numpy as np
 
 from keras_seqops._backends import arrays, tracing
 from keras_seqops._backends.base import Reader
-from keras_seqops._layout import Tensor
+from keras_seqops._layout import Size, Tensor
 from keras_seqops._models import private
 from keras_seqops._models.fallback import hooks
 from keras_seqops._models.fallback.block import Block
@@ -30,15 +30,19 @@ from keras_seqops._models.program.run import Run
 from keras_seqops._models.rules.products import spelled_out
 from keras_seqops._primitives.attention import attend, with_heads
 from keras_seqops._primitives.attention.plan import Options
-from keras_seqops._symbols import mixing
+from keras_seqops._symbols import field, mixing
 from keras_seqops._symbols.field import Symbols, Unreadable
 from keras_seqops._symbols.trace import Meaning, Trace
 
-# (query, key, value, scale). Each tensor is (rows, heads, features).
-Attend = Callable[[Tensor, Tensor, Tensor, float], Tensor]
-
 OPS = "softmax", "dot_product_attention"  # code that calls neither has no attention
 _SMALL = 2**10  # elements of a weight
+
+
+class Ours(NamedTuple):
+    """What the block gets from us."""
+
+    attend: Callable[[Tensor, Tensor, Tensor, float], Tensor]  # on (rows, heads, features), scaled
+    ones: Callable[[Sequence[Size], str], Tensor]  # of a shape and dtype
 
 
 def guesses(subgraph: Subgraph) -> list[Options]:
@@ -61,7 +65,8 @@ def run(options: Options, block: Block, run: Run, tensors: Sequence[Tensor]) -> 
         arrays.expand_dims(to_rows(packing.made_safe(x, slot.axis), slot.axis), slot.axis)
         for slot, x in zip(subgraph.operands, tensors, strict=True)
     ]
-    with attending(subgraph, attend_rows, run.once(_positions, subgraph.timelines[0])):
+    ours = Ours(attend_rows, lambda shape, dtype: arrays.full(shape, 1, dtype))
+    with attending(subgraph, ours, run.once(_positions, subgraph.timelines[0])):
         results = subgraph(given)
     axes = [next(iter(times or ())) for times in block.times]
     for x, axis in zip(results, axes, strict=True):
@@ -75,7 +80,7 @@ def _positions(_: Run, packing: Packing) -> Tensor:
     return arrays.expand_dims(packing.positions(), 1)
 
 
-def on_symbols(reader: Reader, options: Options, owners: np.ndarray) -> Attend:
+def on_symbols(reader: Reader, options: Options, owners: np.ndarray) -> Ours:
     """Our attention as one op of a trace. `owners` has the sequence of each row, or -1."""
 
     def attend_symbols(scale: float, q: Symbols, k: Symbols, v: Symbols) -> Symbols:
@@ -93,13 +98,18 @@ def on_symbols(reader: Reader, options: Options, owners: np.ndarray) -> Attend:
         spec = (*q.shape[:2], v.shape[2]), arrays.dtype(v)
         return reader.opaque("attention", meaning, [q, k, v], [spec])[0]
 
-    return attend_rows
+    def ones(shape: Sequence[Size], dtype: str) -> Tensor:
+        """As symbols, since arithmetic on known numbers would be rounded."""
+        meaning = Meaning(lambda: field.symbols(np.ones(shape, "int64")))
+        return reader.opaque("ones", meaning, [], [(tuple(shape), dtype)])[0]
+
+    return Ours(attend_rows, ones)
 
 
 @contextlib.contextmanager
-def attending(subgraph: Subgraph, attend: Attend, positions: Tensor) -> Iterator[None]:
-    """Meanwhile attention inside goes to `attend`. Raises `Unreadable` if there was none."""
-    attention = _Attention(attend)
+def attending(subgraph: Subgraph, ours: Ours, positions: Tensor) -> Iterator[None]:
+    """Meanwhile attention inside is ours. Raises `Unreadable` if there was none."""
+    attention = _Attention(ours)
 
     def handle(layer: keras.Layer, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         is_given = len(args) > _parameters(class_behind(type(layer))).index("positions")
@@ -141,8 +151,8 @@ class _Scores(NamedTuple):
 class _Attention:
     """The ops that attention is made of. Each takes Keras's own, and then the arguments."""
 
-    def __init__(self, attend: Attend) -> None:
-        self._attend, self.count = attend, 0
+    def __init__(self, ours: Ours) -> None:
+        self._ours, self.count = ours, 0
         self._scores: _Scores | None = None
 
     def dot_product_attention(
@@ -225,7 +235,7 @@ class _Attention:
             return None
         query, key = side(0, heads, summed), side(1, shared, summed)
         self._scores = _Scores(query, key, [*map(result.index, heads)])
-        return arrays.full(shape(result[1:]), 1, arrays.dtype(query))
+        return self._ours.ones(shape(result[1:]), arrays.dtype(query))
 
     def _attended(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
         if tracing.may_run_again():  # it would do that without us
@@ -233,7 +243,7 @@ class _Attention:
         self.count += 1
         with unreplaced():
             dtype = arrays.dtype(v)
-            return self._attend(arrays.cast(q, dtype), arrays.cast(k, dtype), v, scale)
+            return self._ours.attend(arrays.cast(q, dtype), arrays.cast(k, dtype), v, scale)
 
 
 def _by_head(x: Tensor, heads: list[int], features: list[int]) -> Tensor:

@@ -22,7 +22,12 @@ def replaced_ops(
     functions: dict[str, Callable[..., Any]], modules: Sequence[types.ModuleType] = (keras.ops,)
 ) -> Iterator[None]:
     """Each function gets Keras's own, and then the arguments."""
-    own = {(module, name): x for module in modules for name, x in functions.items()}
+    own = {
+        (module, name): x
+        for module in modules
+        for name, x in functions.items()
+        if hasattr(module, name)
+    }
     with _lock:
         for place in own:
             _users[place] += 1

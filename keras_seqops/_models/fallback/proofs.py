@@ -137,8 +137,8 @@ def read(
         if arrangement.placing is Placing.SIDE_BY_SIDE:
             return side_by_side.keeping_apart(subgraph, last)
         if attention:
-            attend = packed_attention.on_symbols(reader, attention, owners[:, 0])
-            return packed_attention.attending(subgraph, attend, last)
+            ours = packed_attention.on_symbols(reader, attention, owners[:, 0])
+            return packed_attention.attending(subgraph, ours, last)
         return contextlib.nullcontext()
 
     stand_ins = StandIns(

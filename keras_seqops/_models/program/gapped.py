@@ -7,9 +7,11 @@ Like spare rows, the gaps hold anything finite, and get a gradient of 0.
 import dataclasses
 from typing import Any
 
+from keras_seqops._backends import arrays
 from keras_seqops._layout import Layout, Tensor
 from keras_seqops._models.program.packing import Packing, from_rows, to_rows
-from keras_seqops._primitives.by_column import moved
+from keras_seqops._primitives.by_column import cleared, moved
+from keras_seqops._primitives.rows import PackedRows
 
 
 @dataclasses.dataclass
@@ -19,6 +21,17 @@ class Gapped:
     packing: Packing
     layout: Layout  # each sequence with the gap that follows it
     gap: int
+    is_real: Tensor  # for each row
+
+    def cleared(self, dtype: str) -> Tensor:
+        """Its rows, with zeros in the gaps."""
+        x = arrays.cast(to_rows(self.tensor, self.axis), dtype)
+        return cleared(x, self.layout, self.is_real)
+
+
+def real_rows(layout: Layout, lengths: Tensor) -> Tensor:
+    rows = PackedRows(layout)
+    return rows.valid & (rows.step() < rows.spread(lengths))
 
 
 def without_gaps(x: Any) -> Any:

@@ -1,5 +1,6 @@
 """Normalization by statistics that span steps."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -10,6 +11,7 @@ from keras_seqops._layout import Tensor
 from keras_seqops._models import private
 from keras_seqops._models.graph.calls import Call
 from keras_seqops._models.graph.masks import mask_of, with_mask
+from keras_seqops._models.program.gapped import Gapped, without_gaps
 from keras_seqops._models.program.packing import from_rows
 from keras_seqops._models.program.run import Run
 from keras_seqops._models.rules.planner import Planner
@@ -30,17 +32,24 @@ def _batch_normalization(plan: Planner, call: Call) -> Any:
     if masked is None and channels != x.rank - 1:
         return Refusal("has its channels before the last axis")
 
-    def normalize(run: Run, x: Tensor) -> Tensor:
+    def normalize(run: Run, given: Any) -> Any:
         packing = run[timeline]
         if packing.is_exact or not layer.trainable:
-            return layer(x, training=True)
-        valid = arrays.reshape(packing.valid(), (packing.rows, *[1] * (len(x.shape) - 3)))
+            return layer(without_gaps(given), training=True)
+        if isinstance(given, Gapped):  # the mask that spare rows need serves for the gaps too
+            return dataclasses.replace(given, tensor=over_rows(given.tensor, given.is_real))
+        return over_rows(given, packing.valid())
+
+    def over_rows(x: Tensor, valid: Tensor) -> Tensor:
+        valid = arrays.reshape(valid, (arrays.shape(valid)[0], *[1] * (len(x.shape) - 3)))
         mask = from_rows(valid, axis - (channels < axis))
         own = mask_of(x) if has_fine_mask else None
         mask = mask if own is None else mask & own
         return with_mask((masked or layer)(x, training=True, mask=mask), own)
 
-    return plan.emit(normalize, x, like=call.outputs, times=x.times)
+    result = plan.emit(normalize, x, like=call.outputs, times=x.times)
+    plan.allow_gaps()
+    return result
 
 
 def _moments(layer: Any, x: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:

@@ -6,8 +6,9 @@ import keras
 
 from keras_seqops import ops
 from keras_seqops._backends import arrays
-from keras_seqops._layout import Tensor
+from keras_seqops._layout import INT32_MAX, Tensor
 from keras_seqops._models.graph.calls import Call, Value
+from keras_seqops._models.program.gapped import Gapped, without_gaps
 from keras_seqops._models.program.packing import from_rows, to_rows
 from keras_seqops._models.program.run import Run
 from keras_seqops._models.program.steps import Slot
@@ -74,21 +75,31 @@ def _pool(plan: Planner, call: Call, mode: Any, axes: set[int], keeps: bool) -> 
         return x
 
     like = Value(tuple(1 if a in others else n for a, n in enumerate(call.x.shape)), dtype)
-    steps = plan.each_step(within_steps, call.x, like=like, times=call.x.times)
+    steps = call.x
+    if others or steps.dtype != dtype:
+        steps = plan.each_step(within_steps, steps, like=like, times=steps.times)
     return plan.each_step(squeezed, pooled(plan, steps, mode), like=call.outputs)
 
 
 @mixes_steps
 def pooled(plan: Planner, x: Slot, mode: Any) -> Slot:
-    timeline, axis = x.timeline, x.axis
+    timeline, axis, dtype = x.timeline, x.axis, x.dtype
 
-    def pool(run: Run, x: Tensor) -> Tensor:
+    def pool(run: Run, x: Any) -> Tensor:
+        if isinstance(x, Gapped) and mode == "mean" and dtype == "float32":
+            # That of a sequence and its gap of zeros, with their share taken out.
+            steps = arrays.cast(arrays.clip(x.packing.lengths, 1, INT32_MAX), dtype)
+            means = by_column.mean(x.cleared(dtype), x.layout)
+            return arrays.expand_dims(means * arrays.like(1 + x.gap / steps, means), axis)
+        x = without_gaps(x)
         rows, layout = to_rows(x, axis), run[timeline].layout
         if mode == "mean":
             return arrays.expand_dims(by_column.mean(rows, layout), axis)
         return arrays.expand_dims(ops.sequence_pool(rows, offsets=layout.tensor, mode=mode), axis)
 
-    return plan.emit(pool, x, like=x.with_one_step())
+    result = plan.emit(pool, x, like=x.with_one_step())
+    plan.allow_gaps()
+    return result
 
 
 @rule("op", "Softmax LogSoftmax", sees_pairs=True)

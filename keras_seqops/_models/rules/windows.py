@@ -12,16 +12,20 @@ import keras
 from keras_seqops._backends import arrays, tracing
 from keras_seqops._layout import Layout, Tensor, packed
 from keras_seqops._models.graph.calls import Call
+from keras_seqops._models.graph.overrides import overridden
 from keras_seqops._models.keras_versions import average_skips_padding
-from keras_seqops._models.program.gapped import Gapped, without_gaps
+from keras_seqops._models.program.gapped import Gapped, real_rows, without_gaps
 from keras_seqops._models.program.packing import Packing, as_one_row, from_rows, to_rows
 from keras_seqops._models.program.run import Run
 from keras_seqops._models.program.timelines import Resize
 from keras_seqops._models.rules.planner import Planner
 from keras_seqops._models.rules.stepwise import stepwise, with_activation
 from keras_seqops._models.rules.table import Refusal, mixes_steps, rule
-from keras_seqops._primitives.by_column import cleared, moved
+from keras_seqops._primitives import convolution
+from keras_seqops._primitives.by_column import moved
 from keras_seqops._primitives.rows import PackedRows, clamp
+
+_MANY_CHANNELS = 32
 
 
 class Window(NamedTuple):
@@ -109,7 +113,7 @@ def slide(plan: Planner, call: Call, window: Window, fill: float, averages: bool
     else:
         row = _Row(stride, 1, _cells(max(before, after), stride), 1, span * (padding == "same"))
         if stride == 1 and not (fill or averages):
-            return _keeping_gaps(plan, call, row)
+            return _keeping_gaps(plan, call, row, window)
     return _on_gapped_row(plan, call, row, window.resize, fill, averages)
 
 
@@ -215,25 +219,47 @@ def _on_gapped_row(
     return plan.emit(apply, call.x, like=call.outputs, times={axis: after})
 
 
-def _keeping_gaps(plan: Planner, call: Call, row: _Row) -> Any:
+def _keeping_gaps(plan: Planner, call: Call, row: _Row, window: Window) -> Any:
     """For a convolution that leaves each step in its row."""
     layer, axis, timeline, dtype = call.operation, call.x.axis, call.x.timeline, call.outputs.dtype
+    on_row = _on_one_row(layer, window) if dtype == "float32" and axis == 1 else None
 
     def convolve(run: Run, x: Any) -> Gapped:
         packing = run[timeline]
         if isinstance(x, Gapped) and x.gap >= row.gap:
-            layout, gap = x.layout, x.gap
-            rows = cleared(arrays.cast(to_rows(x.tensor, axis), dtype), layout, packing.lengths)
+            layout, gap, is_real, rows = x.layout, x.gap, x.is_real, x.cleared(dtype)
         else:
             layout, gap = _gapped_layout(packing, row)[0], row.gap
+            is_real = real_rows(layout, packing.lengths)
             rows = arrays.cast(to_rows(without_gaps(x), axis), dtype)
             rows = moved(rows, packing.layout, layout, 0)
-        result = to_rows(layer(as_one_row(rows, axis)), axis)
-        return Gapped(from_rows(result, axis), axis, packing, layout, gap)
+        chosen = on_row if on_row and tracing.convolves_rows(rows) else layer
+        result = to_rows(chosen(as_one_row(rows, axis)), axis)
+        return Gapped(from_rows(result, axis), axis, packing, layout, gap, is_real)
 
     result = plan.emit(convolve, call.x, like=call.outputs, times=call.x.times)
     plan.allow_gaps()
     return result
+
+
+def _on_one_row(layer: Any, window: Window) -> Any:
+    """A plain `Conv1D` that runs by our primitive, or None."""
+    if not isinstance(layer, keras.layers.Conv1D) or layer.groups != 1:
+        return None
+    taps = convolution.Taps(window.before, window.after, layer.dilation_rate[0])
+
+    def call(self: Any, inputs: Tensor) -> Tensor:
+        x, kernel = to_rows(inputs), arrays.convert(self.kernel)
+        bias = arrays.convert(self.bias) if self.use_bias else None
+        # Our gradient pays for a kernel that trains and fills a product. TensorFlow has no other
+        # for a dilated one.
+        if taps.dilation > 1 or (self.trainable and min(kernel.shape[1:]) >= _MANY_CHANNELS):
+            y = convolution.convolve(x, kernel, bias, taps)
+        else:
+            y = arrays.convolve_row(x, kernel, bias, *taps)
+        return as_one_row(y) if self.activation is None else self.activation(as_one_row(y))
+
+    return overridden(layer, call=call)
 
 
 def _gapped_layout(packing: Packing, row: _Row) -> tuple[Layout, Tensor]:

@@ -65,13 +65,13 @@ class Sized:
                 raise StopIteration
             batches, again = _unstacked(taken[0]) if is_stacked else taken, taken.__iter__
         try:
-            return self._run(self._rows_for(batches), *state, again())
+            return self._run(self.rows_for(batches), *state, again())
         except ValueError as error:
             if not (self._uses_xla and any(isinstance(x, NeedsOwnLength) for x in causes(error))):
                 raise
         self._can_use_xla = False
         self._functions.clear()
-        return self._run(self._rows_for(batches), *state, again())
+        return self._run(self.rows_for(batches), *state, again())
 
     @property
     def _uses_xla(self) -> bool:
@@ -109,7 +109,7 @@ class Sized:
         groups = zip([*lists, model.metrics_variables], state, strict=False)
         return [pair for group in groups for pair in zip(*group, strict=True)]
 
-    def _rows_for(self, batches: Any) -> rows.Rows | None:
+    def rows_for(self, batches: Any) -> rows.Rows | None:
         """None if a batch must run eagerly."""
         counts: dict[Any, list[tuple[np.ndarray, tuple[int, ...]]]] = {}
         given: rows.Rows = {}
