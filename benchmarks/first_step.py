@@ -16,24 +16,24 @@ VOCABULARY, WIDTH = 1000, 128
 
 
 class Block(keras.layers.Layer):
-    """Each keeps its number, so no two are equal."""
+    """Each keeps its number. One that also computes with it is unlike all others."""
 
-    def __init__(self, number: int) -> None:
+    def __init__(self, number: int, uses_it: bool) -> None:
         super().__init__()
-        self.number, self.norm = number, keras.layers.LayerNormalization()
+        self.number, self.uses_it, self.norm = number, uses_it, keras.layers.LayerNormalization()
         self.attend = keras.layers.MultiHeadAttention(4, WIDTH // 4)
         self.up, self.down = keras.layers.Dense(4 * WIDTH, "gelu"), keras.layers.Dense(WIDTH)
 
     def call(self, x: keras.KerasTensor) -> keras.KerasTensor:
-        x = x + self.attend(y := self.norm(x), y) / (1 + self.number)
+        x = x + self.attend(y := self.norm(x), y) / (1 + self.number if self.uses_it else 2)
         return x + self.down(self.up(x))
 
 
-def blocks(count: int) -> keras.Model:
+def blocks(count: int, uses_it: bool = False) -> keras.Model:
     ids = keras.Input((None,), dtype="int32")
     x = keras.layers.Embedding(VOCABULARY, WIDTH)(ids)
     for number in range(count):
-        x = Block(number)(x)
+        x = Block(number, uses_it)(x)
     return keras.Model(ids, keras.layers.GlobalAveragePooling1D()(x))
 
 
@@ -89,6 +89,7 @@ def _without_xla() -> float:
 def table() -> str:
     _line("imports", blocks(1))
     lines = [_line(f"{count} blocks", blocks(count)) for count in (4, 48)]
+    lines.append(_line("48 unlike blocks", blocks(48, uses_it=True)))
     if importlib.util.find_spec("keras_hub"):
         lines.append(_line("DistilBERT", distilbert()))
     found = measure.table(["model", "stock, s", "unpad, s", "stock, MiB", "unpad, MiB"], lines)

@@ -1,5 +1,8 @@
 """Tells Keras's own classes and functions from those of users and other packages."""
 
+import inspect
+import re
+import traceback
 from collections.abc import Iterator
 from typing import Any
 
@@ -26,3 +29,9 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
     while error is not None:
         yield error
         error = error.__context__
+
+
+def is_called_from(modules: re.Pattern[str]) -> bool:
+    """Whether a module whose name starts so is on the call stack."""
+    frames = traceback.walk_stack(inspect.currentframe())
+    return any(modules.match(str(frame.f_globals.get("__name__"))) for frame, _ in frames)

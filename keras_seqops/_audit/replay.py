@@ -18,6 +18,7 @@ from keras_seqops._models.graph.calls import (
     Call,
     Graph,
     Value,
+    inputs_of_graph,
     is_graph_model,
     map_values,
     record,
@@ -39,10 +40,8 @@ def flattened(graph: Graph) -> Graph:
     same: dict[Value, Value] = {}
     for call in graph.calls:
         call, model = call.mapped(lambda x: same.get(x, x)), call.operation
-        given = keras.tree.flatten(call.x) if is_graph_model(model) else []
-        if not given or [(x.rank, x.dtype) for x in given] != [
-            (len(x.shape), x.dtype) for x in model.inputs
-        ]:
+        given = inputs_of_graph(call) if is_graph_model(model) else None
+        if not given or [x and x.dtype for x in given] != [x.dtype for x in model.inputs]:
             calls.append(call)
             continue
         inner = flattened(record(model.inputs, model.outputs))

@@ -14,9 +14,9 @@ from keras_seqops._models import private
 from keras_seqops._models.graph.calls import record, values_in
 from keras_seqops._models.graph.quiet import DROPPED_MASK, quietly
 from keras_seqops._models.graph.settings import describe_code
+from keras_seqops._models.keras_versions import without_fixed_training
 from keras_seqops._models.program.run import Run
 from keras_seqops._models.program.steps import Program, Slot, Step
-from keras_seqops._models.rules.planner import without_fixed_training
 from keras_seqops._models.streaming.chunks import Chunk, Clock, StreamRun, chunk_of, steps_from
 from keras_seqops._models.streaming.program import StreamProgram
 
@@ -187,7 +187,7 @@ class Decoder:
             x: arrays.as_index(own) for x, (_, own) in zip(self._memory, memory, strict=True)
         }
         chunk = Chunk(run, batch, width, before, before + arrays.as_index(counts), size)
-        run.packings[self._root], run.changed[0] = chunk, chunk.lengths  # type: ignore[assignment]
+        run.packings[self._root], run.changed[0] = chunk, chunk.lengths
         masks = [chunk.packed(arrays.full((batch, width), 1, x.dtype), 1) for x in self._masks]
         between = self._body(run, [chunk.packed(ids, 1), *masks, *(x for x, _ in memory)])
         scores = self._head(run, _at_last_steps(run, self._head.inputs, between))[0]

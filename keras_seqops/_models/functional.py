@@ -5,15 +5,14 @@ from typing import Any
 import keras
 
 from keras_seqops._layout import Tensor
-from keras_seqops._models.graph.calls import Value, record
+from keras_seqops._models.graph.calls import Value, in_order_of, record
 from keras_seqops._models.graph.flag import current_flag
-from keras_seqops._models.keras_versions import with_symbolic_mask
+from keras_seqops._models.keras_versions import with_symbolic_mask, without_fixed_training
 from keras_seqops._models.plan import diagnostics
 from keras_seqops._models.plan.conversion import Conversion
 from keras_seqops._models.plan.options import Options
-from keras_seqops._models.rules.planner import without_fixed_training
 from keras_seqops._models.training import lengths
-from keras_seqops._models.training.inputs import Inputs, in_order_of
+from keras_seqops._models.training.inputs import Inputs
 
 
 class GraphRunner:

@@ -7,7 +7,7 @@ import numpy as np
 
 from keras_seqops._backends import tracing
 from keras_seqops._layout import Tensor
-from keras_seqops._models.graph.calls import record
+from keras_seqops._models.graph.calls import Graph, record
 from keras_seqops._models.graph.masks import WithMask
 
 
@@ -69,3 +69,10 @@ def runs_one_batch(model: keras.Model) -> bool:
     if keras.config.backend() == "tensorflow":
         return model.distribute_strategy.num_replicas_in_sync == 1
     return keras.config.backend() != "jax" or model.steps_per_execution == 1 or not stacks_steps()
+
+
+def without_fixed_training(graph: Graph) -> Graph:
+    for call in graph.calls:
+        if "training" in call.kwargs and models_override_training():
+            del call.kwargs["training"]
+    return graph

@@ -18,6 +18,7 @@ from keras_seqops._models.graph.overrides import fixed, overridden
 from keras_seqops._stock import Layer, is_from_keras
 
 _HOOKS = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
+_OUR_CACHES = "_unpad_runner", "_seqops_decoder", "_seqops_graph"  # which we keep on a model
 _CHECKPOINTS = "_self_unconditional_", "_self_name_", "_self_saveable_", "_self_update_uid"
 
 
@@ -31,7 +32,7 @@ def outer_scope(scope: keras.StatelessScope) -> keras.StatelessScope | None:
     return getattr(scope, "original_scope", None)
 
 
-def layers_in(operation: Any) -> list[keras.Layer]:
+def layers_in(operation: keras.Operation) -> list[keras.Layer]:
     """Itself, if it is a layer, and all layers within it."""
     if not isinstance(operation, Layer):
         return []
@@ -43,7 +44,7 @@ def has_added(layer: keras.Layer, loss: Tensor) -> bool:
     return id(loss) in getattr(layer, "_loss_ids", ())
 
 
-def hooks_of(operation: Any) -> list[Any]:
+def hooks_of(operation: keras.Operation) -> list[Any]:
     """On torch a layer is a module, whose hooks may change its inputs and results."""
     own = vars(operation)
     return [x for kind in _HOOKS if own.get(kind) for x in own[kind].values()]
@@ -66,9 +67,10 @@ def _bookkeeping() -> frozenset[str]:
     later += " optimizer loss history stop_training stop_evaluating stop_predicting"
     later += " _jax_state _jax_state_synced _compile_loss _compile_metrics _compile_config"
     later += " _compiled_trainable_state _eval_epoch_iterator _loss_tracker _initial_step"
-    later += " _unpad_options _unpad_runner _seqops_decoder _seqops_graph"
     kept = {"_dtype_policy", "_trainable", "activity_regularizer", "_remat_mode"}
-    return frozenset({*vars(model), *later.split(), "training"} - kept)
+    return frozenset(
+        {*vars(model), *later.split(), *_OUR_CACHES, "_unpad_options", "training"} - kept
+    )
 
 
 class AttentionParts(NamedTuple):
@@ -80,7 +82,7 @@ class AttentionParts(NamedTuple):
     seed: Any
 
 
-def attention_parts(layer: Any) -> AttentionParts | None:
+def attention_parts(layer: keras.Layer) -> AttentionParts | None:
     try:
         denses = layer._query_dense, layer._key_dense, layer._value_dense, layer._output_dense
         gate = layer._gate_dense if layer.get_config().get("use_gate") else None
@@ -89,7 +91,7 @@ def attention_parts(layer: Any) -> AttentionParts | None:
         return None
 
 
-def attention_scale(layer: Any) -> float | None:
+def attention_scale(layer: keras.Layer) -> float | None:
     scale = getattr(layer, "_inverse_sqrt_key_dim", getattr(layer, "_inverse_sqrt_head_dim", None))
     return scale if isinstance(scale, (int, float)) else None
 
@@ -106,7 +108,7 @@ def modules_of_ops() -> list[Any]:
     return [keras.ops, *filter(None, found)]
 
 
-def with_moments(layer: Any, moments: Callable[[Any, Tensor, Tensor], Any]) -> Any:
+def with_moments(layer: keras.Layer, moments: Callable[[Any, Tensor, Tensor], Any]) -> Any:
     """A batch normalization whose statistics are `moments(layer, x, mask)`, or None."""
     return overridden(layer, _moments=moments) if hasattr(layer, "_moments") else None
 
@@ -200,8 +202,7 @@ def takes_mask(layer: keras.Layer) -> bool:
 
 def belongs_to_one_model(name: str) -> bool:
     """Whether a second model on the same layers must not get this attribute."""
-    ours = "_unpad_runner", "_seqops_decoder", "_seqops_graph"
-    return name in (*ours, "_jax_state", "_eval_epoch_iterator", "_ddp_model", "history")
+    return name in (*_OUR_CACHES, "_jax_state", "_eval_epoch_iterator", "_ddp_model", "history")
 
 
 def start_anew(model: keras.Model) -> None:

@@ -77,7 +77,7 @@ def _plain_graph(model: keras.Model) -> keras.Model:
         is_subclass = is_graph_model(layer) and not is_from_keras(type(layer))
         return is_subclass and any(id(part) in outer for part in private.layers_in(layer)[1:])
 
-    def inline(layer: Any, *args: Any, **kwargs: Any) -> Any:
+    def inline(layer: keras.Layer, *args: Any, **kwargs: Any) -> Any:
         return layer.call(*args[:1]) if is_tied(layer) else layer(*args, **kwargs)
 
     if not any(map(is_tied, graph.layers)):

@@ -9,8 +9,8 @@ from keras_seqops._backends import arrays, tracing
 from keras_seqops._layout import Tensor
 from keras_seqops._models import private
 from keras_seqops._models.graph.calls import record
+from keras_seqops._models.keras_versions import without_fixed_training
 from keras_seqops._models.program.packing import sizes_differ
-from keras_seqops._models.rules.planner import without_fixed_training
 from keras_seqops._models.streaming import exports
 from keras_seqops._models.streaming.chunks import StateSpec
 from keras_seqops._models.streaming.program import StreamProgram

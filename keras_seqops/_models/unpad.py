@@ -67,7 +67,7 @@ def unpad(
     return convert(model if inplace else on_same_layers(model), options)
 
 
-def _require_convertible(model: Any) -> None:
+def _require_convertible(model: keras.Model) -> None:
     if not isinstance(model, keras.Model):
         raise TypeError(
             f"`unpad` takes a Keras model; received {type(model).__name__}. For one layer, use "

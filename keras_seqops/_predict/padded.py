@@ -8,12 +8,11 @@ import keras
 import numpy as np
 
 from keras_seqops._models import keras_versions
-from keras_seqops._models.graph.calls import has_graph, stock_of
+from keras_seqops._models.graph.calls import has_graph, in_order_of, stock_of
 from keras_seqops._models.graph.overrides import fixed, overridden
 from keras_seqops._models.plan import outputs
 from keras_seqops._models.plan.diagnostics import predicts_under_xla
 from keras_seqops._models.training import feed, lengths
-from keras_seqops._models.training.inputs import in_order_of
 from keras_seqops.data import Batches
 from keras_seqops.data._batches import Sequences
 
@@ -92,8 +91,8 @@ def _sorted(model: keras.Model, batches: Batches, size: int) -> Iterator[tuple[n
 
 
 def _rounded(width: int) -> int:
-    rung = math.ceil(math.log2(max(width, 8)) * _WIDTHS_PER_DOUBLING - 1e-9)
-    return math.ceil(2 ** (rung / _WIDTHS_PER_DOUBLING) - 1e-9)
+    width = math.ceil(math.log2(max(width, 8)) * _WIDTHS_PER_DOUBLING - 1e-9)
+    return math.ceil(2 ** (width / _WIDTHS_PER_DOUBLING) - 1e-9)
 
 
 def _with_lengths(step: Callable[..., Any]) -> Callable[..., Any]:

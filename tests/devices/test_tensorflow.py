@@ -79,5 +79,5 @@ def test_the_end_of_a_table_is_found_where_a_lookup_beyond_it_gives_zeros(monkey
     free = tf.function(lambda x: ours(x), input_signature=[tf.TensorSpec((None, None, 3))])
     assert_row(free(x)[2].numpy(), run_alone(model, x[2][MASK[2]])[0], MASK[2])
     assert [entry.runs for entry in audit(ours, x).layers] == ["padded"]
-    (step,) = (how for _, how, _ in ours._runner().conversion.plan_for(False).planner.decisions)
+    (step,) = ours._runner().conversion.plan_for(False).fallbacks
     assert step.evidence.wide(step.block) <= 30

@@ -1,5 +1,7 @@
 """What symbols say of an op holds for the op itself, and rare values find no way around them."""
 
+import concurrent.futures
+
 import keras
 import numpy as np
 import pytest
@@ -262,3 +264,56 @@ def test_converting_leaves_what_a_layer_has_collected():
     layer.seen, layer.log = {"widths": 0}, []
     converted(model, value=0)
     assert (dict(layer.seen), list(layer.log)) == ({"widths": 0}, [])
+
+
+class Numbered(own.Own):
+    """`function(self, x)` may read its number."""
+
+    def __init__(self, number, function):
+        super().__init__()
+        self.number, self.function = number, function
+
+    def call(self, x, training=False):
+        return self.function(self, x, training) + self.gate
+
+
+def numbered(function):
+    return randomize(model_of(*(Numbered(number, function) for number in range(3))))
+
+
+def test_blocks_that_only_keep_their_number_are_read_once():
+    ours = converted(model := numbered(lambda self, x, _: ko.tanh(x)), value=0)
+    assert_alone(ours, model, training=False)
+    assert len({step.evidence for step in ours._runner().conversion.plan_for(False).fallbacks}) == 1
+
+
+def shifted(layer, x):
+    return ko.roll(x, layer.number, 1)
+
+
+READ_LATE = {
+    "at once": lambda self, x, _: shifted(self, x),
+    "in training": lambda self, x, training: shifted(self, x) if training else x,
+    "when wide": lambda self, x, _: shifted(self, x) if x.shape[1] > 20 else x,
+    "by name": lambda self, x, _: ko.roll(x, getattr(self, "num" + "ber"), 1),
+    "from its dict": lambda self, x, _: ko.roll(x, vars(self)["number"], 1),
+}
+
+
+@pytest.mark.sample(3)
+@pytest.mark.parametrize("name", READ_LATE)
+def test_a_number_that_makes_only_later_blocks_mix(name):
+    ours = converted(model := numbered(READ_LATE[name]), value=0)
+    for lengths, training in ((3, 5), False), ((3, 5), True), ((22, 25), False):
+        assert_alone(ours, model, lengths, training=training)
+
+
+def test_another_thread_finds_the_class_of_a_layer_that_is_being_read():
+    def call(self, x):
+        with concurrent.futures.ThreadPoolExecutor(1) as thread:
+            seen.add(thread.submit(lambda: self.__class__).result())
+        return 2 * x
+
+    seen = set()
+    converted(model_of(layer := layer_of(call)), value=0)
+    assert seen == {type(layer)}

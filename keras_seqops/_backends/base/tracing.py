@@ -1,9 +1,8 @@
 """What is known of a tensor that may be traced, and of who traces it."""
 
 import contextlib
-import inspect
 import os
-import traceback
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -12,6 +11,9 @@ from keras import ops
 
 from keras_seqops._layout import Size, Tensor
 from keras_seqops._overflow import Overflow
+from keras_seqops._stock import is_called_from
+
+_CHECKPOINTS = re.compile(r"torch\.utils\.checkpoint$|.*\.ops\.custom_gradient$")
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -141,9 +143,7 @@ class Tracing:
 
     def may_run_again(self) -> bool:
         """Whether the caller is within a checkpoint, whose backward pass calls it once more."""
-        frames = traceback.walk_stack(inspect.currentframe())
-        modules = (str(frame.f_globals.get("__name__")) for frame, _ in frames)
-        return any(x.endswith(("torch.utils.checkpoint", ".ops.custom_gradient")) for x in modules)
+        return is_called_from(_CHECKPOINTS)
 
     def compiles_each_op(self) -> bool:
         """Then `run_once` traces its function."""

@@ -1,16 +1,15 @@
 """All that we use of JAX's that is not public. Any of it may go away."""
 
-import inspect
 import re
-import traceback
 from typing import Any
+
+from keras_seqops._stock import is_called_from
 
 _EXPORTERS = re.compile(r"keras\.src\..*export|jax\.experimental\.jax2tf|jax\._src\.export")
 
 
 def exporter_on_stack() -> bool:
-    frames = traceback.walk_stack(inspect.currentframe())
-    return any(_EXPORTERS.match(frame.f_globals.get("__name__", "")) for frame, _ in frames)
+    return is_called_from(_EXPORTERS)
 
 
 def runs_here_on_one_cpu(context: Any) -> bool:

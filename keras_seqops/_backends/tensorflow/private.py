@@ -3,15 +3,14 @@
 Each answer then errs toward the portable path, in the form that is safe to export.
 """
 
-import inspect
 import re
 import sys
-import traceback
 from collections.abc import Sequence
 
 import tensorflow as tf
 
 from keras_seqops._layout import Tensor
+from keras_seqops._stock import is_called_from
 
 _EXPORTERS = re.compile(
     r"keras\.src\..*export|tf2onnx\.|tensorflow\.lite\.|tensorflow\.python\.saved_model\.save"
@@ -37,10 +36,7 @@ def exporter_on_stack(modules: re.Pattern[str] = _EXPORTERS) -> bool:
 
     A trace may be exported later too, so this may leave things out but must never change a result.
     """
-    return not tf.executing_eagerly() and any(
-        modules.match(frame.f_globals.get("__name__", ""))
-        for frame, _ in traceback.walk_stack(inspect.currentframe())
-    )
+    return not tf.executing_eagerly() and is_called_from(modules)
 
 
 def in_keras_step() -> bool:

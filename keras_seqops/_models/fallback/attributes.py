@@ -6,6 +6,7 @@ The layers themselves never hold a value that came of example data, so nothing i
 import collections
 import contextlib
 import copy
+import functools
 import inspect
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -15,7 +16,9 @@ import keras
 
 from keras_seqops._models import private
 from keras_seqops._models.fallback import foreign
-from keras_seqops._models.graph.settings import settings_of
+from keras_seqops._models.graph.overrides import class_behind
+from keras_seqops._models.graph.settings import SIMPLE, looks_into_dicts, settings_of
+from keras_seqops._stock import top_package
 
 Shadows = dict[int, dict[str, Any]]  # by the identity of a layer's own attributes
 
@@ -46,6 +49,29 @@ def shadowed(layers: Sequence[keras.Layer]) -> Iterator[Shadows]:
             for name, x in own[id(vars(layer))].items() if len(layer.variables) != count else ():
                 if x is not _ABSENT and not _is_same(x, getattr(layer, name, _ABSENT)):
                     outer.get(id(vars(layer)), vars(layer))[name] = x
+
+
+def watchable(layer: keras.Layer) -> list[str]:
+    """The numbers and flags of a layer of the user's, of which `reads` can tell."""
+    if top_package(class_behind(type(layer))) == "keras" or looks_into_dicts(layer):
+        return []
+    return [name for name, x in settings_of(layer).items() if isinstance(x, SIMPLE)]
+
+
+@contextlib.contextmanager
+def reads(layers: Sequence[keras.Layer], note: Callable[[int, str], None]) -> Iterator[None]:
+    """Meanwhile `note` gets the number of a layer, and the name of each such attribute read."""
+    notes = {}
+    for i, layer in enumerate(layers):
+        for name in watchable(layer):
+            _intercept(type(layer), name)
+            notes[id(vars(layer))] = functools.partial(note, i)
+    outer = getattr(_thread, "notes", {})
+    _thread.notes = outer | notes
+    try:
+        yield
+    finally:
+        _thread.notes = outer
 
 
 @contextlib.contextmanager
@@ -101,7 +127,9 @@ class _Attribute:
     def __init__(self, kind: type, name: str) -> None:
         self._kind, self._name = kind, name
 
-    def __get__(self, layer: Any, kind: Any = None) -> Any:
+    def __get__(self, layer: keras.Layer, kind: Any = None) -> Any:
+        if layer is not None and (note := getattr(_thread, "notes", {}).get(id(vars(layer)))):
+            note(self._name)
         for own in () if layer is None else (_shadow_of(layer) or {}, vars(layer)):
             if self._name in own:
                 if own[self._name] is _ABSENT:

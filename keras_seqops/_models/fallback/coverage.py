@@ -51,7 +51,7 @@ class Coverage:
             self.script = prover.prove(block, strategy, arrangement, None, traits.losses)
             short, long = (prover.reading_alone(block, self.script, own) for own in lengths[-2:])
         self._trace = long.trace
-        thresholds = widths.thresholds(short.numbers, long.numbers, shapes.rungs[-1])
+        thresholds = widths.thresholds(short.numbers, long.numbers, shapes.tried_widths[-1])
         window = strategy.attention and strategy.attention.window
         self._thresholds = sorted(thresholds | ({window} if window else set()))
         self._proven = set(lengths)  # on symbols
@@ -96,11 +96,11 @@ class Coverage:
 
     def _extend_to(self, block: Block, lengths: RootLengths, is_real: bool) -> None:
         steps = block.subgraph.timelines[0].length(lengths[0])
-        reached = [n for n in self._thresholds if self._shapes.rungs[0] <= n <= steps]
+        reached = [n for n in self._thresholds if self._shapes.tried_widths[0] <= n <= steps]
         with reading(block.subgraph):
             try:
-                for rung in (n + more for n in reached for more in (0, 2)):
-                    self._prove(block, self._within(block, rung, lengths))
+                for width in (n + more for n in reached for more in (0, 2)):
+                    self._prove(block, self._within(block, width, lengths))
                 reached = []
                 if not self._is_like_a_proven_one(block, lengths):
                     self._prove(block, lengths)
@@ -113,14 +113,16 @@ class Coverage:
                     raise
         self._lengths.add(lengths)
 
-    def _within(self, block: Block, rung: int, limits: RootLengths) -> RootLengths:
-        return tuple(map(min, self._shapes.roots_at(block.subgraph, rung), limits))
+    def _within(self, block: Block, width: int, limits: RootLengths) -> RootLengths:
+        return tuple(map(min, self._shapes.roots_at(block.subgraph, width), limits))
 
     def _prove(self, block: Block, lengths: RootLengths) -> None:
         """Beside a short sequence, and a long one that has padding too."""
         if lengths not in self._proven:
             steps = block.subgraph.timelines[0].length(lengths[0])
-            long = [self._within(block, steps - 1, lengths)] * (steps > self._shapes.rungs[-1])
+            long = [self._within(block, steps - 1, lengths)] * (
+                steps > self._shapes.tried_widths[-1]
+            )
             arrangement = Arrangement(
                 block.subgraph.roots, [self._first[-2], *long, lengths], self._placing
             )

@@ -7,7 +7,7 @@ import dataclasses
 from keras_seqops._backends import tracing
 from keras_seqops._models.fallback import examples, strategies
 from keras_seqops._models.fallback.alone import Traits
-from keras_seqops._models.fallback.arrangement import Arrangement, Placing
+from keras_seqops._models.fallback.arrangement import Arrangement, Placing, RootLengths
 from keras_seqops._models.fallback.block import Block
 from keras_seqops._models.fallback.coverage import Coverage, Demand
 from keras_seqops._models.fallback.parts import Script
@@ -40,6 +40,11 @@ class Evidence(Shapes):
         super().contradict(result, axis)
         self._coverages.clear()
 
+    def _alone(self, block: Block) -> tuple[Prover, Script, RootLengths]:
+        """The code on the widest sequence of the first reading."""
+        prover, lengths = self._provers[block.training], self.first_lengths(block.subgraph)[-1]
+        return prover, prover.script_of(block, lengths)[0], lengths
+
     def takes(self, block: Block, width: int) -> bool:
         """A table of positions may be too short. That raises, gives NaN, or shows on symbols."""
         lengths = (width,) * len(block.subgraph.roots)
@@ -48,11 +53,10 @@ class Evidence(Shapes):
             found = examples.values_of(block.subgraph, given, lambda results, _: results)
             if found is None or any((x != x).any() for x in found):
                 return False
-            if not (tracing.hides_bad_lookups() and self.rungs):
+            if not (tracing.hides_bad_lookups() and self.tried_widths):
                 return True
-            prover = self._provers[block.training]
             try:
-                script, _ = prover.script_of(block, self.first_lengths(block.subgraph)[-1])
+                prover, script, _ = self._alone(block)
                 prover.alone(block, script, lengths)
             except Unreadable as error:
                 return not any(isinstance(cause, IndexError) for cause in causes(error))
@@ -72,7 +76,7 @@ class Evidence(Shapes):
     def traits(self, block: Block) -> Traits:
         if block.training not in self._traits:
             found = Traits()
-            if self.rungs:
+            if self.tried_widths:
                 with reading(block.subgraph):
                     found = traits_of(
                         block, self._provers[block.training], self.first_lengths(block.subgraph)[-1]
@@ -85,7 +89,7 @@ class Evidence(Shapes):
         if block.training not in self._mixes:
             self._mixes[block.training] = True
             with reading(block.subgraph), contextlib.suppress(Unreadable):
-                if self.rungs:
+                if self.tried_widths:
                     _, keeps_apart = self._provers[block.training].script_of(
                         block, self.first_lengths(block.subgraph)[-1]
                     )
@@ -94,37 +98,36 @@ class Evidence(Shapes):
 
     def has_doubtful_masks(self, block: Block) -> bool:
         """Whether the Keras masks of its results may depend on the data."""
-        prover, lengths = self._provers[False], self.first_lengths(block.subgraph)
         block = dataclasses.replace(block, training=False)
         if self._doubts is None:
             self._doubts = True
             with reading(block.subgraph), contextlib.suppress(Unreadable):
-                for own in lengths[-1:]:
-                    script, _ = prover.script_of(block, own)
+                if self.tried_widths:
+                    prover, script, own = self._alone(block)
                     masks = prover.alone(block, script, own).results[-len(block.subgraph.masked) :]
                     self._doubts = not all((x == 1).all() for x in masks)
         return self._doubts
 
     def is_constant(self, block: Block) -> bool:
         """Whether its results depend on no sequence, and on no size of the batch."""
-        prover, lengths = self._provers[block.training], self.first_lengths(block.subgraph)
         with reading(block.subgraph), contextlib.suppress(Unreadable):
-            if lengths:
-                script, _ = prover.script_of(block, lengths[-1])
-                batch = Arrangement(block.subgraph.roots, [lengths[0]] * 2, names=[1, 2])
+            if self.tried_widths:
+                prover, script, widest = self._alone(block)
+                lengths = self.first_lengths(block.subgraph)[:1] * 2
+                batch = Arrangement(block.subgraph.roots, lengths, names=[1, 2])
                 trace, inputs = read(block, batch, None, script)
-                alone = prover.alone(block, script, lengths[-1])
+                alone = prover.alone(block, script, widest)
                 return all(map(are_same, trace.on(inputs()).results, alone.results))
         return False
 
     def obstacle(self, block: Block) -> str:
         """Why no strategy is right, as the end of a sentence about the layer."""
-        if not self.rungs:
+        if not self.tried_widths:
             return "takes no example that we can make"
-        prover, lengths = self._provers[block.training], self.first_lengths(block.subgraph)[-2:]
+        lengths = self.first_lengths(block.subgraph)[-2:]
         try:
             with reading(block.subgraph):
-                script, _ = prover.script_of(block, lengths[-1])
+                prover, script, _ = self._alone(block)
                 traces = [prover.reading_alone(block, script, own).trace for own in lengths]
         except Unreadable as error:
             return error.reason
@@ -133,7 +136,7 @@ class Evidence(Shapes):
 
     def script(self, block: Block, strategy: Strategy, demand: Demand) -> Script | None:
         """None unless the strategy is shown to be right for this batch."""
-        if not self.rungs:
+        if not self.tried_widths:
             return None
         placing = strategy.placing
         if strategy is ON_ROWS and (demand.has_spare_rows or tracing.compiles_each_op()):

@@ -65,7 +65,7 @@ def values_of(
 def habits_of(subgraph: Subgraph, given: Sequence[np.ndarray]) -> Habits:
     names, normalized, scopes = set[str](), [], list[Isolated]()
 
-    def note(layer: Any, method: Any, args: Any, kwargs: Any) -> Any:
+    def note(layer: keras.Layer, method: Any, args: Any, kwargs: Any) -> Any:
         normalized.append(kwargs.get("training"))
         return method(*args, **kwargs)
 

@@ -41,9 +41,9 @@ Form = dict[int, Lineage | int] | None
 
 
 class Observer(NamedTuple):
-    """A rung is a length of the first operand, with lengths of the roots to match."""
+    """A width is a length of the first operand, with lengths of the roots to match."""
 
-    rungs: list[int]
+    tried_widths: list[int]
     lineages: list[Lineage]  # of the operands
     roots_at: Callable[[int], tuple[int, ...]]
     shapes_at: Callable[[int], list[Shape] | None]  # of the results for one sequence
@@ -52,8 +52,8 @@ class Observer(NamedTuple):
 def forms_of(
     observer: Observer, twice: list[Shape], stock: Sequence[Sequence[int | None]]
 ) -> list[Form]:
-    """`twice` are the shapes for two sequences of the last rung, and `stock` those in the graph."""
-    seen = [observer.shapes_at(rung) or [] for rung in observer.rungs]
+    """`twice` are the shapes for two of the widest sequence, and `stock` those in the graph."""
+    seen = [observer.shapes_at(width) or [] for width in observer.tried_widths]
     irregular: dict[tuple[int, ...], int] = {}
     forms: list[Form] = []
     for i, shapes in enumerate(zip(*seen, strict=True)):
@@ -76,15 +76,17 @@ def _follows(
     """False for a constant, and None for what no formula gives."""
 
     def holds(lineage: Lineage) -> bool:
-        return sizes == tuple(lineage.length(observer.roots_at(rung)) for rung in observer.rungs)
+        return sizes == tuple(
+            lineage.length(observer.roots_at(width)) for width in observer.tried_widths
+        )
 
-    def size(rung: int) -> int | None:
-        shapes = observer.shapes_at(rung)
+    def size(width: int) -> int | None:
+        shapes = observer.shapes_at(width)
         return shapes and shapes[i][axis]  # type: ignore[return-value]
 
     if found := next(filter(holds, observer.lineages), None):
         return found
-    top = observer.rungs[-1]
+    top = observer.tried_widths[-1]
     first = _next_jump(size, top)
     if first is None:
         return False if len(set(sizes)) == 1 else None
@@ -101,12 +103,12 @@ def _follows(
 
 
 def _next_jump(size: Callable[[int], int | None], start: int) -> int | None:
-    """The least rung beyond `start` at which the size is another."""
+    """The least width beyond `start` at which the size is another."""
     before, low, step = size(start), start, 1
     while start + step <= _WIDEST:
         now = size(start + step)
         if now not in (None, before):
-            rungs = range(low + 1, start + step + 1)
-            return rungs[bisect.bisect(rungs, False, key=lambda n: size(n) not in (None, before))]
+            widths = range(low + 1, start + step + 1)
+            return widths[bisect.bisect(widths, False, key=lambda n: size(n) not in (None, before))]
         low, step = start + step if now is not None else low, step * 2
     return None

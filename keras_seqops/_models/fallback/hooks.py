@@ -17,6 +17,7 @@ from keras_seqops._models.graph.overrides import class_behind, subclass
 Handler = Callable[[keras.Layer, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
 _LEVELS = "masks", "rules"
+_set_class = vars(object)["__class__"].__set__
 _thread = threading.local()
 _lock = threading.Lock()
 _users: collections.Counter[int] = collections.Counter()
@@ -32,7 +33,7 @@ def subclassed(layers: Sequence[keras.Layer]) -> Iterator[None]:
         for layer in layers:
             _users[id(layer)] += 1
             if _users[id(layer)] == 1:
-                object.__setattr__(layer, "__class__", _hooked(cast(Any, type(layer))))
+                _set_class(layer, _hooked(cast(Any, type(layer))))
     try:
         yield
     finally:
@@ -41,7 +42,7 @@ def subclassed(layers: Sequence[keras.Layer]) -> Iterator[None]:
                 _users[id(layer)] -= 1
                 if not _users[id(layer)]:
                     del _users[id(layer)]
-                    object.__setattr__(layer, "__class__", type(layer).__bases__[0])
+                    _set_class(layer, type(layer).__bases__[0])
 
 
 @contextlib.contextmanager
@@ -88,4 +89,7 @@ def _hooked(kind: type) -> type:
         return call
 
     calls = {name: hook(name) for name in ("call", "quantized_call")}
-    return subclass(kind, **calls, **attributes.members_for(kind))
+    # Another thread may be saving or copying the layer, and must find its own class.
+    return subclass(
+        kind, __class__=property(lambda _: kind), **calls, **attributes.members_for(kind)
+    )

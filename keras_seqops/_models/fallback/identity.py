@@ -1,7 +1,7 @@
 """When two pieces of unknown code are the same, or one has stopped being what was read."""
 
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 
@@ -19,28 +19,43 @@ from keras_seqops._stock import Layer
 _KEPT = 256  # an attribute that changes with each batch must not fill the memory
 
 
+Settings = dict[Hashable, Hashable]  # by the number of a layer and the name of an attribute
+
+
+class _Entry(NamedTuple):
+    evidence: Evidence
+    read: Settings  # the watchable ones on which it rests
+    changed: set[Hashable]  # by the code, while it was read
+
+
 class Knowledge:
-    """All evidence on the code of one model."""
+    """All evidence on the code of one model. Blocks share it if they agree in what it rests on."""
 
     def __init__(self) -> None:
-        # Each comes with the names of the attributes that the code changed while it was read.
-        self._evidence: dict[Hashable, tuple[Evidence, set[Hashable]]] = {}
+        self._entries: dict[Hashable, list[_Entry]] = {}
 
     def about(self, identity: "Identity", roles: Roles) -> Evidence:
-        before = identity.described()
-        key = identity.calls, frozenset(item for item in before.items() if item[1] is not None)
-        if (entry := self._evidence.get(key)) is None:
-            with reading(identity.subgraph) as shadows:
-                found = Evidence(identity.subgraph, roles)
+        subgraph, before = identity.subgraph, identity.described()
+        fixed = (
+            (name, name in identity.watchable or x) for name, x in before.items() if x is not None
+        )
+        entries = self._entries.setdefault((identity.calls, frozenset(fixed)), [])
+        entry = next((x for x in entries if x.read.items() <= before.items()), None)
+        read = entry.read if entry else {}
+        subgraph.note_read = lambda name: name in before and read.setdefault(name, before[name])
+        if entry is None:
+            with reading(subgraph) as shadows:
+                found = Evidence(subgraph, roles)
             after = identity.described()
             changed = {name for name in before | after if before.get(name) != after.get(name)}
-            for i, layer in enumerate(identity.subgraph.layers()):
+            for i, layer in enumerate(subgraph.layers()):
                 changed |= {(i, name) for name in attributes.changed(layer, shadows)}
-            entry = self._evidence[key] = found, changed
-            if len(self._evidence) > _KEPT:
-                del self._evidence[next(iter(self._evidence))]
-        identity.volatile |= {name: before.get(name) for name in entry[1]}
-        return entry[0]
+            entries.append(entry := _Entry(found, read, changed))
+            del entries[:-_KEPT]
+            if len(self._entries) > _KEPT:
+                del self._entries[next(iter(self._entries))]
+        identity.volatile |= {name: before.get(name) for name in entry.changed}
+        return entry.evidence
 
 
 class Identity:
@@ -58,25 +73,27 @@ class Identity:
             for call in subgraph.calls
         )
         self._watch = Watch(subgraph.layers)
-        self._stock: dict[Hashable, Hashable] = {}
+        self._stock: Settings = {}
         self._own: list[tuple[int, keras.Layer]] = []
         self._numbers: dict[int, int] = {}
+        self.watchable: set[Hashable] = set()  # the settings that count only once they are read
         self.version = 0  # of the stock layers inside
         # What the code itself changes, such as a counter or a cache, counts as it was at first.
-        self.volatile: dict[Hashable, Hashable] = {}
+        self.volatile: Settings = {}
 
-    def described(self) -> dict[Hashable, Hashable]:
+    def described(self) -> Settings:
         """The user's own layers may read lists, closures and globals, which no watch sees."""
         if self._watch.changed():
             layers = list(enumerate(self.subgraph.layers()))
             self._numbers = {id(layer): i for i, layer in layers}
             self._own = [(i, layer) for i, layer in layers if _is_live(layer)]
+            self.watchable = {(i, name) for i, x in self._own for name in attributes.watchable(x)}
             stock = self._described([pair for pair in layers if not _is_live(pair[1])])
             self.version += stock != self._stock
             self._stock = stock
         return self._stock | self._described(self._own) | self.volatile
 
-    def _described(self, layers: list[tuple[int, keras.Layer]]) -> dict[Hashable, Hashable]:
+    def _described(self, layers: list[tuple[int, keras.Layer]]) -> Settings:
         return {
             (i, name): setting
             for i, layer in layers

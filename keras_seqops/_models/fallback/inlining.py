@@ -31,14 +31,14 @@ from keras_seqops._models.graph.quiet import quietly
 from keras_seqops._models.program.packing import to_rows
 from keras_seqops._models.program.run import Run
 from keras_seqops._models.program.steps import Slot
-from keras_seqops._models.rules.planner import Planner
+from keras_seqops._models.rules.planner import Planner, refuse
 from keras_seqops._models.rules.table import Refusal, has_rule, package_of
 from keras_seqops._primitives.rows import widen
 from keras_seqops._stock import Layer, is_from_keras
 from keras_seqops._symbols.field import Unreadable
 
 
-def holds_code(layer: Any) -> bool:
+def holds_code(layer: keras.Layer) -> bool:
     """Whether the user may have written what it does."""
     if not isinstance(layer, Layer):
         return False
@@ -86,38 +86,34 @@ def _any_width(x: Value) -> tuple[int | None, ...]:
     return tuple(None if axis in times else size for axis, size in enumerate(x.shape))
 
 
-class Inliner(Planner):
-    """What it cannot open is listed in `refused`."""
+def inline(plan: Planner, call: Call, refusal: Refusal) -> Any:
+    """Plans a call without a rule by the ops inside, or else refuses it."""
+    if (graph := graph_of(call)) is not None:
+        return inside(plan, call, graph)
+    return _over_all_steps(plan, call) or refuse(plan, call, refusal)
 
-    def unknown(self, call: Call, refusal: Refusal, key: Any) -> Any:
-        graph = graph_of(call)
-        if graph is not None:
-            return inside(self, call, graph)
-        if (total := self._over_all_steps(call)) is not None:
-            return total
-        return super().unknown(call, refusal, key)
 
-    def _over_all_steps(self, call: Call) -> Slot | None:
-        """A sum or mean over the whole batch, as a loss takes it."""
-        kind, operation, x = type(call.operation).__name__, call.operation, call.inputs[0]
-        if (
-            kind not in ("Sum", "Mean")
-            or not has_rule(operation)
-            or not x.is_packed
-            or call.outputs.rank
-        ):
-            return None
-        timeline, axis = x.timeline, x.axis
+def _over_all_steps(plan: Planner, call: Call) -> Slot | None:
+    """A sum or mean over the whole batch, as a loss takes it."""
+    kind, operation, x = type(call.operation).__name__, call.operation, call.inputs[0]
+    if (
+        kind not in ("Sum", "Mean")
+        or not has_rule(operation)
+        or not x.is_packed
+        or call.outputs.rank
+    ):
+        return None
+    timeline, axis = x.timeline, x.axis
 
-        def total(run: Run, x: Tensor) -> Tensor:
-            packing, rows = run[timeline], widen(to_rows(x, axis))
-            result = keras.ops.sum(arrays.select(packing.valid(), rows))
-            if kind == "Mean":
-                count = keras.ops.sum(packing.lengths) * math.prod(rows.shape[1:])
-                result = result / arrays.cast(keras.ops.maximum(count, 1), arrays.dtype(result))
-            return arrays.cast(result, call.outputs.dtype)
+    def total(run: Run, x: Tensor) -> Tensor:
+        packing, rows = run[timeline], widen(to_rows(x, axis))
+        result = keras.ops.sum(arrays.select(packing.valid(), rows))
+        if kind == "Mean":
+            count = keras.ops.sum(packing.lengths) * math.prod(rows.shape[1:])
+            result = result / arrays.cast(keras.ops.maximum(count, 1), arrays.dtype(result))
+        return arrays.cast(result, call.outputs.dtype)
 
-        return self.emit(total, x, like=call.outputs)
+    return plan.emit(total, x, like=call.outputs)
 
 
 def inside(plan: Planner, call: Call, graph: Graph) -> Any:
@@ -145,7 +141,7 @@ def inside(plan: Planner, call: Call, graph: Graph) -> Any:
 
 
 def replay_inlined(subgraph: Subgraph, tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Runs the graph that `Inliner` would plan, op by op, on sequences without padding."""
+    """Runs the graph that `inline` would plan, op by op, on sequences without padding."""
     (call,) = subgraph.calls
 
     def replay(call: Call, given: dict[Value, Tensor], training: bool | None) -> Any:

@@ -78,7 +78,7 @@ def options_in(args: Any, kwargs: Any) -> Any:
 
 
 def program_for(
-    block: Block, layer: Any, slots: dict[int, Slot], args: Any, kwargs: Any
+    block: Block, layer: keras.Layer, slots: dict[int, Slot], args: Any, kwargs: Any
 ) -> Program | None:
     """`slots` has each tensor by its identity. None if the layer's rule refuses them."""
     inputs = list(slots.values())

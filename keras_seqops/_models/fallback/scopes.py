@@ -117,8 +117,10 @@ def keeping_attributes(layers: Sequence[keras.Layer]) -> Iterator[attributes.Sha
 @contextlib.contextmanager
 def reading(subgraph: Subgraph) -> Iterator[attributes.Shadows]:
     """Runs eagerly even inside a trace, and leaves the user's attributes and flag as they were."""
+    layers = subgraph.layers()
     with (
-        keeping_attributes(subgraph.layers()) as shadows,
+        keeping_attributes(layers) as shadows,
+        attributes.reads(layers, lambda i, name: subgraph.note_read((i, name))),
         tracing.outside_traces(),
         hooks.unhandled(),
         quietly(),

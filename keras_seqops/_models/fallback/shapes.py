@@ -20,15 +20,15 @@ _TOPS = 17, 19, 11, 7, 5, 67, 64, 16, 263, 1031, 4096
 
 
 class Shapes:
-    """A rung is a number of steps of the first operand at which the code was run."""
+    """Widths count the steps of the first operand. The code has a result at the `tried_widths`."""
 
     def __init__(self, subgraph: Subgraph, roles: Roles) -> None:
         self.sample = sample_of(subgraph, roles)
-        self.rungs: list[int] = []
+        self.tried_widths: list[int] = []
         self.lengths_may_differ = True  # between roots
         self.has_holes: set[int] = set()  # the results whose own masks leave out real steps
         self.forms = self._traced_forms(subgraph) or self._declared_forms(subgraph)
-        if self.rungs and subgraph.masked:
+        if self.tried_widths and subgraph.masked:
             self.has_holes = self._guessed_holes(subgraph)
 
     def example(self, subgraph: Subgraph, lengths: RootLengths, count: int = 1) -> list[np.ndarray]:
@@ -40,7 +40,7 @@ class Shapes:
 
     def _guessed_holes(self, subgraph: Subgraph) -> set[int]:
         """Each batch checks the others."""
-        given = self.example(subgraph, self.roots_at(subgraph, self.rungs[-1]))
+        given = self.example(subgraph, self.roots_at(subgraph, self.tried_widths[-1]))
         for slot, x in zip(subgraph.operands, given, strict=True):
             x -= 0.5 * ("float" in slot.dtype and slot.rank > 2)
         masks = examples.values_of(
@@ -50,7 +50,7 @@ class Shapes:
 
     @property
     def has_one_width(self) -> bool:
-        return self.sample is not None and not self.rungs
+        return self.sample is not None and not self.tried_widths
 
     def contradict(self, result: int, axis: int) -> None:
         """A batch has shown that the lengths on this axis are others than we thought."""
@@ -75,12 +75,12 @@ class Shapes:
                     self.contradict(i, axis)
 
     def first_lengths(self, subgraph: Subgraph) -> list[RootLengths]:
-        return [self.roots_at(subgraph, rung) for rung in self.rungs]
+        return [self.roots_at(subgraph, width) for width in self.tried_widths]
 
-    def roots_at(self, subgraph: Subgraph, rung: int) -> RootLengths:
+    def roots_at(self, subgraph: Subgraph, width: int) -> RootLengths:
         lengths = []
         for i, root in enumerate(subgraph.roots):
-            wanted = max(rung - i * (1 + rung % 3) * self.lengths_may_differ, 1)
+            wanted = max(width - i * (1 + width % 3) * self.lengths_may_differ, 1)
             own = next(timeline for timeline in subgraph.timelines if timeline.root is root)
             lengths.append(bisect.bisect_left(range(2**31), wanted, key=own.length))
         return tuple(lengths)
@@ -94,8 +94,8 @@ class Shapes:
         def shapes_for(lengths: RootLengths, copies: int) -> list[Shape] | None:
             return examples.shapes_of(subgraph, self.example(subgraph, lengths, copies))
 
-        def shapes_at(rung: int, copies: int = 1) -> list[Shape] | None:
-            return shapes_for(self.roots_at(subgraph, rung), copies)
+        def shapes_at(width: int, copies: int = 1) -> list[Shape] | None:
+            return shapes_for(self.roots_at(subgraph, width), copies)
 
         taken = {n for layer in subgraph.layers() for weight in layer.weights for n in weight.shape}
         taken |= {
@@ -111,24 +111,26 @@ class Shapes:
             for top in [*tops, own]:
                 if not _has_steps(shapes_at(top)):
                     continue
-                rungs = sorted({1, max(top // 2, 1), top})
-                self.rungs = [rung for rung in rungs if _has_steps(shapes_at(rung))]
-                if len(self.rungs) == 1:  # patches take the multiples of their size
+                tried_widths = sorted({1, max(top // 2, 1), top})
+                self.tried_widths = [
+                    width for width in tried_widths if _has_steps(shapes_at(width))
+                ]
+                if len(self.tried_widths) == 1:  # patches take the multiples of their size
                     divisors = (n for n in range(2, top // 2) if top % n == 0)
-                    self.rungs[:0] = [n for n in divisors if _has_steps(shapes_at(n))][:2]
+                    self.tried_widths[:0] = [n for n in divisors if _has_steps(shapes_at(n))][:2]
                 twice = shapes_at(top, 2)
-                if len(self.rungs) > 1 and twice is not None:
+                if len(self.tried_widths) > 1 and twice is not None:
                     lineages = [
                         Lineage.of(timeline, subgraph.roots) for timeline in subgraph.timelines
                     ]
                     observer = Observer(
-                        self.rungs,
+                        self.tried_widths,
                         lineages,
                         functools.partial(self.roots_at, subgraph),
                         shapes_at,
                     )
                     return forms_of(observer, twice, _stock_shapes(subgraph, twice))
-        self.rungs = []
+        self.tried_widths = []
         return None
 
     def _declared_forms(self, subgraph: Subgraph) -> list[Form]:

@@ -56,7 +56,9 @@ class StandIns:
         with hooks.handled(parts, self._handle):
             yield
 
-    def _handle(self, layer: Any, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def _handle(
+        self, layer: keras.Layer, method: Callable[..., Any], args: Any, kwargs: Any
+    ) -> Any:
         given, number = tensors_in(args, kwargs), self._numbers[id(vars(layer))]
         with self.reader.paused():
             if self.script is None:
@@ -70,7 +72,7 @@ class StandIns:
                 return self._stand_in(line, layer, args, kwargs)
         return method(*args, **kwargs)
 
-    def _written(self, number: int, layer: Any, args: Any, kwargs: Any) -> Line:
+    def _written(self, number: int, layer: keras.Layer, args: Any, kwargs: Any) -> Line:
         given = tensors_in(args, kwargs)
         arguments = tuple((name, self._argument(name, x)) for name, x in given.items())
         line = Line(number, arguments, is_opaque=False, is_followed=False)
@@ -121,7 +123,7 @@ class StandIns:
         arguments = dict(line.arguments)
         return {id(x): arguments[name].slot(self.block.subgraph, x) for name, x in given.items()}
 
-    def _stand_in(self, line: Line, layer: Any, args: Any, kwargs: Any) -> Any:
+    def _stand_in(self, line: Line, layer: keras.Layer, args: Any, kwargs: Any) -> Any:
         given = tensors_in(args, kwargs)
         by_identity = self._slots(line, given)
         slots = {name: by_identity[id(x)] for name, x in given.items()}

@@ -78,6 +78,7 @@ class Fallback:
             return Outlook("padded", self.caveat.reason, self.caveat)
         if self.runs_as_stock:
             return Outlook("padded", "gives the same for any batch")
+        self.evidence = self._look_up()
         demand = Demand((0,) * len(self.subgraph.roots), None, 0, under_xla)
         for strategy, _ in self._proven(demand, under_xla):
             return Outlook(strategy.how, strategy.why)
@@ -209,11 +210,11 @@ class Fallback:
     def _guarded(
         self, strategy: Strategy, script: Script, tensors: Sequence[Tensor], run: Run
     ) -> Any:
-        block, evidence, demand = self.block, self.evidence, self._demand(run)
+        block, demand = self.block, self._demand(run)
 
         def is_proven(lengths: list[np.ndarray], widths: np.ndarray) -> bool:
             own = demand._replace(widths=tuple(widths.tolist()), sequences=_by_sequence(lengths))
-            return evidence.script(block, strategy, own) is not None
+            return self._look_up().script(block, strategy, own) == script
 
         fast = functools.partial(self._attempt, strategy, script, tensors)
         safe = functools.partial(self._alone, tensors)

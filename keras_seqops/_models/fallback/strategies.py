@@ -11,7 +11,7 @@ from keras_seqops._models import private
 from keras_seqops._models.fallback import packed_attention, side_by_side
 from keras_seqops._models.fallback.arrangement import Placing
 from keras_seqops._models.fallback.block import Block
-from keras_seqops._models.fallback.inlining import Inliner, graph_of, holds_code, inside
+from keras_seqops._models.fallback.inlining import graph_of, holds_code, inline, inside
 from keras_seqops._models.fallback.parts import RulesInside, Script
 from keras_seqops._models.fallback.scopes import Isolated
 from keras_seqops._models.fallback.subgraph import Subgraph
@@ -20,6 +20,7 @@ from keras_seqops._models.program.packing import Packing, moved_axis, sizes_diff
 from keras_seqops._models.program.run import Run
 from keras_seqops._models.program.steps import Program, Slot
 from keras_seqops._models.program.timelines import Timeline
+from keras_seqops._models.rules.planner import Planner
 from keras_seqops._models.rules.recurrent import has_batch_statistics
 from keras_seqops._primitives.attention.plan import Options
 
@@ -121,7 +122,7 @@ def plan_inlined(block: Block) -> Program | None:
     subgraph, call = block.subgraph, block.subgraph.call
     if (graph := graph_of(call)) is None:
         return None
-    planner = Inliner(block.training)
+    planner = Planner(block.training, inline)
     outputs = values_in(inside(planner, call, graph))
     outputs += [
         planner.keras_mask(dataclasses.replace(outputs[i], has_holes=False))

@@ -74,6 +74,8 @@ class Subgraph:
         self.operands = [*self.data, *map(plan.keras_mask, own)]
         self.timelines = list(dict.fromkeys(t for x in self.operands for t in x.times.values()))
         self.roots: list[Timeline] = list(dict.fromkeys(t.root for t in self.timelines))
+        # Hears of each attribute that the code reads while it is read, by layer number and name.
+        self.note_read: Callable[[tuple[int, str]], Any] = lambda _: None
         self.masks_itself = any(map(_makes_masks, self.layers()))
         # An example may not hit the values that these leave out.
         self.masks_any_value = has_rule(call.operation) or isinstance(

@@ -33,7 +33,7 @@ class Value:
 class Call:
     """One call of a layer or op. Its tensors are `Value`s."""
 
-    operation: Any
+    operation: keras.Operation
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     outputs: Any = None
@@ -93,7 +93,7 @@ def map_values(function: Callable[[Any], Any], tree: Any) -> Any:
     return keras.tree.map_structure(lambda x: function(x) if isinstance(x, Value) else x, tree)
 
 
-def has_graph(model: Any) -> bool:
+def has_graph(model: keras.Model) -> bool:
     """Whether its class does nothing but run its graph."""
     kind = type(model)
     is_stock = (
@@ -102,27 +102,49 @@ def has_graph(model: Any) -> bool:
     return is_stock and bool(getattr(model, "outputs", None))
 
 
-def is_graph_model(model: Any) -> bool:
+def is_graph_model(model: keras.Model) -> bool:
     """Whether its graph is all that it does."""
     return has_graph(model) and is_from_keras(type(model).__call__)
 
 
-def shows_its_graph(model: Any) -> bool:
+def shows_its_graph(model: keras.Model) -> bool:
     """Whether it is a graph model, or the conversion of a model's graph."""
     return has_graph(stock_of(model)) if is_converted(model) else is_graph_model(model)
 
 
-def is_converted(operation: Any) -> bool:
+def is_converted(operation: keras.Operation) -> bool:
     return hasattr(type(operation), "_stock_class")
 
 
-def stock_of(operation: Any, kind: type | None = None) -> Any:
+def stock_of(operation: keras.Operation, kind: type | None = None) -> Any:
     """A converted model as an instance of its stock class, on the same attributes."""
     if kind is None and not is_converted(operation):
         return operation
     result = object.__new__(kind or operation._stock_class)
     object.__setattr__(result, "__dict__", operation.__dict__)
     return result
+
+
+def in_order_of(model: keras.Model, x: Any) -> list[Any] | None:
+    """The leaves of `x` for each input of a functional model, as Keras matches them."""
+    expected = getattr(model, "input", None) if not isinstance(model, keras.Sequential) else None
+    keys = sorted(expected) if isinstance(expected, dict) else [own.name for own in model.inputs]
+    if isinstance(x, dict) and set(keys) <= set(x):
+        x = [x[key] for key in keys]
+    leaves = keras.tree.flatten(x)
+    return leaves if len(leaves) == len(model.inputs) else None
+
+
+def inputs_of_graph(call: Call) -> list[Any] | None:
+    """What each input of a nested model gets, if its graph may stand in place of the call."""
+    model = stock_of(call.operation)
+    given = in_order_of(model, call.x) if is_graph_model(model) else None
+    # Otherwise Keras would add or drop an axis behind the graph's back.
+    has_ranks = given is not None and all(
+        x is None or (isinstance(x, Value) and x.rank == len(own.shape))
+        for x, own in zip(given, model.inputs, strict=True)
+    )
+    return given if has_ranks else None
 
 
 def is_tensor(x: Any) -> bool:
@@ -141,7 +163,7 @@ def record(inputs: list[Tensor], outputs: Any) -> Graph:
     calls: list[Call] = []
     end, describe = _End(), describer()
 
-    def note(operation: Any, *args: Any, **kwargs: Any) -> Any:
+    def note(operation: keras.Operation, *args: Any, **kwargs: Any) -> Any:
         given = describe(args), describe(kwargs)
         results = operation(*args, **kwargs)
         calls.append(Call(operation, *given, describe(results)))

@@ -16,7 +16,7 @@ from keras_seqops._models import private
 from keras_seqops._models.graph.overrides import class_behind
 from keras_seqops._stock import Layer, top_package
 
-_SIMPLE = (bool, int, float, str, bytes, type(None), np.generic)
+SIMPLE = (bool, int, float, str, bytes, type(None), np.generic)
 _CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
 _CONTAINERS = dict, list, tuple, set, frozenset
 _OURS_AND_KERAS = "keras", "keras_seqops", "logging"  # whose helpers do not decide what code mixes
@@ -38,7 +38,7 @@ def describe(x: Any, depth: int = _DEPTH, numbers: Numbers = _NONE) -> Any:
 
     The values of variables do not count. Nor do the layers in `numbers`, which are described apart.
     """
-    if isinstance(x, _SIMPLE):
+    if isinstance(x, SIMPLE):
         return repr(x)
     if id(x) in numbers:
         return keras.Layer, numbers[id(x)]
@@ -114,7 +114,7 @@ def _outside(function: types.FunctionType) -> Iterator[functools.partial[Any]]:
     for name in filter(function.__globals__.__contains__, names):
         yield functools.partial(function.__globals__.get, name)
         if isinstance(space := function.__globals__[name], (type, types.ModuleType)):
-            flags = [flag for flag in names if isinstance(vars(space).get(flag, ()), _SIMPLE)]
+            flags = [flag for flag in names if isinstance(vars(space).get(flag, ()), SIMPLE)]
             yield from (functools.partial(getattr, space, flag, None) for flag in flags)
     for cell in function.__closure__ or ():
         yield functools.partial(_content, cell)
@@ -146,7 +146,7 @@ def _class_readers(kind: type) -> dict[str, Callable[[], Any]]:
             if isinstance(function, types.FunctionType):
                 for i, read in enumerate(_readers(function)):
                     readers[f"{base.__name__}.{name} {i}"] = read
-            elif name[:2] != "__" and isinstance(member, (*_SIMPLE, *_CONTAINERS)):
+            elif name[:2] != "__" and isinstance(member, (*SIMPLE, *_CONTAINERS)):
                 readers[name] = functools.partial(getattr, kind, name)
     return readers
 
@@ -164,18 +164,29 @@ def _names_in_calls(kind: type) -> set[str]:
     return names
 
 
-def settings_of(operation: Any) -> dict[str, Any]:
+def looks_into_dicts(layer: keras.Layer) -> bool:
+    """Whether its code, or a function that it holds or names, may read attributes unnoticed."""
+    kind = class_behind(type(layer))
+    members = [*(x for base in kind.__mro__ for x in vars(base).values()), *vars(layer).values()]
+    functions = {x for x in members if isinstance(x, types.FunctionType)}
+    own = [x for x in functions if top_package(x) not in _FRAMEWORKS]
+    named = (read() for function in own for read in _outside(function))
+    own += [x for x in named if isinstance(x, types.FunctionType)]
+    return any(name in ("vars", "__dict__") for x in own for name in _names(x.__code__))
+
+
+def settings_of(operation: keras.Operation) -> dict[str, Any]:
     return {name: x for name, x in vars(operation).items() if not private.is_bookkeeping(name)}
 
 
-def describe_code(operation: Any, numbers: Numbers = _NONE) -> dict[str, Hashable]:
+def describe_code(operation: keras.Operation, numbers: Numbers = _NONE) -> dict[str, Hashable]:
     """By attribute, with its class and all that the methods of that read from outside."""
     kind = class_behind(type(operation))
     shared = {name: read() for name, read in _class_readers(kind).items()}
     settings = {**shared, "__class__": kind, **settings_of(operation)}
     # Some of what Keras keeps for itself counts too if the code names it: `training`, `name`.
     named = vars(operation).keys() & _names_in_calls(kind)
-    settings |= {n: x for n in named if isinstance(x := vars(operation)[n], _SIMPLE)}
+    settings |= {n: x for n in named if isinstance(x := vars(operation)[n], SIMPLE)}
     if isinstance(operation, keras.Model):  # whose `train_step` may keep a tensor of each batch
         settings = {n: x for n, x in settings.items() if n in named or not keras.ops.is_tensor(x)}
     if hooks := private.hooks_of(operation):

@@ -16,17 +16,18 @@ from keras_seqops._models import private
 from keras_seqops._models.fallback.scopes import DeferredUpdates
 from keras_seqops._models.fallback.step import Fallback
 from keras_seqops._models.fallback.strategies import SIDE_BY_SIDE
-from keras_seqops._models.graph.calls import Graph, Value, map_values, values_in
+from keras_seqops._models.graph.calls import Graph, Value, values_in
 from keras_seqops._models.graph.quiet import DROPPED_MASK, quietly
 from keras_seqops._models.graph.settings import Watch, describe_code
 from keras_seqops._models.plan import second_axis
 from keras_seqops._models.plan.outputs import Output, record
 from keras_seqops._models.plan.padding import Padding, Uses
 from keras_seqops._models.plan.placing import follow_input, placed, places_of
-from keras_seqops._models.plan.planner import Memory, ModelPlanner
+from keras_seqops._models.plan.search import Memory, PaddingSearch
 from keras_seqops._models.program.run import Run
 from keras_seqops._models.program.steps import Program
 from keras_seqops._models.rules import every  # noqa: F401
+from keras_seqops._models.rules.planner import Decision
 from keras_seqops._models.rules.table import has_rule
 from keras_seqops._overflow import Overflow
 
@@ -35,7 +36,16 @@ MODES = False, None, True
 
 class Plan(NamedTuple):
     program: Program
-    planner: ModelPlanner
+    search: PaddingSearch
+
+    @property
+    def decisions(self) -> list[Decision]:
+        return self.search.planner.decisions
+
+    @property
+    def fallbacks(self) -> list[Fallback]:
+        """The steps that run code without a rule."""
+        return [how for _, how, _ in self.decisions if isinstance(how, Fallback)]
 
 
 class Conversion:
@@ -86,18 +96,16 @@ class Conversion:
 
     def uses_bins(self, training: bool) -> bool:
         """Under XLA."""
-        steps = [how for _, how, _ in self.plan_for(training).planner.decisions]
-        return any(
-            isinstance(x, Fallback) and x.outlook(True).reason == SIDE_BY_SIDE.why for x in steps
-        )
+        steps = self.plan_for(training).fallbacks
+        return any(x.outlook(True).reason == SIDE_BY_SIDE.why for x in steps)
 
     def uses(self) -> Uses:
         """What the model's own layers do with its inputs."""
-        planner = ModelPlanner(self._memory, False, asks_for_tokens=True)
-        planner.graph(self.graph, planner.enter(self.graph.inputs))
+        search = PaddingSearch(self._memory, False, asks_for_tokens=True)
+        search.program(self.graph)
         self.plan_for(False)
         marked = {x for x, padding in self.padding.items() if padding.carrier is x}
-        return Uses(marked, planner.looked_up | marked)
+        return Uses(marked, search.looked_up | marked)
 
     def start(
         self,
@@ -119,9 +127,9 @@ class Conversion:
         while (plan := self._plans.get(key)) is None:
             with self._planning, tracing.outside_traces():
                 plan = self._plans.get(key) or self._planned(*key)
-                if plan.planner.found:
-                    assert not plan.planner.found.items() <= self.padding.items()
-                    self.padding.update(plan.planner.found)
+                if plan.search.found:
+                    assert not plan.search.found.items() <= self.padding.items()
+                    self.padding.update(plan.search.found)
                     self._plans.clear()
                 else:
                     self._plans[key] = plan
@@ -132,13 +140,8 @@ class Conversion:
         kept = {
             x: own for x, own in self.padding.items() if gone.isdisjoint([own.carrier, *own.also])
         }
-        planner = ModelPlanner(dataclasses.replace(self._memory, padding=kept), training)
-        inputs = planner.enter(self.graph.inputs)
-        outputs = planner.graph(self.graph, [None if x.source in gone else x for x in inputs])
-        outputs = map_values(
-            lambda x: planner.materialized(x) if x.is_deferred and not planner.found else x, outputs
-        )
-        return Plan(Program(inputs, planner.steps, outputs), planner)
+        search = PaddingSearch(dataclasses.replace(self._memory, padding=kept), training)
+        return Plan(search.program(self.graph, gone), search)
 
     def _settings_changed(self) -> bool:
         if not self._watch.changed():
@@ -181,16 +184,13 @@ class Conversion:
         training = training if training is None else bool(training)
         absent = tuple(x is None for x in inputs)
         while True:
-            (program, planner), run = self.plan_for(training, absent), Run()
+            program, search = plan = self.plan_for(training, absent)
+            run = Run()
             run.known = {x: own for x, own in known.items() if self._is_over_time(x)}
             if has_second_padding is not None:
                 run.limit(has_second_padding, 0, Overflow.SECOND_AXIS)
             # Only unknown code can show a plan to be stale, and that run must leave no trace.
-            scope = (
-                DeferredUpdates()
-                if planner.has_unknown_code and tracing.can_run_eagerly()
-                else None
-            )
+            scope = DeferredUpdates() if plan.fallbacks and tracing.can_run_eagerly() else None
             quiet = quietly(DROPPED_MASK) if tracing.can_run_eagerly() else contextlib.nullcontext()
             with quiet, scope or contextlib.nullcontext():
                 results = program(run, inputs)
@@ -203,16 +203,16 @@ class Conversion:
             follow_input(run, timeline)
         slots = keras.tree.flatten(program.outputs)
         results = [placed(run, slot, x) for slot, x in zip(slots, results, strict=True)]
-        record([_described(run, planner, *pair) for pair in zip(slots, results, strict=True)])
+        record([_described(run, search, *pair) for pair in zip(slots, results, strict=True)])
         return keras.tree.pack_sequence_as(program.outputs, results)
 
     def _is_over_time(self, x: Value) -> bool:
         return x in self.padding and self.padding[x].axis_of(x) == 1
 
 
-def _described(run: Run, planner: ModelPlanner, slot: Any, x: Tensor) -> Output:
+def _described(run: Run, search: PaddingSearch, slot: Any, x: Tensor) -> Output:
     times = getattr(slot, "times", {})
     masks = {axis: run[t].mask(places_of(run[t])) for axis, t in times.items()}
     packing = run[slot.timeline] if len(times) == 1 and not slot.has_fine_mask else None
     tensor = weakref.ref(x) if times else lambda: None
-    return Output(tensor, masks, set(times.values()) <= set(planner.roots.values()), packing)
+    return Output(tensor, masks, set(times.values()) <= set(search.roots.values()), packing)

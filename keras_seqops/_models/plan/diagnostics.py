@@ -33,20 +33,19 @@ def predicts_under_xla(model: keras.Model) -> bool:
 
 def _too_early(conversion: Conversion, whole: Set[Value] = frozenset()) -> list[str]:
     """The calls that may read padding which only a later layer marks. One text has none."""
-    planner = conversion.plan_for(False).planner
+    search = conversion.plan_for(False).search
     return [
         call.name
-        for call, origins in planner.before_padding.items()
+        for call, origins in search.before_padding.items()
         if any(x not in whole and (x.dtype, x.shape[1:]) != ("string", (1,)) for x in origins)
-        and may_mix_steps(call, planner.knowledge)
+        and may_mix_steps(call, search.code.knowledge)
     ]
 
 
 def entries(conversion: Conversion, under_xla: bool) -> list[Entry]:
     """For inference, in the order of the graph."""
-    planner = conversion.plan_for(False).planner
     found = [Entry(name, "padded", TOO_EARLY.reason, TOO_EARLY) for name in _too_early(conversion)]
-    for name, how, why in planner.decisions:
+    for name, how, why in conversion.plan_for(False).decisions:
         if isinstance(how, Fallback):
             runs, more, caveat = how.outlook(under_xla)
             found.append(Entry(name, runs, ", and ".join(filter(None, [why, more])), caveat))
@@ -59,16 +58,16 @@ def check(conversion: Conversion, inputs: dict[str, Value], options: Options) ->
     """Raises if padding would count as steps because nothing says where it is."""
     if not options.is_checked:
         return
-    planner = conversion.plan_for(False).planner
+    search = conversion.plan_for(False).search
     whole = {inputs[name] for name in options.without_padding}
-    widths = {(x.shape[1], 3) for x in planner.described} | {(None, 2), (None, 3)}
+    widths = {(x.shape[1], 3) for x in search.described} | {(None, 2), (None, 3)}
     missed = [
         name
         for name, x in inputs.items()
         if x.dtype != "bool"
         and x in conversion.used_inputs
         and (*x.shape[1:2], x.rank) in widths
-        and x not in planner.described | whole
+        and x not in search.described | whole
     ]
     if missed:
         raise ValueError(
@@ -82,21 +81,18 @@ def check(conversion: Conversion, inputs: dict[str, Value], options: Options) ->
             "padding. Say where that is with `mask`, `lengths` or `value`; for an input without "
             "any, `value={name: None}`."
         )
-    for name, step, _ in planner.decisions:
-        if isinstance(step, Fallback) and step.caveat is NO_BATCH:
+    for step in conversion.plan_for(False).fallbacks:
+        if step.caveat is NO_BATCH:
             raise ValueError(
-                f"{name} gives an output without a batch axis, in which the padding would count. "
-                "Keep the batch axis first, or hand a loss to `add_loss`."
+                f"{step.subgraph.name} gives an output without a batch axis, in which the padding "
+                "would count. Keep the batch axis first, or hand a loss to `add_loss`."
             )
 
 
 def warn(conversion: Conversion) -> None:
     """Of layers for which a sequence has no result alone. With `exact` that is an error."""
-    notes = [
-        step.caveat.about(name)
-        for name, step, _ in conversion.plan_for(False).planner.decisions
-        if isinstance(step, Fallback) and step.caveat
-    ]
+    steps = conversion.plan_for(False).fallbacks
+    notes = [step.caveat.about(step.subgraph.name) for step in steps if step.caveat]
     if notes and conversion.exact:
         raise ValueError(f"`unpad(exact=True)` cannot go on. {' '.join(notes)}")
     if notes:

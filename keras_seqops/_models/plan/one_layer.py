@@ -9,14 +9,15 @@ from keras_seqops._backends import arrays, new_reader, tracing
 from keras_seqops._layout import Tensor
 from keras_seqops._models import private
 from keras_seqops._models.fallback.identity import Knowledge
-from keras_seqops._models.fallback.inlining import Inliner, holds_code
-from keras_seqops._models.fallback.planner import LivePlanner
+from keras_seqops._models.fallback.inlining import holds_code, inline
 from keras_seqops._models.fallback.step import Fallback
+from keras_seqops._models.fallback.unknown import UnknownCode
 from keras_seqops._models.graph.calls import Shape, StandIns, values_in
 from keras_seqops._models.plan.conversion import MODES
 from keras_seqops._models.program.steps import Program, Slot
 from keras_seqops._models.program.timelines import Timeline
 from keras_seqops._models.rules.own import inner_call
+from keras_seqops._models.rules.planner import Planner
 from keras_seqops._models.rules.recurrent import require_stateless
 from keras_seqops._models.rules.table import has_rule
 
@@ -58,7 +59,7 @@ class LayerPlans:
         x.times, x.source, x.is_input = {1: root}, x, False
         call.outputs = StandIns.of(call).outputs()
         for training in MODES:
-            planner = LivePlanner(training, self._knowledge, exact=False)
+            planner = Planner(training, UnknownCode(self._knowledge))
             outputs = planner.call(call)
             steps = [step for _, step, _ in planner.decisions if isinstance(step, Fallback)]
             if training is False and (
@@ -74,7 +75,7 @@ class LayerPlans:
 
 def _is_known(step: Fallback, layer: keras.Layer) -> bool:
     """It has no op over time without a rule, and is right under any compiler."""
-    operation, inliner = step.subgraph.call.operation, Inliner(False)
+    operation, inliner = step.subgraph.call.operation, Planner(False, inline)
     is_activation = isinstance(operation, keras.layers.Activation)
     if is_activation and operation not in private.layers_in(layer) and not new_reader.is_blind:
         return step.works_step_by_step()  # as the activation of another layer must

@@ -7,6 +7,9 @@ import operator
 from collections.abc import Collection
 from typing import Any, Literal, NamedTuple
 
+import keras
+import numpy as np
+
 from keras_seqops._backends import arrays
 from keras_seqops._core import arguments
 from keras_seqops._core.sequences import read_sequences
@@ -61,6 +64,23 @@ class Padding:
         rows = PaddedRows(layout)
         begun, ended = rows.step() >= 0, rows.step() + 1 >= rows.spread(rows.lengths)
         return layout._replace(kind=Kind.MASK, tensor=rows.valid | (begun & ~ended))
+
+    def lengths_on_host(self, given: dict[Value, Tensor], width: int) -> np.ndarray:
+        """Those of `places`, in NumPy, where no op is compiled for the shape of a batch."""
+        inputs = self.carrier, *self.also
+        found = [np.asarray(keras.ops.convert_to_numpy(given[x])) for x in inputs]
+        if self.kind == "lengths":
+            return np.clip(np.ceil(found[0]), 0, width).astype(int).ravel()
+        if self.kind == "mask":
+            return np.count_nonzero(found[0], tuple(range(1, found[0].ndim)))
+        real = np.zeros((len(found[0]), width), bool)
+        for x, array in zip(inputs, found, strict=True):
+            differs = array == array if math.isnan(self.value) else array != self.value
+            real |= np.moveaxis(differs, self.axis_of(x), 1).any(tuple(range(2, differs.ndim)))
+        if self.kind == "ends":
+            begun = np.logical_or.accumulate(real, 1)
+            real = begun & np.logical_or.accumulate(real[:, ::-1], 1)[:, ::-1]
+        return real.sum(1)
 
 
 class Uses(NamedTuple):

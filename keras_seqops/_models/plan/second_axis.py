@@ -46,7 +46,7 @@ def _masks_suffice(graph: Graph) -> bool:
     )
 
 
-def _knows_masks(operation: Any) -> bool:
+def _knows_masks(operation: keras.Operation) -> bool:
     return isinstance(operation, Layer) and all(
         x.supports_masking or private.takes_mask(x) or hasattr(x, "state_size")
         for x in private.layers_in(operation)

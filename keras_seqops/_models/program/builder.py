@@ -25,7 +25,7 @@ from keras_seqops._stock import Layer
 class Direct:
     """A step that only calls the user's layer or op."""
 
-    operation: Any
+    operation: keras.Operation
 
     def __call__(self, _: Run, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call = callable_of(self.operation)
@@ -34,7 +34,7 @@ class Direct:
         return call(*args, **kwargs)
 
 
-def callable_of(operation: Any) -> Callable[..., Any]:
+def callable_of(operation: keras.Operation) -> Callable[..., Any]:
     """An op needs none of what Keras does around the `call` of a layer."""
     is_op = isinstance(operation, keras.Operation) and not isinstance(operation, Layer)
     return operation.call if is_op else operation
@@ -43,11 +43,13 @@ def callable_of(operation: Any) -> Callable[..., Any]:
 class Builder:
     def __init__(self) -> None:
         self.steps: list[Step] = []
+        self.mixes_steps = False  # one of them may
 
     def emit(
         self, function: Callable[..., Any], *arguments: Any, like: Any = None, **facts: Any
     ) -> Any:
         """`function(run, *arguments)` gives tensors `like` these values, with these facts."""
+        self.mixes_steps = True
         return self.each_step(function, *arguments, like=like, **facts)
 
     def each_step(

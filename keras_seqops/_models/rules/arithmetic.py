@@ -143,7 +143,12 @@ def broadcast(
             has_steps = len(shape) >= rank - axis and shape[axis - rank] != 1
             if own not in (None, timeline):
                 return Refusal("joins sequences whose lengths may differ")
-            if own is None and has_steps and isinstance(x, Slot) and not plan.adopts(x, timeline):
+            if (
+                own is None
+                and has_steps
+                and isinstance(x, Slot)
+                and not plan.search.adopts(x, timeline)
+            ):
                 return _UNDESCRIBED
     return map_values(plan.padded, operands), times
 
@@ -162,7 +167,7 @@ def _on_rows(plan: Planner, x: Any, axis: int, rank: int, timeline: Timeline, na
     if not isinstance(x, Slot):
         if has_batch:
             return Refusal("takes a constant for each sequence of a batch")
-    elif has_steps and not plan.adopts(x, timeline):
+    elif has_steps and not plan.search.adopts(x, timeline):
         return _UNDESCRIBED
     if has_batch and has_steps:
         return plan.changed(

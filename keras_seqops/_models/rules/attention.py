@@ -131,7 +131,7 @@ def _read_mask(plan: Planner, mask: Any, query: Slot, key: Slot, name: str) -> A
                 return _OWN_MASKS
             mask = plan.aligned(mask, side.timeline, name)
         has_steps = axis not in mask.times and mask.shape[axis] != 1 and side.times
-        if has_steps and not plan.adopts(mask, side.timeline):
+        if has_steps and not plan.search.adopts(mask, side.timeline):
             return _OWN_MASKS
     return mask
 

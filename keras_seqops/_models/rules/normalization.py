@@ -52,7 +52,7 @@ def _batch_normalization(plan: Planner, call: Call) -> Any:
     return result
 
 
-def _moments(layer: Any, x: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+def _moments(layer: keras.Layer, x: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
     """Keras's own masked form makes more passes, and is never synchronized."""
     channels = layer.axis % len(x.shape)
     axes = [axis for axis in range(len(x.shape)) if axis != channels]

@@ -185,7 +185,7 @@ def _unpack(plan: Planner, call: Call) -> Any:
     )
     timeline = getattr(offsets, "offsets_of", None)
     if timeline is None and not any(x.times for x in call.inputs):
-        return plan.plain(call)
+        return plan.search.plain(call, None, plan.run)
     if (
         timeline is None
         or values.times
@@ -298,7 +298,7 @@ def _op(plan: Planner, call: Call) -> Any:
     if function == "unpack":
         return _unpack(plan, call)
     if not any(x.times for x in call.inputs):
-        return plan.plain(call)
+        return plan.search.plain(call, None, plan.run)
     return _OPS[function](plan, call) if function in _OPS else Refusal("has no rule")
 
 

@@ -1,6 +1,7 @@
 """Goes through a graph, and turns each call into steps by its rule."""
 
 import dataclasses
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, NamedTuple
 
 import keras
@@ -10,16 +11,15 @@ from keras_seqops._models.graph.calls import (
     Graph,
     StandIns,
     Value,
+    inputs_of_graph,
     is_converted,
-    is_graph_model,
     map_values,
     record,
-    stock_of,
     values_in,
 )
 from keras_seqops._models.graph.flag import as_option, current_flag
 from keras_seqops._models.graph.overrides import fixed, overridden
-from keras_seqops._models.keras_versions import models_override_training
+from keras_seqops._models.keras_versions import without_fixed_training
 from keras_seqops._models.program.builder import Builder
 from keras_seqops._models.program.steps import Slot
 from keras_seqops._models.program.timelines import Timeline
@@ -37,22 +37,70 @@ class Decision(NamedTuple):
     why: str
 
 
-class Planner(Builder):
-    """Knows only the rules. A call that has none is listed in `refused`, and cannot run."""
+class NoSearch:
+    """What the planner tells a search for the padding of a model's inputs, where there is none."""
 
-    forms: ClassVar[dict[Any, Any]] = {}  # its own, for parts of rules that mix steps
+    def plain(self, call: Call, key: Call | None, run: Callable[[Call], Any]) -> Any:
+        """Has `run` plan a call that sees no time axis."""
+        return run(call)
+
+    def arrived(self, slot: Any) -> Any:
+        """The form in which later calls get a result."""
+        return slot
+
+    def ordered(self, graph: Graph, slots: dict[Value, Any]) -> Iterable[Call]:
+        return graph.calls
+
+    def inner_graph(self, call: Call, key: Call | None) -> Graph:
+        return without_fixed_training(record(call.operation.inputs, call.operation.outputs))
+
+    def looks_up(self, slot: Slot, marks: float | None) -> None:
+        """A layer takes plain `slot` for tokens or steps. `marks` is its padding value, or None."""
+
+    def marks_again(self, slot: Slot, value: float) -> None:
+        """A layer masks the steps of packed `slot` that hold only `value`."""
+
+    def adopts(self, slot: Slot, timeline: Timeline) -> bool:
+        """Plain `slot` meets `timeline` step by step. Says whether its steps count positions."""
+        return True
+
+    def meet(self, *roots: Timeline) -> None:
+        """A layer merges sequences that go back to these."""
+
+    def takes_over(self, found: dict[Value, Any]) -> bool:
+        """Whether it will plan again with the padding that a converted model inside brings."""
+        return False
+
+
+def refuse(plan: "Planner", call: Call, _: Refusal) -> Any:
+    """Lists the call in `refused`. The plan then cannot run."""
+    plan.refused.append(call)
+    return plan.placeholders(call)
+
+
+class Planner(Builder):
+    """Gives each call to its rule, and one that has none to `unknown`."""
+
+    forms: ClassVar[dict[Callable[..., Any], Callable[..., Any]]] = {}  # see `mixes_steps`
     pads_attention = True  # if its mask differs from query to query
 
-    def __init__(self, training: bool | None) -> None:
+    def __init__(
+        self,
+        training: bool | None,
+        unknown: Callable[[Any, Call, Refusal], Any] = refuse,
+        search: NoSearch | None = None,
+    ) -> None:
         super().__init__()
-        self.training = training
+        self.training, self._unknown, self.search = training, unknown, search or NoSearch()
         self.refused: list[Call] = []
         self.decisions: list[Decision] = []
+        # Each call with its results, and whether a rule made it as a part of another.
+        self.planned: list[tuple[Call, Any, bool]] = []
         self._remarks: list[str] = []  # of the rule that is at work
 
     def graph(self, graph: Graph, inputs: list[Any]) -> Any:
-        slots = {x: self.arrived(slot) for x, slot in zip(graph.inputs, inputs, strict=True)}
-        for call in self.ordered(graph, slots):
+        slots = {x: self.search.arrived(slot) for x, slot in zip(graph.inputs, inputs, strict=True)}
+        for call in self.search.ordered(graph, slots):
             results = self.call(call.mapped(slots.__getitem__), key=call)
             if call.outputs is None:  # a subclassed model, whose results only a run can show
                 return results
@@ -61,16 +109,17 @@ class Planner(Builder):
                 if isinstance(x, Value):
                     if isinstance(slot, Slot):
                         slot.stands_for(x)
-                    slots[x] = self.arrived(slot)
+                    slots[x] = self.search.arrived(slot)
         return map_values(slots.__getitem__, graph.outputs)
 
-    def apply(self, layer: Any, *args: Any, **kwargs: Any) -> Any:
+    def apply(self, layer: keras.Layer, *args: Any, **kwargs: Any) -> Any:
         """A call that is not in the graph."""
         call = Call(layer, args, kwargs)
         call.outputs = StandIns.of(call).outputs()
         return self.call(call)
 
-    def call(self, call: Call, key: Any = None) -> Any:
+    def call(self, call: Call, key: Call | None = None) -> Any:
+        """`key` is the call as a graph has it, which lasts from one plan to the next."""
         outer = self.training
         if isinstance(call.operation, Layer):
             given = call.named.get("training")
@@ -78,9 +127,10 @@ class Planner(Builder):
             if "training" in call.kwargs or "training" not in call.named:
                 kwargs = {**call.kwargs, **as_option(self.training)}
                 call = dataclasses.replace(call, kwargs=kwargs)
-        results = self._nested(call, key) if self._runs_its_graph(call) else None
+        results = self._nested(call, key)
         if results is None:
             results = self.decided(call, key)
+            self.planned.append((call, results, key is None))
             for index, slot in enumerate(keras.tree.flatten(results)):
                 if isinstance(slot, Slot) and slot not in call.inputs and not slot.is_deferred:
                     slot.maker = call, index
@@ -93,89 +143,54 @@ class Planner(Builder):
         """A rule says why its call runs padded."""
         self._remarks.append(reason)
 
-    # What a subclass that knows more overrides.
+    def unknown(self, call: Call, refusal: Refusal) -> Any:
+        return self._unknown(self, call, refusal)
 
-    def unknown(self, call: Call, refusal: Refusal, key: Any) -> Any:
-        self.refused.append(call)
-        return self.placeholders(call)
-
-    def plain(self, call: Call, key: Any = None) -> Any:
-        """A call that sees no time axis."""
-        return self.run(call)
-
-    def arrived(self, slot: Any) -> Any:
-        return slot
-
-    def ordered(self, graph: Graph, slots: dict[Value, Any]) -> Any:
-        return graph.calls
-
-    def looks_up(self, slot: Slot, marks: Any) -> None:
-        """A layer takes plain `slot` for tokens or steps. `marks` is its padding value, or None."""
-
-    def adopts(self, slot: Slot, timeline: Timeline) -> bool:
-        """Plain `slot` meets `timeline` step by step. Says whether its steps count positions."""
-        return True
-
-    def takes_over(self, found: dict[Value, Any]) -> bool:
-        """Whether it will plan again with the padding that a converted model inside brings."""
-        return False
-
-    def marks_again(self, slot: Slot, value: Any) -> None:
-        """A layer masks the steps of packed `slot` that hold only `value`."""
-
-    def inner_graph(self, call: Call, key: Any) -> Graph:
-        graph = record(call.operation.inputs, call.operation.outputs)
-        return without_fixed_training(graph)
+    def require_same(self, ours: Timeline, theirs: Timeline, name: str) -> None:
+        self.search.meet(ours.root, theirs.root)
+        super().require_same(ours, theirs, name)
 
     def placeholders(self, call: Call) -> Any:
         return self.emit(lambda _: None, like=call.outputs)
 
-    def _runs_its_graph(self, call: Call) -> bool:
-        model = stock_of(call.operation)
-        if not is_graph_model(model) or model.activity_regularizer is not None:
-            return False
+    def _nested(self, call: Call, key: Call | None) -> Any:
+        """None unless the call is that of a model whose graph can stand in its place."""
+        given = inputs_of_graph(call)
+        if given is None or call.operation.activity_regularizer is not None:
+            return None
         masks = values_in(call.named.get("mask"))
         if any(x.is_deferred for x in call.inputs) or not all(mask.ones for mask in masks):
-            return False
-        # Otherwise Keras would add or drop an axis behind the graph's back.
-        given = _inputs_of(call)
-        return len(given) == len(model.inputs) and all(
-            slot is None or (isinstance(slot, Slot) and slot.rank == len(x.shape))
-            for slot, x in zip(given, model.inputs, strict=True)
-        )
-
-    def _nested(self, call: Call, key: Any) -> Any:
-        """None for a converted model that must find its padding by itself."""
+            return None
         conversion = call.operation._runner().conversion if is_converted(call.operation) else None
-        graph = conversion.graph if conversion else self.inner_graph(call, key)
+        graph = conversion.graph if conversion else self.search.inner_graph(call, key)
         size = len(self.steps)
         inputs = [
             slot if slot is None or slot.dtype == x.dtype else self._cast(slot, x.dtype)
-            for slot, x in zip(_inputs_of(call), graph.inputs, strict=True)
+            for slot, x in zip(given, graph.inputs, strict=True)
         ]
         if found := conversion and conversion.padding_for(inputs):
-            del self.steps[size:]
-            return self.placeholders(call) if self.takes_over(found) else None
+            del self.steps[size:]  # a converted model may have to find its padding by itself
+            return self.placeholders(call) if self.search.takes_over(found) else None
         return keras.tree.pack_sequence_as(call.outputs, self.graph(graph, inputs))
 
     def _cast(self, slot: Slot, dtype: str) -> Slot:
         stand_in = keras.Input(batch_shape=slot.shape, dtype=slot.dtype)
         return self.graph(record([stand_in], keras.ops.cast(stand_in, dtype)), [slot])
 
-    def decided(self, call: Call, key: Any) -> Any:
+    def decided(self, call: Call, key: Call | None) -> Any:
         rule = rule_for(call.operation)
         if any(x.is_deferred for x in call.inputs):
-            return self.unknown(call, Refusal("takes a tensor that has no batch axis"), key)
+            return self.unknown(call, Refusal("takes a tensor that has no batch axis"))
         has_time = any(x.times for x in call.inputs)
         if not has_time and not (isinstance(rule, Rule) and rule.sees_plain):
-            return self.plain(call, key)
+            return self.search.plain(call, key, self.run)
         sizes = len(self.steps), len(self.refused), len(self.decisions)
         outer, self._remarks = self._remarks, []
         results = rule if isinstance(rule, Refusal) else self.by_rule(rule, call)
         remarks, self._remarks = self._remarks, outer
         if isinstance(results, Refusal):
             del self.steps[sizes[0] :], self.refused[sizes[1] :], self.decisions[sizes[2] :]
-            return self.unknown(call, results, key)
+            return self.unknown(call, results)
         if has_time:
             # The parts of a layer are listed only if they are unknown code.
             parts = [part for part in self.decisions[sizes[2] :] if part.how != "packed"]
@@ -210,31 +225,16 @@ class Planner(Builder):
             self.regularize(layer, slot)
         return results
 
-    def regularize(self, layer: Any, slot: Slot) -> None:
+    def regularize(self, layer: keras.Layer, slot: Slot) -> None:
         """Keras adds the loss itself. A sum is right with zeros in the padding."""
         if type(layer.activity_regularizer) in _SUMS:
             self.run(Call(_only_regularizing(layer), (self.padded(slot),), {}))
             return
         call = Call(_only_regularizing(layer), (slot,), {}, Value(slot.shape, slot.dtype))
         if slot.times:
-            self.unknown(call, Refusal("has an activity regularizer of its own"), None)
+            self.unknown(call, Refusal("has an activity regularizer of its own"))
         else:
             self.run(call)
-
-
-def without_fixed_training(graph: Graph) -> Graph:
-    for call in graph.calls:
-        if "training" in call.kwargs and models_override_training():
-            del call.kwargs["training"]
-    return graph
-
-
-def _inputs_of(call: Call) -> list[Any]:
-    names = [x.name for x in call.operation.inputs]
-    is_by_name = isinstance(call.x, dict) and set(names) <= set(call.x)
-    if is_by_name and not isinstance(getattr(call.operation, "input", None), dict):
-        return [call.x[name] for name in names]
-    return keras.tree.flatten(call.x)
 
 
 def _only_marks_padding(masks: Any) -> bool:
@@ -242,7 +242,7 @@ def _only_marks_padding(masks: Any) -> bool:
     return bool(slots) and all(getattr(mask, "ones", False) for mask in slots)
 
 
-def _only_regularizing(layer: Any) -> keras.Layer:
+def _only_regularizing(layer: keras.Layer) -> keras.Layer:
     """Passes its input on, and hands `layer` the loss of its activity regularizer."""
     regularizer = layer.activity_regularizer
     result = _Regularized(activity_regularizer=regularizer, name=layer.name, autocast=False)

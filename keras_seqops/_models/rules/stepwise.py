@@ -168,8 +168,8 @@ def _embedding(plan: Planner, call: Call) -> Any:
     masks = call.operation.mask_zero and not reverse and x.rank > 1
     if not x.times:
         if not reverse and x.rank > 1 and (x.origins or x.shape[1] != 1):
-            plan.looks_up(x, 0 if masks else None)
-        return plan.plain(call)
+            plan.search.looks_up(x, 0 if masks else None)
+        return plan.search.plain(call, None, plan.run)
     if reverse:
         return stepwise(plan, call, -1)
     if masks and x.axis != 1:
@@ -187,8 +187,8 @@ def _masking(plan: Planner, call: Call) -> Any:
     x, value = call.x, call.operation.mask_value
     if not x.times:
         if x.rank > 2:
-            plan.looks_up(x, value)
-        return plan.plain(call)
+            plan.search.looks_up(x, value)
+        return plan.search.plain(call, None, plan.run)
     if x.rank < 3 or x.axis != 1 or not x.is_input:
         return Refusal("may mask real steps")
     require_no_step_of(plan, x, value, call.name)
@@ -200,7 +200,7 @@ def _masking(plan: Planner, call: Call) -> Any:
 
 def require_no_step_of(plan: Planner, x: Slot, value: Any, name: str) -> None:
     if x.never is None or not np.array_equal(x.never, value, equal_nan=True):
-        plan.marks_again(x, value)
+        plan.search.marks_again(x, value)
         like = Value(x.shape[:2], "bool")
         mask = plan.each_step(lambda _, x: holds_other_than(x, value), x, like=like, times=x.times)
         plan.require_unmasked(mask, name)

@@ -63,7 +63,7 @@ def package_of(kind: type) -> str:
     return "op" if package == "keras" and not issubclass(kind, Layer) else package
 
 
-def rule_for(operation: Any) -> Rule | Refusal:
+def rule_for(operation: keras.Operation) -> Rule | Refusal:
     kind = class_behind(type(operation))
     found = _rule_of_class(kind)
     if isinstance(found, Refusal):
@@ -76,7 +76,7 @@ def rule_for(operation: Any) -> Rule | Refusal:
     return found
 
 
-def has_rule(operation: Any) -> bool:
+def has_rule(operation: keras.Operation) -> bool:
     return isinstance(rule_for(operation), Rule)
 
 

@@ -242,7 +242,7 @@ def _keeping_gaps(plan: Planner, call: Call, row: _Row, window: Window) -> Any:
     return result
 
 
-def _on_one_row(layer: Any, window: Window) -> Any:
+def _on_one_row(layer: keras.Layer, window: Window) -> Any:
     """A plain `Conv1D` that runs by our primitive, or None."""
     if not isinstance(layer, keras.layers.Conv1D) or layer.groups != 1:
         return None

@@ -14,12 +14,12 @@ from keras_seqops._models.graph.calls import Call, Value
 from keras_seqops._models.program.steps import Slot
 from keras_seqops._models.rules import attention
 from keras_seqops._models.streaming.caches import Cache, memory_of
-from keras_seqops._models.streaming.chunks import chunk_of
+from keras_seqops._models.streaming.chunked import StreamPlanner, Unstreamable, form_of
+from keras_seqops._models.streaming.chunks import StreamRun, chunk_of
 from keras_seqops._models.streaming.inlined import bounds
 from keras_seqops._models.streaming.inlined.evaluation import BLIND
 from keras_seqops._models.streaming.inlined.expressions import Expression, Root, node_of
 from keras_seqops._models.streaming.inlined.nodes import Axis, Node, Side
-from keras_seqops._models.streaming.planner import StreamPlanner, Unstreamable, form_of
 from keras_seqops._primitives.attention.plan import Options
 from keras_seqops._primitives.rows import widen
 
@@ -79,7 +79,7 @@ def attended(
             states.append(expression.cache.state(plan, object(), what, x.shape[2:], x.dtype))
         is_watched = not _sees_itself(*roots)
 
-    def attend(run: Any, tensors: list[Tensor]) -> Tensor:
+    def attend(run: StreamRun, tensors: list[Tensor]) -> Tensor:
         found = expression.on(run, tensors)
         chunk = chunk_of(run, expression.clock)
         cache = expression.cache
@@ -193,7 +193,7 @@ def _single_head(plan: StreamPlanner, call: Call, sides: Sequence[Slot]) -> Any:
         plan.last_steps(x, kept, what) for x, what in ((key, "keys"), (value, "values")) if causal
     ]
 
-    def attend(run: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def attend(run: StreamRun, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         chunk = chunk_of(run, clock)
         query = chunk.by_stream(query, 1)
         if not states:

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from keras_seqops._backends import arrays
 from keras_seqops._layout import Tensor
 from keras_seqops._models.program.steps import Slot
-from keras_seqops._models.streaming.chunks import Chunk
-from keras_seqops._models.streaming.planner import NeedsHistory, StreamPlanner
+from keras_seqops._models.streaming.chunked import NeedsHistory, StreamPlanner
+from keras_seqops._models.streaming.chunks import Chunk, StreamRun
 from keras_seqops._overflow import Overflow
 
 
@@ -58,7 +58,7 @@ class Cache(NamedTuple):
         return chunk.run.changed[state]
 
 
-def memory_of(run: Any, slots: Sequence[Slot], tensors: Sequence[Tensor]) -> Tensor:
+def memory_of(run: StreamRun, slots: Sequence[Slot], tensors: Sequence[Tensor]) -> Tensor:
     """(streams or 1, size): the real places of the first input without steps whose size varies."""
     for slot, x in zip(slots, tensors, strict=True):
         if not slot.times and None in slot.shape[1:]:

@@ -6,7 +6,7 @@ All counts follow from the number of input steps so far, so that is the only cou
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -44,6 +44,8 @@ class StateSpec(NamedTuple):
 
 class StreamRun(Run):
     """One chunk of each stream. A step reads `state`, and leaves the next in `changed`."""
+
+    packings: dict[Timeline, Any]  # each is a `Chunk`
 
     def __init__(self, state: Sequence[Tensor], ends: Tensor, last_position: int) -> None:
         super().__init__()
@@ -147,8 +149,8 @@ class Chunk:
         return self.packed(arrays.select(self.mask(), self.by_stream(x, axis), 1), axis)
 
 
-def chunk_of(run: Any, clock: Timeline) -> Chunk:
-    return run.packings[clock]
+def chunk_of(run: Run, clock: Timeline) -> Chunk:
+    return cast(StreamRun, run).packings[clock]
 
 
 def steps_from(x: Tensor, start: Tensor, count: Size) -> Tensor:

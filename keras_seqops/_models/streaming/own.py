@@ -8,7 +8,7 @@ from keras_seqops._models.program.steps import Slot, Times
 from keras_seqops._models.rules import own
 from keras_seqops._models.rules.windows import Window
 from keras_seqops._models.streaming import attention, running, windows
-from keras_seqops._models.streaming.planner import StreamPlanner, form_of
+from keras_seqops._models.streaming.chunked import StreamPlanner, form_of
 from keras_seqops._primitives.attention.plan import Options
 
 

@@ -1,5 +1,6 @@
 """A graph as a function of a chunk and a state."""
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,16 +15,15 @@ from keras_seqops._models.plan.conversion import Conversion
 from keras_seqops._models.program.packing import moved_axis, sizes_differ
 from keras_seqops._models.program.steps import Program, Slot
 from keras_seqops._models.rules.stepwise import require_no_step_of
-from keras_seqops._models.streaming import own, recurrent  # noqa: F401
+from keras_seqops._models.streaming import own, recurrent, unknown  # noqa: F401
+from keras_seqops._models.streaming.chunked import StreamPlanner, Unstreamable
 from keras_seqops._models.streaming.chunks import Chunk, Clock, StreamRun, chunk_of
-from keras_seqops._models.streaming.planner import Unstreamable
-from keras_seqops._models.streaming.unknown import CodePlanner
 from keras_seqops._primitives.rows import lengths_of
 
 
 class _Plan(NamedTuple):
     program: Program
-    planner: CodePlanner
+    planner: StreamPlanner
     root: Clock
 
 
@@ -48,7 +48,8 @@ class StreamProgram:
             raise error.for_the_user(caller) from None
 
     def _planned(self) -> _Plan:
-        planner, root = CodePlanner(self._history, Knowledge()), Clock()
+        planner = StreamPlanner(self._history, functools.partial(unknown.planned, Knowledge()))
+        root = Clock()
         inputs = [Slot(x.shape, x.dtype, source=x) for x in self.graph.inputs]
         for slot, x in zip(inputs, self.graph.inputs, strict=True):
             if x in self.axes:
@@ -73,7 +74,7 @@ class StreamProgram:
         half = max(2**29 // planner.growth // planner.period, 1) * planner.period
         run = StreamRun(state, arrays.cast(ends, "bool"), half // planner.period // 2)
         chunk, given = self._read(run, inputs, lengths)
-        run.packings[root] = chunk  # type: ignore[assignment]
+        run.packings[root] = chunk
         run.changed[0] = arrays.where(chunk.lengths < 2 * half, chunk.lengths, chunk.lengths - half)
         with quietly(DROPPED_MASK):
             results = program(run, given)

@@ -9,8 +9,8 @@ from keras_seqops._layout import Tensor
 from keras_seqops._models.graph.calls import Call
 from keras_seqops._models.program.packing import Packing, from_rows, to_rows
 from keras_seqops._models.rules import recurrent
-from keras_seqops._models.streaming.chunks import chunk_of
-from keras_seqops._models.streaming.planner import StreamPlanner, form_of
+from keras_seqops._models.streaming.chunked import StreamPlanner, form_of
+from keras_seqops._models.streaming.chunks import StreamRun, chunk_of
 
 
 @form_of(recurrent.through_steps)
@@ -26,7 +26,7 @@ def _through_steps(plan: StreamPlanner, call: Call, is_padded: bool) -> Any:
     like = keras.tree.flatten(call.outputs)[0]
     last = None if layer.return_sequences else plan.state("output", like.shape[1:], like.dtype)
 
-    def recur(run: Any, x: Tensor, given: Any) -> list[Tensor]:
+    def recur(run: StreamRun, x: Tensor, given: Any) -> list[Tensor]:
         chunk = chunk_of(run, clock)
         first, has_begun = recurrent.initial_states(layer, given, chunk.batch), chunk.before > 0
         pairs = zip(states, keras.tree.flatten(first), strict=True)

@@ -10,8 +10,8 @@ from keras_seqops._layout import Tensor
 from keras_seqops._models.graph.calls import Call
 from keras_seqops._models.program.steps import Slot
 from keras_seqops._models.rules import axes, over_time
-from keras_seqops._models.streaming.chunks import chunk_of, steps_from
-from keras_seqops._models.streaming.planner import StreamPlanner, form_of
+from keras_seqops._models.streaming.chunked import StreamPlanner, form_of
+from keras_seqops._models.streaming.chunks import StreamRun, chunk_of, steps_from
 from keras_seqops._primitives.rows import widen
 
 _MOST_STEPS = 2**30  # beyond these, a mean weighs each chunk as if there were no more
@@ -26,7 +26,7 @@ def pooled(plan: StreamPlanner, x: Slot, mode: Any) -> Slot:
     parts: Any = {"var": ["mean", "var"], "std": ["mean", "var"], "sqrt": ["sum"]}.get(mode, [mode])
     count, *states = plan.state("count", (), "int32"), *(plan.state(p, shape, wide) for p in parts)
 
-    def pool(run: Any, x: Tensor) -> Tensor:
+    def pool(run: StreamRun, x: Tensor) -> Tensor:
         chunk = chunk_of(run, clock)
         x = widen(arrays.cast(chunk.by_stream(x, axis), wide))
         earlier, more = run.state[count], arrays.cast(chunk.counts, "int32")
@@ -66,7 +66,7 @@ def accumulated(plan: StreamPlanner, call: Call) -> Slot:
     wide = "float32" if dtype.endswith("float16") else dtype
     state = plan.state("total", shape, wide)
 
-    def accumulate(run: Any, x: Tensor) -> Tensor:
+    def accumulate(run: StreamRun, x: Tensor) -> Tensor:
         chunk, neutral = chunk_of(run, clock), int(not is_sum)
         x = arrays.select(chunk.mask(), arrays.cast(chunk.by_stream(x, axis), wide), neutral)
         earlier = arrays.expand_dims(arrays.select(chunk.before > 0, run.state[state], neutral), 1)
@@ -82,7 +82,7 @@ def picked(plan: StreamPlanner, x: Slot, step: int, name: str) -> Slot:
     clock, axis = x.timeline, x.axis
     state: Any = plan.last_steps(x, max(-step, 1), "step")
 
-    def pick(run: Any, x: Tensor) -> Tensor:
+    def pick(run: StreamRun, x: Tensor) -> Tensor:
         chunk = chunk_of(run, clock)
         x = chunk.by_stream(x, axis)
         if step < 0:

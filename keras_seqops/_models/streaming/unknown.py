@@ -24,9 +24,9 @@ from keras_seqops._models.program.packing import moved_axis
 from keras_seqops._models.program.steps import Slot
 from keras_seqops._models.rules.table import Refusal, has_rule
 from keras_seqops._models.streaming import running
-from keras_seqops._models.streaming.chunks import chunk_of, steps_from
+from keras_seqops._models.streaming.chunked import StreamPlanner, Unstreamable
+from keras_seqops._models.streaming.chunks import StreamRun, chunk_of, steps_from
 from keras_seqops._models.streaming.inlined import blocks
-from keras_seqops._models.streaming.planner import StreamPlanner, Unstreamable
 from keras_seqops._stock import Layer
 from keras_seqops._symbols import field
 from keras_seqops._symbols.field import Symbols, Unreadable
@@ -35,74 +35,71 @@ _CHUNKS = Demand((160,), None, 2**11, has_spare_rows=True)
 _LONGEST_TABLE = 2**14
 
 
-class CodePlanner(StreamPlanner):
-    def __init__(self, history: int | None, knowledge: Knowledge) -> None:
-        super().__init__(history)
-        self._knowledge = knowledge
+def planned(knowledge: Knowledge, plan: StreamPlanner, call: Call, refusal: Refusal) -> Any:
+    kind, x = type(call.operation).__name__, call.inputs[0]
+    if kind in ("Cumsum", "Cumprod") and x.is_packed and call.operation.axis is not None:
+        return running.accumulated(plan, call)
+    subgraph = Subgraph(plan, call)
+    evidence = knowledge.about(Identity(subgraph), lambda _: Role())
+    block = Block(subgraph, evidence.sample, evidence.forms, False)
+    if block.times and all(times is None or len(times) > 1 for times in block.times):
+        return plan.deferred(call)
+    found = iter(_slots(plan, block, evidence, refusal))
+    return keras.tree.map_structure(lambda x: next(found) if is_tensor(x) else x, call.outputs)
 
-    def unknown(self, call: Call, refusal: Refusal, key: Any) -> Any:
-        kind, x = type(call.operation).__name__, call.inputs[0]
-        if kind in ("Cumsum", "Cumprod") and x.is_packed and call.operation.axis is not None:
-            return running.accumulated(self, call)
-        subgraph = Subgraph(self, call)
-        evidence = self._knowledge.about(Identity(subgraph), lambda _: Role())
-        block = Block(subgraph, evidence.sample, evidence.forms, False)
-        if block.times and all(times is None or len(times) > 1 for times in block.times):
-            return self.deferred(call)
-        found = iter(self._planned(block, evidence, refusal))
-        return keras.tree.map_structure(lambda x: next(found) if is_tensor(x) else x, call.outputs)
 
-    def _planned(self, block: Block, evidence: Evidence, refusal: Refusal) -> list[Slot]:
-        subgraph, clock = block.subgraph, block.subgraph.timelines[0]
-        keeps_steps = not subgraph.masked and all(
-            times and list(times.values()) == [clock] for times in block.times
+def _slots(plan: StreamPlanner, block: Block, evidence: Evidence, refusal: Refusal) -> list[Slot]:
+    subgraph, clock = block.subgraph, block.subgraph.timelines[0]
+    keeps_steps = not subgraph.masked and all(
+        times and list(times.values()) == [clock] for times in block.times
+    )
+    if keeps_steps and evidence.works_step_by_step(block, _CHUNKS):
+        return _step_by_step(plan, block, None)
+    try:
+        has_parts = len(subgraph.calls) > 1 or (
+            isinstance(subgraph.call.operation, Layer) and not has_rule(subgraph.call.operation)
         )
-        if keeps_steps and evidence.works_step_by_step(block, _CHUNKS):
-            return self._step_by_step(block, None)
-        try:
-            has_parts = len(subgraph.calls) > 1 or (
-                isinstance(subgraph.call.operation, Layer) and not has_rule(subgraph.call.operation)
-            )
-            if has_parts and (slots := blocks.inlined(self, subgraph, evidence)):
-                return slots
-            cure = ". If it only adds positions, pass `history`" * (not self.history and has_parts)
-            self.refuse(f"{refusal.reason}, and {evidence.obstacle(block)}{cure}")
-        except Unstreamable as error:
-            if (
-                keeps_steps
-                and evidence.rungs
-                and (limit := _last_position(block, evidence, self.history))
-            ):
-                return self._step_by_step(block, limit)
-            error.names += [call.name for call in subgraph.calls[:-1][:1]]
-            raise
+        if has_parts and (slots := blocks.inlined(plan, subgraph, evidence)):
+            return slots
+        cure = ". If it only adds positions, pass `history`" * (not plan.history and has_parts)
+        plan.refuse(f"{refusal.reason}, and {evidence.obstacle(block)}{cure}")
+    except Unstreamable as error:
+        if (
+            keeps_steps
+            and evidence.tried_widths
+            and (limit := _last_position(block, evidence, plan.history))
+        ):
+            return _step_by_step(plan, block, limit)
+        error.names += [call.name for call in subgraph.calls[:-1][:1]]
+        raise
 
-    def _step_by_step(self, block: Block, limit: int | None) -> list[Slot]:
-        """With a `limit`, the code gets each step at its place in a row of that many."""
-        subgraph, clock = block.subgraph, block.subgraph.timelines[0]
-        axes = [next(iter(times or ())) for times in block.times]
-        if limit:
-            self.require_positions(clock, limit, subgraph.name)
 
-        def apply(run: Any, tensors: list[Tensor]) -> list[Tensor]:
-            chunk = chunk_of(run, clock)
+def _step_by_step(plan: StreamPlanner, block: Block, limit: int | None) -> list[Slot]:
+    """With a `limit`, the code gets each step at its place in a row of that many."""
+    subgraph, clock = block.subgraph, block.subgraph.timelines[0]
+    axes = [next(iter(times or ())) for times in block.times]
+    if limit:
+        plan.require_positions(clock, limit, subgraph.name)
 
-            def placed(slot: Slot, x: Tensor) -> Tensor:
-                x = chunk.by_stream(chunk.made_safe(x, slot.axis), slot.axis)
-                return moved_axis(steps_from(x, -chunk.before, limit) if limit else x, 1, slot.axis)
+    def apply(run: StreamRun, tensors: list[Tensor]) -> list[Tensor]:
+        chunk = chunk_of(run, clock)
 
-            def taken(x: Tensor, axis: int) -> Tensor:
-                x = moved_axis(arrays.alias(x), axis, 1)
-                return chunk.packed(steps_from(x, chunk.before, chunk.width) if limit else x, axis)
+        def placed(slot: Slot, x: Tensor) -> Tensor:
+            x = chunk.by_stream(chunk.made_safe(x, slot.axis), slot.axis)
+            return moved_axis(steps_from(x, -chunk.before, limit) if limit else x, 1, slot.axis)
 
-            pairs = zip(subgraph.operands, tensors, strict=True)
-            results = subgraph([placed(slot, x) if slot.times else x for slot, x in pairs])
-            return list(map(taken, results, axes))
+        def taken(x: Tensor, axis: int) -> Tensor:
+            x = moved_axis(arrays.alias(x), axis, 1)
+            return chunk.packed(steps_from(x, chunk.before, chunk.width) if limit else x, axis)
 
-        slots = self.each_step(apply, subgraph.operands, like=block.specs)
-        for slot, axis in zip(slots, axes, strict=True):
-            slot.times = {axis: clock}
-        return slots
+        pairs = zip(subgraph.operands, tensors, strict=True)
+        results = subgraph([placed(slot, x) if slot.times else x for slot, x in pairs])
+        return list(map(taken, results, axes))
+
+    slots = plan.each_step(apply, subgraph.operands, like=block.specs)
+    for slot, axis in zip(slots, axes, strict=True):
+        slot.times = {axis: clock}
+    return slots
 
 
 def _last_position(block: Block, evidence: Evidence, history: int | None) -> int | None:
@@ -110,14 +107,16 @@ def _last_position(block: Block, evidence: Evidence, history: int | None) -> int
     the size of a table, which shows among the sizes that the layers hold.
     """
     subgraph, takes = block.subgraph, functools.partial(evidence.takes, block)
-    if not _knows_only_positions(block, evidence.rungs[-1]):
+    if not _knows_only_positions(block, evidence.tried_widths[-1]):
         return None
     if history and takes(history):
         limit: int | None = history
     else:
         sizes = sorted({n for n in _sizes(subgraph) if 1 < n <= (history or _LONGEST_TABLE)})
         limit = next((n for n in sizes if takes(n) and not takes(n + 1)), None)
-    return limit if limit and _knows_only_positions(block, limit, evidence.rungs[-1]) else None
+    return (
+        limit if limit and _knows_only_positions(block, limit, evidence.tried_widths[-1]) else None
+    )
 
 
 def _knows_only_positions(block: Block, width: int, scripted_at: int = 0) -> bool:

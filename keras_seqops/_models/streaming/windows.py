@@ -16,12 +16,12 @@ from keras_seqops._models.program.steps import Slot
 from keras_seqops._models.program.timelines import Resize
 from keras_seqops._models.rules import spectrograms, windows
 from keras_seqops._models.rules.windows import Window
-from keras_seqops._models.streaming.chunks import chunk_of, steps_from
-from keras_seqops._models.streaming.planner import StreamPlanner, form_of
+from keras_seqops._models.streaming.chunked import StreamPlanner, form_of
+from keras_seqops._models.streaming.chunks import StreamRun, chunk_of, steps_from
 from keras_seqops._primitives.rows import clamp
 
 
-def _on_time_second(layer: Any, axis: int, x: Tensor) -> Tensor:
+def _on_time_second(layer: keras.Layer, axis: int, x: Tensor) -> Tensor:
     return moved_axis(layer(moved_axis(x, 1, axis)), axis, 1)
 
 
@@ -37,12 +37,12 @@ def _slide(plan: StreamPlanner, call: Call, window: Window, fill: float, average
     return sliding(plan, call.x, call.outputs, window, valid, fill, averages)
 
 
-def _cut_afterwards(layer: Any, axis: int, window: Window, x: Tensor) -> Tensor:
+def _cut_afterwards(layer: keras.Layer, axis: int, window: Window, x: Tensor) -> Tensor:
     """In two dimensions the other keeps its padding, so that of time is cut off afterwards."""
     return _on_time_second(layer, axis, x)[:, window.before : -window.after or None]
 
 
-def _valid(layer: Any, axis: int) -> Callable[[Tensor], Tensor]:
+def _valid(layer: keras.Layer, axis: int) -> Callable[[Tensor], Tensor]:
     layer, (rate,) = (
         overridden(layer, padding=fixed("valid")),
         getattr(layer, "dilation_rate", (1,)),
@@ -78,7 +78,7 @@ def sliding(
     settled, total = window._replace(after=0).resize, window.resize
     result, state = plan.clock_after(clock, settled, total), plan.last_steps(x, kept)
 
-    def slide(run: Any, x: Tensor) -> Tensor:
+    def slide(run: StreamRun, x: Tensor) -> Tensor:
         own = target = chunk_of(run, clock)
         joined = own.recalled(own.by_stream(x, axis), state)
         if result is not clock:
@@ -114,7 +114,7 @@ def _mirrored(plan: StreamPlanner, call: Call, before: int, after: int) -> Any:
     settled, total, kept = Resize(1, -before), Resize(1, before + after), max(2 * before, after + 1)
     result, state = plan.clock_after(clock, settled, total), plan.last_steps(call.x, kept)
 
-    def mirror(run: Any, x: Tensor) -> Tensor:
+    def mirror(run: StreamRun, x: Tensor) -> Tensor:
         own = chunk_of(run, clock)
         joined = own.recalled(own.by_stream(x, axis), state)
         target = run.packings[result] = own.following(
@@ -143,7 +143,7 @@ def _stretch(plan: StreamPlanner, call: Call, total: Resize, gap: int) -> Any:
     settled, kept = Resize(times, -lag), gap + max(-(-lag // times), 0)
     result, state = plan.clock_after(clock, settled, total), plan.last_steps(call.x, kept)
 
-    def stretch(run: Any, x: Tensor) -> Tensor:
+    def stretch(run: StreamRun, x: Tensor) -> Tensor:
         own = chunk_of(run, clock)
         joined = own.recalled(arrays.select(own.mask(), own.by_stream(x, axis)), state)
         width = own.width * times + total.plus + max(lag, 0)

@@ -14,7 +14,7 @@ from keras_seqops.data._batches import Sequences
 
 
 class Feed(keras.utils.PyDataset):
-    def __init__(self, model: Any, batches: Batches, is_predicting: bool = False) -> None:
+    def __init__(self, model: keras.Model, batches: Batches, is_predicting: bool = False) -> None:
         super().__init__()
         self._batches, self._is_predicting = batches, is_predicting
         x, y, _ = batches._parts
@@ -25,7 +25,7 @@ class Feed(keras.utils.PyDataset):
             return
         given = {value: x for value, x in inputs.given.items() if isinstance(x, Sequences)}
         require_padding_known(inputs.conversion, given)
-        program, planner = inputs.conversion.plan_for(False)
+        program, search = inputs.conversion.plan_for(False)
         outputs = values_in(program.outputs)
         if _needs_lengths(inputs.conversion, given):
             self.sent |= sequences_in(x, "x")
@@ -34,8 +34,8 @@ class Feed(keras.utils.PyDataset):
             return
         targets = {name: own for name, own in sequences_in(y, "y").items() if own.is_padded}
         groups = {own.group for own in given.values()}
-        has_input_steps = len(planner.roots) == 1 and all(
-            list(slot.times.values()) == list(planner.roots.values()) for slot in outputs
+        has_input_steps = len(search.roots) == 1 and all(
+            list(slot.times.values()) == list(search.roots.values()) for slot in outputs
         )
         if not (has_input_steps and all({own.group} == groups for own in targets.values())):
             self.sent |= targets
@@ -76,12 +76,12 @@ def lengths_of(sequences: dict[str, Sequences], samples: np.ndarray) -> dict[str
 
 def require_padding_known(conversion: Conversion, given: dict[Any, Sequences]) -> None:
     """Raises where the model would take the padding of `Batches` for steps."""
-    planner = conversion.plan_for(False).planner
+    search = conversion.plan_for(False).search
     for x, own in given.items():
         padding = conversion.padding.get(x)
         if not own.is_padded:
             continue
-        if x.rank > 1 and x not in planner.described and x in conversion.used_inputs:
+        if x.rank > 1 and x not in search.described and x in conversion.used_inputs:
             raise ValueError(
                 f"The batches pad {own.name}, but `unpad` knows no padding for that input, so it "
                 "would count as steps. Name the input in `mask`, `lengths` or `value`."

@@ -38,33 +38,4 @@ class Inputs(NamedTuple):
                 if known and padding.kind == "ends" and padding.axis_of(members[0]) == 1:
                     yield padding, keras.ops.convert_to_numpy(known[0]), (batch, width)
                 else:
-                    yield padding, self._lengths(padding, width), (batch, width)
-
-    def _lengths(self, padding: Padding, width: int) -> np.ndarray:
-        carrier = self._on_host(padding.carrier)
-        if padding.kind == "lengths":
-            return np.clip(np.ceil(carrier), 0, width).astype(int).ravel()
-        if padding.kind == "mask":
-            return np.count_nonzero(carrier, tuple(range(1, carrier.ndim)))
-        real = np.zeros((len(carrier), width), bool)
-        for x in padding.carrier, *padding.also:
-            array = np.moveaxis(self._on_host(x), padding.axis_of(x), 1)
-            differs = array == array if padding.value != padding.value else array != padding.value
-            real |= differs.any(tuple(range(2, differs.ndim)))
-        if padding.kind == "ends":
-            begun = np.logical_or.accumulate(real, 1)
-            real = begun & np.logical_or.accumulate(real[:, ::-1], 1)[:, ::-1]
-        return real.sum(1)
-
-    def _on_host(self, x: Value) -> np.ndarray:
-        return np.asarray(keras.ops.convert_to_numpy(self.given[x]))
-
-
-def in_order_of(model: keras.Model, x: Any) -> list[Any] | None:
-    """The leaves of `x` for each input of a functional model, as Keras matches them."""
-    expected = getattr(model, "input", None) if not isinstance(model, keras.Sequential) else None
-    keys = sorted(expected) if isinstance(expected, dict) else [own.name for own in model.inputs]
-    if isinstance(x, dict) and set(keys) <= set(x):
-        x = [x[key] for key in keys]
-    leaves = keras.tree.flatten(x)
-    return leaves if len(leaves) == len(model.inputs) else None
+                    yield padding, padding.lengths_on_host(self.given, width), (batch, width)

@@ -54,7 +54,7 @@ class Loops:
         return keras.tree.map_structure(lambda y: y[np.argsort(order[: len(y)])], results)
 
 
-def _stock(model: Any) -> Any:
+def _stock(model: keras.Model) -> Any:
     return super(Loops, model)
 
 
@@ -95,14 +95,14 @@ class _Arguments:
         return self._method(*self.args, **self.kwargs)
 
 
-def _sized(model: Any, kind: str, force: bool) -> Sized:
+def _sized(model: keras.Model, kind: str, force: bool) -> Sized:
     name = f"{kind}_function"
     if force or not isinstance(getattr(model, name), Sized):
         setattr(model, name, Sized(model, kind, lambda x: getattr(_stock(x), f"make_{name}")()))
     return getattr(model, name)
 
 
-def _with_class_weights(model: Any, arguments: _Arguments) -> Any:
+def _with_class_weights(model: keras.Model, arguments: _Arguments) -> Any:
     given = arguments["class_weight"]
     if not (isinstance(given, Mapping) and model.compiled):
         return arguments.run()

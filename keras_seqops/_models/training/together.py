@@ -74,7 +74,7 @@ def _scored(
     outputs.record(of_the_model)
     if len(padded.shape):
         return values, None
-    kinds = conversion.plan_for(None).planner.decisions[0].how.traits.losses
+    kinds = conversion.plan_for(None).fallbacks[0].traits.losses
     count = keras.ops.sum(steps.weights(None)) if kinds == (LossKind.MEAN_OF_STEPS,) else None
     return sum(scope.losses, arrays.full((), 0, arrays.dtype(padded))), count
 

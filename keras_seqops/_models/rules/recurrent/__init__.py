@@ -21,7 +21,7 @@ from keras_seqops._primitives.move import reverse
 from keras_seqops._stock import Layer
 
 
-def require_stateless(layer: Any) -> None:
+def require_stateless(layer: keras.Layer) -> None:
     if getattr(layer, "stateful", False):
         raise ValueError(
             f"{layer.name} is stateful: its result depends on earlier batches, so no sequence has "
@@ -45,7 +45,7 @@ def refusal_of(plan: Planner, call: Call) -> Refusal | None:
     return None
 
 
-def has_batch_statistics(layer: Any) -> bool:
+def has_batch_statistics(layer: keras.Layer) -> bool:
     return isinstance(layer, keras.layers.BatchNormalization) and layer.trainable
 
 
@@ -61,7 +61,7 @@ def _why_padded(plan: Planner, call: Call) -> str | None:
     return None
 
 
-def initial_states(layer: Any, given: Any, batch: Any) -> list[Any]:
+def initial_states(layer: keras.Layer, given: Any, batch: Any) -> list[Any]:
     start = layer.get_initial_state(batch) if given is None else given
     start = list(start) if isinstance(start, (list, tuple)) else [start]
     dtype = getattr(layer.cell, "compute_dtype", layer.compute_dtype)
@@ -69,7 +69,7 @@ def initial_states(layer: Any, given: Any, batch: Any) -> list[Any]:
 
 
 def run_forward(
-    layer: Any,
+    layer: keras.Layer,
     packing: Packing,
     rows: Tensor,
     start: Any,
@@ -102,7 +102,7 @@ def run_forward(
     return rows, last_states
 
 
-def last_output(layer: Any, packing: Packing, rows: Tensor, start: Any) -> Tensor:
+def last_output(layer: keras.Layer, packing: Packing, rows: Tensor, start: Any) -> Tensor:
     """For an empty sequence it is the initial state, if that looks like an output."""
     output = on_rows.last_rows(packing, rows)
     first = keras.tree.flatten(start[-1] if cells.is_stack(layer.cell) else start)[0]

@@ -13,24 +13,24 @@ _STOCK = keras.layers.SimpleRNNCell, keras.layers.GRUCell, keras.layers.LSTMCell
 _DROPOUTS = "dropout", "recurrent_dropout"
 
 
-def _is_exactly(cell: Any, *kinds: type) -> bool:
+def _is_exactly(cell: keras.Layer, *kinds: type) -> bool:
     is_changed = "call" in vars(cell) or getattr(cell, "activity_regularizer", None) is not None
     return class_behind(type(cell)) in kinds and not (is_changed or private.hooks_of(cell))
 
 
-def is_stack(cell: Any) -> bool:
+def is_stack(cell: keras.Layer) -> bool:
     return _is_exactly(cell, keras.layers.StackedRNNCells)
 
 
-def is_stock(cell: Any) -> bool:
+def is_stock(cell: keras.Layer) -> bool:
     return _is_exactly(cell, *_STOCK)
 
 
-def cells_of(cell: Any) -> list[Any]:
+def cells_of(cell: keras.Layer) -> list[Any]:
     return [part for each in cell.cells for part in cells_of(each)] if is_stack(cell) else [cell]
 
 
-def is_fusable(cell: Any, training: bool | None) -> bool:
+def is_fusable(cell: keras.Layer, training: bool | None) -> bool:
     """Whether it is one of the three that cuDNN and our own kernel have."""
     if not is_stock(cell) or cell.activation is not keras.activations.tanh:
         return False
@@ -41,7 +41,7 @@ def is_fusable(cell: Any, training: bool | None) -> bool:
     return gate is keras.activations.sigmoid and getattr(cell, "reset_after", True)
 
 
-def weights_of(cell: Any) -> list[Tensor]:
+def weights_of(cell: keras.Layer) -> list[Tensor]:
     """Of a cell that `is_fusable`: the kernels of its input and its state, and a bias for each."""
     kernels = [arrays.convert(x) for x in (cell.kernel, cell.recurrent_kernel)]
     bias = None if cell.bias is None else arrays.convert(cell.bias)
@@ -56,7 +56,7 @@ def weights_of(cell: Any) -> list[Tensor]:
     return [arrays.cast(x, cell.compute_dtype) for x in (*kernels, *biases)]
 
 
-def draws_numbers_inside(cell: Any) -> bool:
+def draws_numbers_inside(cell: keras.Layer) -> bool:
     """Beyond the dropout masks that Keras's cells draw once for each sequence."""
     return any(
         hasattr(part, "seed_generator") and not (part is cell and has_dropout_masks(cell))
@@ -65,11 +65,11 @@ def draws_numbers_inside(cell: Any) -> bool:
     )
 
 
-def has_dropout_masks(cell: Any) -> bool:
+def has_dropout_masks(cell: keras.Layer) -> bool:
     return all(hasattr(cell, f"get_{name}_mask") for name in _DROPOUTS)
 
 
-def dropout_masks(cell: Any, batch: Size, rows: Tensor, state: Tensor) -> list[Any]:
+def dropout_masks(cell: keras.Layer, batch: Size, rows: Tensor, state: Tensor) -> list[Any]:
     """For the inputs and for the state. Each is None, a tensor or a list of them, batch first."""
     masks = []
     for name, x in zip(_DROPOUTS, (rows, state), strict=True):

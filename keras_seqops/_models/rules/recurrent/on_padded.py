@@ -19,7 +19,7 @@ _FORWARD = {"go_backwards": False, "return_sequences": True, "return_state": Tru
 
 
 def with_mask(
-    layer: Any, packing: Packing, rows: Tensor, start: Any, training: bool | None
+    layer: keras.Layer, packing: Packing, rows: Tensor, start: Any, training: bool | None
 ) -> tuple[Tensor, Tensors]:
     """No row is empty, as TensorFlow's cuDNN requires."""
     is_unrolled = layer.unroll or not tracing.can_run_eagerly()  # as torch's tracers do
@@ -40,7 +40,7 @@ def with_mask(
 
 
 def without_mask(
-    layer: Any,
+    layer: keras.Layer,
     packing: Packing,
     rows: Tensor,
     start: Tensors,
@@ -65,5 +65,5 @@ def without_mask(
     return to_rows(packing.pack(output)), states[1] if keeps_memory else None
 
 
-def _forward(layer: Any, **members: Any) -> Any:
+def _forward(layer: keras.Layer, **members: Any) -> Any:
     return overridden(layer, **{name: fixed(x) for name, x in _FORWARD.items()}, **members)

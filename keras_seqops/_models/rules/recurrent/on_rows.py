@@ -21,7 +21,7 @@ def last_rows(packing: Packing, rows: Tensor) -> Tensor:
     return move(rows, packing.layout.from_end(), single(packing.batch))
 
 
-def dropped(cell: Any, packing: Packing, rows: Tensor, training: bool | None) -> Tensor:
+def dropped(cell: keras.Layer, packing: Packing, rows: Tensor, training: bool | None) -> Tensor:
     """The inputs of a cell that `is_fusable`."""
     rows = arrays.cast(rows, cell.compute_dtype)
     if not (training and cell.dropout):
@@ -30,7 +30,7 @@ def dropped(cell: Any, packing: Packing, rows: Tensor, training: bool | None) ->
 
 
 def fused(
-    cell: Any, packing: Packing, rows: Tensor, start: Tensors, training: bool | None
+    cell: keras.Layer, packing: Packing, rows: Tensor, start: Tensors, training: bool | None
 ) -> tuple[Tensor, Tensors]:
     kernel, recurrent_kernel, *biases = map(widen, weights_of(cell))
     inputs = arrays.matmul(widen(dropped(cell, packing, rows, training)), kernel)
@@ -43,7 +43,7 @@ def fused(
 
 
 def step_by_step(
-    cell: Any, packing: Packing, rows: Tensor, start: Tensors, training: bool | None
+    cell: keras.Layer, packing: Packing, rows: Tensor, start: Tensors, training: bool | None
 ) -> tuple[Tensor, Tensors]:
     """Calls the cell itself. The dropout masks of a sequence travel with its state."""
     dtype, count, masks = cell.compute_dtype, len(start), list[Any]()
@@ -71,5 +71,5 @@ def step_by_step(
     return outputs, states[:count]
 
 
-def _takes_training(cell: Any) -> bool:
+def _takes_training(cell: keras.Layer) -> bool:
     return "training" in inspect.signature(cell.call).parameters

@@ -16,11 +16,11 @@ from keras_seqops._models.fallback.scopes import DeferredUpdates, reading
 from keras_seqops._models.fallback.subgraph import Subgraph
 from keras_seqops._models.graph.flag import current_flag
 from keras_seqops._models.program.steps import Slot
+from keras_seqops._models.streaming.chunked import NeedsHistory, StreamPlanner, Unstreamable
 from keras_seqops._models.streaming.inlined import recording
 from keras_seqops._models.streaming.inlined.inlining import Inlining
 from keras_seqops._models.streaming.inlined.merging import BATCHES, MEMORIES, Merger
 from keras_seqops._models.streaming.inlined.recording import MODES, Mode, Recording
-from keras_seqops._models.streaming.planner import NeedsHistory, StreamPlanner, Unstreamable
 
 _ENDLESS = 2**20  # steps, which cost nothing while all is symbolic
 _WITH_CONSTANTS = 263, 2053, 8219  # steps, at which a mask that is a constant must show its window
@@ -29,16 +29,16 @@ _WITH_CONSTANTS = 263, 2053, 8219  # steps, at which a mask that is a constant m
 def inlined(plan: StreamPlanner, subgraph: Subgraph, evidence: Evidence) -> list[Slot] | None:
     """In the first mode that streams. None if the code takes none, or then does something else."""
     problems: list[Unstreamable] = []
-    for mode in MODES if len(evidence.rungs) > 1 else ():
+    for mode in MODES if len(evidence.tried_widths) > 1 else ():
         if mode.constants and problems:  # that is only for code that takes no other
             continue
         if (evidence, mode) not in plan.modes:  # equal blocks share their evidence
             with reading(subgraph):
-                is_taken = _recorded(subgraph, 0, evidence.rungs[-1], mode) is not None
+                is_taken = _recorded(subgraph, 0, evidence.tried_widths[-1], mode) is not None
                 plan.modes[evidence, mode] = is_taken and _is_faithful(subgraph, evidence, mode)
         if plan.modes[evidence, mode]:
             try:
-                return _planned(plan, subgraph, evidence.rungs[-2:], mode)
+                return _planned(plan, subgraph, evidence.tried_widths[-2:], mode)
             except Unstreamable as error:
                 plan.modes[evidence, mode] = False
                 problems.append(error)

@@ -9,10 +9,10 @@ import keras
 import numpy as np
 
 from keras_seqops._backends import arrays
+from keras_seqops._models.streaming.chunked import Unstreamable
 from keras_seqops._models.streaming.inlined import nodes
 from keras_seqops._models.streaming.inlined.evaluation import Evaluation
 from keras_seqops._models.streaming.inlined.nodes import Axis, Node, Side, Sides
-from keras_seqops._models.streaming.planner import Unstreamable
 
 Interval = tuple[Any, Any]  # the least and the largest value, each for (queries, keys)
 Hidden = Callable[["Bounds"], Any]  # for (queries, keys)

@@ -12,11 +12,11 @@ from keras_seqops._models.graph.calls import Value
 from keras_seqops._models.program.packing import from_rows, moved_axis, to_rows
 from keras_seqops._models.program.steps import Slot
 from keras_seqops._models.streaming.caches import Cache, memory_of
-from keras_seqops._models.streaming.chunks import chunk_of
+from keras_seqops._models.streaming.chunked import StreamPlanner, Unstreamable
+from keras_seqops._models.streaming.chunks import StreamRun, chunk_of
 from keras_seqops._models.streaming.inlined import bounds, nodes
 from keras_seqops._models.streaming.inlined.evaluation import BLIND, NEUTRAL, Evaluation
 from keras_seqops._models.streaming.inlined.nodes import Axis, Node, Side, Sides
-from keras_seqops._models.streaming.planner import StreamPlanner, Unstreamable
 
 Root = tuple[Node, Sides]
 _OVER_ALL = "has the op `{}` over all steps, which needs the future"
@@ -108,7 +108,7 @@ class Expression:
                 ]
                 self._states[node] = self.cache.state(self._plan, node, "past", dims, node.dtype)
 
-    def on(self, run: Any, tensors: Sequence[Tensor]) -> Evaluation:
+    def on(self, run: StreamRun, tensors: Sequence[Tensor]) -> Evaluation:
         given = dict(zip(self._leaves, tensors[len(tensors) - len(self._leaves) :], strict=True))
         memory = memory_of(run, self._given, tensors)
         if self.clock is None:
@@ -152,7 +152,7 @@ def as_slot(plan: StreamPlanner, node: Node, clock: Any) -> Slot:
         expression.keep(windows)
     axis = node.times[0] + 1 - node.has_lead if sides else 0
 
-    def compute(run: Any, tensors: list[Tensor]) -> Tensor:
+    def compute(run: StreamRun, tensors: list[Tensor]) -> Tensor:
         evaluation = expression.on(run, tensors)
         if node.is_flat:
             x = evaluation.flat(node)

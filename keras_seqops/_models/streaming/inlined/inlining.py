@@ -17,7 +17,8 @@ from keras_seqops._models.program.steps import Slot
 from keras_seqops._models.rules import windows
 from keras_seqops._models.rules.table import Refusal
 from keras_seqops._models.streaming.attention import attended
-from keras_seqops._models.streaming.chunks import chunk_of
+from keras_seqops._models.streaming.chunked import StreamPlanner, Unstreamable
+from keras_seqops._models.streaming.chunks import StreamRun, chunk_of
 from keras_seqops._models.streaming.inlined import nodes
 from keras_seqops._models.streaming.inlined.bounds import Bounds
 from keras_seqops._models.streaming.inlined.evaluation import Evaluation
@@ -25,7 +26,6 @@ from keras_seqops._models.streaming.inlined.expressions import Expression, as_sl
 from keras_seqops._models.streaming.inlined.merging import Merger, kind_of
 from keras_seqops._models.streaming.inlined.nodes import Axis, Node, Side
 from keras_seqops._models.streaming.inlined.recording import Recording, Source
-from keras_seqops._models.streaming.planner import StreamPlanner, Unstreamable
 from keras_seqops._primitives.attention.plan import Options
 from keras_seqops._stock import Layer
 
@@ -261,7 +261,7 @@ class Inlining:
         expression = Expression(plan, roots, clock)
         states = [plan.state("carry", value_of(x).shape[1:], x.dtype) for x in carry]
 
-        def scan(run: Any, tensors: list[Tensor]) -> list[Tensor]:
+        def scan(run: StreamRun, tensors: list[Tensor]) -> list[Tensor]:
             outer, chunk = expression.on(run, tensors), chunk_of(run, expression.clock)
 
             def turn(state: Tensors, given: Tensors) -> tuple[Tensors, Tensors]:

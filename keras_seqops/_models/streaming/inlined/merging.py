@@ -13,10 +13,10 @@ from keras_seqops._models.graph.calls import Call, Value, values_in
 from keras_seqops._models.graph.overrides import class_behind
 from keras_seqops._models.graph.settings import describe, settings_of
 from keras_seqops._models.rules.arithmetic import ELEMENTWISE
+from keras_seqops._models.streaming.chunked import Unstreamable
 from keras_seqops._models.streaming.inlined import nodes
 from keras_seqops._models.streaming.inlined.nodes import Axes, Axis, Folded, Node
 from keras_seqops._models.streaming.inlined.recording import Source
-from keras_seqops._models.streaming.planner import Unstreamable
 from keras_seqops._stock import Layer
 
 BATCHES, MEMORIES = (2, 3, 2), (17, 19, 17)  # in each recording; the last has the most steps
@@ -25,7 +25,7 @@ _MOVES = "Transpose", "Swapaxes", "Moveaxis", "Permute"
 _LEFT_AS_IS = "Dropout", "Identity", "GaussianNoise", "GaussianDropout", "WithMask"
 
 
-def kind_of(operation: Any) -> str:
+def kind_of(operation: keras.Operation) -> str:
     return (
         operation.kind if isinstance(operation, Source) else class_behind(type(operation)).__name__
     )

@@ -15,7 +15,7 @@ from keras_seqops._models.program.steps import filler
 from keras_seqops._models.rules.arithmetic import ELEMENTWISE
 from keras_seqops._models.rules.products import spelled_out
 from keras_seqops._models.rules.stepwise import as_axes
-from keras_seqops._models.streaming.planner import Unstreamable
+from keras_seqops._models.streaming.chunked import Unstreamable
 
 
 class Axis(enum.Enum):

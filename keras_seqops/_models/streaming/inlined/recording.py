@@ -67,7 +67,7 @@ class Recording(NamedTuple):
 
 
 class _Node(keras.Operation):
-    def __init__(self, operation: Any, results: Any) -> None:
+    def __init__(self, operation: keras.Operation, results: Any) -> None:
         super().__init__(name="node")
         self.operation, self.results = operation, results
 

@@ -13,11 +13,12 @@ from keras_seqops._backends import arrays
 from keras_seqops._layout import Tensor
 from keras_seqops._models.fallback.subgraph import ancestry
 from keras_seqops._models.graph.calls import Call, Value, values_in
+from keras_seqops._models.program.run import Run
 from keras_seqops._models.program.steps import Slot, Times
 from keras_seqops._models.program.timelines import Resize, Timeline
-from keras_seqops._models.rules.planner import Planner
+from keras_seqops._models.rules.planner import NoSearch, Planner
 from keras_seqops._models.rules.table import Refusal, Rule
-from keras_seqops._models.streaming.chunks import Clock, StateSpec, chunk_of, steps_from
+from keras_seqops._models.streaming.chunks import Clock, StateSpec, StreamRun, chunk_of, steps_from
 from keras_seqops._overflow import Overflow
 from keras_seqops._stock import Layer
 
@@ -41,12 +42,20 @@ class NeedsHistory(Unstreamable):
     pass
 
 
+class _Fixed(NoSearch):
+    def adopts(self, slot: Slot, timeline: Timeline) -> bool:
+        """An input that does not come in chunks has no step for each of theirs."""
+        return False
+
+
 class StreamPlanner(Planner):
+    """The planner, with the state and the clocks that chunks need."""
+
     forms: ClassVar[dict[Callable[..., Any], Callable[..., Any]]] = {}
     pads_attention = False
 
-    def __init__(self, history: int | None) -> None:
-        super().__init__(training=False)
+    def __init__(self, history: int | None, unknown: Callable[[Any, Call, Refusal], Any]) -> None:
+        super().__init__(False, unknown, _Fixed())
         self.history = history
         self.longest = history or 2**9  # up to which a mask must be causal, if that varies
         self.states = [StateSpec("steps", (), "int32")]
@@ -58,7 +67,7 @@ class StreamPlanner(Planner):
         self.skip_padding: set[int] = set()  # the steps that take `run.known` for a memory
         self._running: set[Slot] = set()  # results for the steps so far
         self._names: list[str] = []
-        self._mixes_steps = self._is_mixing = False
+        self._is_mixing = False
 
     def refuse(self, reason: str) -> NoReturn:
         raise Unstreamable(reason)
@@ -69,14 +78,14 @@ class StreamPlanner(Planner):
         outer, self.longest = self.longest, min(self.longest, longest)
         lists: tuple[list[Any], ...] = self.steps, self.states, self.limits, self._names
         sizes, before = list(map(len, lists)), (dict(self.cached), set(self.skip_padding))
-        flags = self.mixing_steps, self._mixes_steps, self.training
+        flags = self.mixing_steps, self.mixes_steps, self.training
         try:
             yield
         except Unstreamable:
             for own, size in zip(lists, sizes, strict=True):
                 del own[size:]
             self.cached, self.skip_padding = before
-            self.mixing_steps, self._mixes_steps, self.training = flags
+            self.mixing_steps, self.mixes_steps, self.training = flags
             raise
         finally:
             self.longest = outer
@@ -110,7 +119,7 @@ class StreamPlanner(Planner):
         self.growth = max(self.growth, result.growth)
         return result
 
-    def call(self, call: Call, key: Any = None) -> Any:
+    def call(self, call: Call, key: Call | None = None) -> Any:
         self._names.append(call.name)
         try:
             results = super().call(call, key)
@@ -120,15 +129,15 @@ class StreamPlanner(Planner):
         self._names.pop()
         return results
 
-    def decided(self, call: Call, key: Any) -> Any:
+    def decided(self, call: Call, key: Call | None) -> Any:
         given = ancestry(call.inputs, lambda x: x.is_deferred)[1]
         in_step = {a: b for a, b in zip(given, self.in_step(given), strict=True) if a is not b}
         call = self._with_slots(call, in_step) if in_step else call
-        count, outer = len(self.steps), self._mixes_steps
+        count, outer = len(self.steps), self.mixes_steps
         results = super().decided(call, key)
         if any(len(x.times) > 1 for x in values_in(results)):  # scores, or a mask for them
             del self.steps[count:]
-            self._mixes_steps = outer
+            self.mixes_steps = outer
             return self.deferred(call)
         self.after_step(given, values_in(results))
         return results
@@ -171,27 +180,20 @@ class StreamPlanner(Planner):
             self.skip_padding.add(len(self.steps) - 1)
 
     def by_rule(self, rule: Rule, call: Call) -> Any:
-        outer, self._mixes_steps = self._mixes_steps, False
+        outer, self.mixes_steps = self.mixes_steps, False
         results = super().by_rule(rule, call)
         has_pairs = any(len(x.times) > 1 for x in values_in(results))
         is_kept = has_pairs and not isinstance(call.operation, Layer)
-        if self._mixes_steps and not (isinstance(results, Refusal) or is_kept):
+        if self.mixes_steps and not (isinstance(results, Refusal) or is_kept):
             self.refuse(_WHOLE)
-        self._mixes_steps = outer
+        self.mixes_steps = outer
         return results
 
-    def emit(self, function: Callable[..., Any], *arguments: Any, **facts: Any) -> Any:
-        self._mixes_steps = True
-        return self.each_step(function, *arguments, **facts)
-
     def padded(self, slot: Slot) -> Slot:
-        self._mixes_steps |= bool(slot.times)
+        self.mixes_steps |= bool(slot.times)
         return super().padded(slot)
 
-    def adopts(self, slot: Slot, timeline: Timeline) -> bool:
-        return False
-
-    def regularize(self, layer: Any, slot: Slot) -> None:
+    def regularize(self, layer: keras.Layer, slot: Slot) -> None:
         """A stream has no losses."""
 
     def _on_one_clock(self, slots: list[Slot]) -> dict[Slot, Slot]:
@@ -205,7 +207,7 @@ class StreamPlanner(Planner):
         joint = Clock(table=tables.min(0), settled=settled, period=self.period, growth=self.growth)
         ahead = {clock: int((clock.settled - joint.settled).max()) for clock in clocks}
 
-        def start(run: Any) -> None:
+        def start(run: StreamRun) -> None:
             first, *others = (chunk_of(run, clock) for clock in clocks)
             own = dataclasses.replace(first, width=first.width + ahead[clocks[0]], size=None)
             for clock, other in zip(clocks[1:], others, strict=True):
@@ -224,7 +226,7 @@ class StreamPlanner(Planner):
     def _delayed(self, slot: Slot, joint: Clock, kept: int) -> Slot:
         clock, axis, state = slot.timeline, slot.axis, self.last_steps(slot, kept, "waiting")
 
-        def delay(run: Any, x: Tensor) -> Tensor:
+        def delay(run: Run, x: Tensor) -> Tensor:
             own, target = chunk_of(run, clock), chunk_of(run, joint)
             joined = own.recalled(own.by_stream(x, axis), state)
             start = target.before - own.before + kept
