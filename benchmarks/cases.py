@@ -29,10 +29,12 @@ class Case:
     arguments: Callable[[np.ndarray], tuple[Any, ...]] = _classes  # of `train_on_batch`
 
 
-def sentences(count: int, limit: int, vocabulary: int = VOCABULARY) -> list[np.ndarray]:
-    """Lognormal lengths with a mean of 48 before the cut, the longest at the limit."""
+def sentences(
+    count: int, limit: int, vocabulary: int = VOCABULARY, mean: int = 48
+) -> list[np.ndarray]:
+    """Lognormal lengths with this mean before the cut, the longest at the limit."""
     rng = np.random.default_rng(0)
-    lengths = np.clip(rng.lognormal(np.log(48) - 0.18, 0.6, count).round(), 1, limit).astype(int)
+    lengths = np.clip(rng.lognormal(np.log(mean) - 0.18, 0.6, count).round(), 1, limit).astype(int)
     lengths[lengths.argmax()] = limit
     return [rng.integers(1, vocabulary, n, "int32") for n in lengths]
 
@@ -99,7 +101,7 @@ def _next_tokens(ids: np.ndarray) -> tuple[Any, ...]:
 _DECODER = {"mask": "padding_mask", "inplace": True}
 
 
-def _decoder_case(family: str) -> Case:
+def _decoder_case(family: str, limit: int = 128) -> Case:
     import keras_hub
 
     sizes = {"num_layers": 4, "hidden_dim": 512, "num_query_heads": 8, "num_key_value_heads": 4}
@@ -110,9 +112,10 @@ def _decoder_case(family: str) -> Case:
     )
     backbone = getattr(keras_hub.models, f"{family}Backbone")(SMALL_VOCABULARY, **sizes)
     task = getattr(keras_hub.models, f"{family}CausalLM")
-    rows = sentences(1024, 128, SMALL_VOCABULARY)
-    name = f"{family} of 4 blocks"
-    return Case(name, lambda _: task(backbone=backbone), rows, _DECODER, BATCH, _next_tokens)
+    longer = limit // 128  # and fewer, so that a batch has as many steps
+    rows = sentences(1024, limit, SMALL_VOCABULARY, 48 * longer)
+    name, batch = f"{family} of 4 blocks" + f", limit {limit}" * (longer > 1), BATCH // longer
+    return Case(name, lambda _: task(backbone=backbone), rows, _DECODER, batch, _next_tokens)
 
 
 def _smollm_case() -> Case:
@@ -139,6 +142,7 @@ CASES: dict[str, Callable[[], Case]] = {
 }
 WITH_HUB: dict[str, Callable[[], Case]] = {
     "llama": lambda: _decoder_case("Llama"),
+    "llama-1024": lambda: _decoder_case("Llama", 1024),
     "gemma": lambda: _decoder_case("Gemma"),
     "smollm2": _smollm_case,
 }

@@ -1,5 +1,6 @@
 """Runs a converted model on padded batches of similar length."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -77,17 +78,24 @@ def _sorted(model: keras.Model, batches: Batches, size: int) -> Iterator[tuple[n
     counts, rounds = batches._lengths, predicts_under_xla(model)
     order, longest = np.argsort(-counts.sum(1), kind="stable"), counts.max(0)
     fixed_widths = {own.group: x.shape[1] for x, own in sequences_by_input(model, batches).items()}
-    for own in np.split(order, range(size, len(order), size)):
-        samples = for_each_device(own)
+
+    def shape_of(samples: np.ndarray) -> tuple[int, ...]:
         widths = counts[samples].max(0)
-        if rounds:
-            widths = np.minimum([_rounded(width) for width in widths], longest)
-        widths = np.array([fixed_widths.get(i) or max(width, 1) for i, width in enumerate(widths)])
-        if (counts[samples] > widths).any():
+        widths = np.minimum(list(map(_rounded, widths)), longest) if rounds else widths
+        return len(samples), *(fixed_widths.get(i) or max(n, 1) for i, n in enumerate(widths))
+
+    parts = np.split(order, range(size, len(order), size))
+    for (_, *widths), alike in itertools.groupby(parts, shape_of):
+        every = np.concatenate(list(alike))
+        if (counts[every] > widths).any():
             raise ValueError(
-                f"The model takes {widths.tolist()} steps; received {longest.tolist()}."
+                f"The model takes {list(map(int, widths))} steps; received {longest.tolist()}."
             )
-        yield samples, widths
+        # Batches of one shape share a program and its rows, so they get about as many steps each.
+        dealt = every.reshape(min(size, len(every)), -1)
+        dealt[1::2] = dealt[1::2, ::-1].copy()
+        for samples in dealt.T:
+            yield for_each_device(samples), np.array(widths)
 
 
 def _rounded(width: int) -> int:

@@ -85,7 +85,10 @@ def sequence_attention(
     if is_cross and not (isinstance(ours.batch, int) and isinstance(theirs.batch, int)):
         theirs = _with_batch(theirs, ours)
     heads = queries.features[0] or 0
-    key, value = (with_heads(x, theirs, heads) for x in (keys.x, value))
+    sides = (
+        arrays.with_shape(x, (*theirs.shape, *map(int, x.shape[-2:]))) for x in (keys.x, value)
+    )
+    key, value = (with_heads(x, theirs, heads) for x in sides)
     return attend(queries.x, key, value, ours, theirs, options, longest, seed)
 
 

@@ -179,6 +179,8 @@ class Arrays:
         return ops.take(x, index, axis=axis)
 
     def flatten_steps(self, x: Tensor) -> Tensor:
+        if None in (sizes := self.static_shape(x))[:2] and all(sizes[2:]):
+            return self.reshape(x, (-1, *sizes[2:]))  # a graph then needs no ops for the sizes
         first, second, *features = self.shape(x)
         return self.reshape(x, (first * second, *features))
 

@@ -104,8 +104,8 @@ class Arrays(base.Arrays):
         self, x: Tensor, kernel: Tensor, bias: Tensor, before: int, after: int, dilation: int
     ) -> Tensor:
         # Only its 2D convolutions take the channels last, which halves their time.
-        image, weights = x.contiguous()[None, None].permute(0, 3, 1, 2), kernel.permute(2, 1, 0)
-        weights = weights[:, :, None].contiguous(memory_format=torch.channels_last)
+        image = x.contiguous()[None, None].permute(0, 3, 1, 2)
+        weights = kernel.permute(2, 1, 0).unsqueeze(2).clone(memory_format=torch.contiguous_format)
         most = max(before, after)
         y = torch.nn.functional.conv2d(image, weights, bias, 1, (0, most), (1, dilation))
         return y.permute(0, 2, 3, 1).flatten(0, 2).narrow(0, most - before, len(x))

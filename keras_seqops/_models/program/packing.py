@@ -82,6 +82,7 @@ class Packing:
         self.lengths, self.batch, self.known_width = lengths, batch, width
         self.is_exact = exact is not None  # then only a batch without steps has a spare row
         self.is_full = isinstance(exact, int) and exact > 0
+        self._has_steps = None if exact is None or isinstance(exact, int) else exact > 0
         self.rows = arrays.at_least(bound if exact is None else exact, 1)
         if isinstance(self.rows, int) and not self.is_exact:
             self.rows += self.rows % 2  # for `from_rows`
@@ -200,8 +201,10 @@ class Packing:
         """Spare rows repeat a real one, so that a logarithm or root is finite there too."""
         if self.is_full:
             return x
-        rows, valid = to_rows(x, axis), self.valid()
         harmless = 0.5 if arrays.dtype(x) in FLOAT_MAX else 1
+        if self._has_steps is not None:
+            return arrays.where(self._has_steps, x, arrays.constant(harmless, arrays.dtype(x)))
+        rows, valid = to_rows(x, axis), self.valid()
         filler = arrays.select(valid[:1], arrays.stop_gradient(rows[:1]), harmless)
         return from_rows(arrays.select(valid, rows, filler), axis)
 

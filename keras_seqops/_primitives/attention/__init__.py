@@ -57,7 +57,6 @@ def attend(
 def with_heads(x: Tensor, side: Layout, heads: int) -> Tensor:
     """Grouped keys or values, repeated for each head of the queries."""
     own, features = map(int, x.shape[-2:])
-    x = arrays.with_shape(x, (*side.shape, own, features))
     if own == heads:
         return x
     grouped = arrays.reshape(x, (*side.shape, own, 1, features))
