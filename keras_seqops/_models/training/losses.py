@@ -38,8 +38,15 @@ def over_real_steps(
         fill = _NEVER if private.option_of(loss, "from_logits", False) else 0
         return loss(target, steps.filled(widen(output), steps.axis, fill), weights), None
     target, axis = steps.matched(loss.name, target, output)
-    output = private.with_logits(output, lambda x: _alone(steps, x, steps.axis))
-    values = _values(loss, _alone(steps, target, axis), output)
+    # Each step is a sample. Unless the loss works on the last axis, it needs its axes as they were.
+    keeps_axes = steps.axis == steps.rank - 1 or private.option_of(loss, "axis", -1) != -1
+
+    def samples(x: Tensor, axis: int) -> Tensor:
+        rows = steps.one_each(x, axis)
+        return arrays.expand_dims(rows, axis) if keeps_axes else rows
+
+    output = private.with_logits(output, lambda x: samples(x, steps.axis))
+    values = _values(loss, samples(target, axis), output)
     weights = None if weights is None else steps.one_each(steps.weights(weights), 1)
     return _mean(loss, values, steps.one_each(steps.mask, 1), weights)
 
@@ -57,11 +64,6 @@ def _own(
     target, output = (arrays.cast(x, loss.dtype) for x in (target, output))
     values, count = on_real_steps(loss, loss.call, steps, target, output, values)
     return _reduced(loss, values, _by_sequence(steps, weights)), count
-
-
-def _alone(steps: Steps, x: Tensor, axis: int) -> Tensor:
-    """Each step as a sequence of its own, so that the loss finds its axes where they were."""
-    return arrays.expand_dims(steps.one_each(x, axis), axis)
 
 
 def _values(loss: Any, target: Tensor, output: Tensor) -> Tensor:
