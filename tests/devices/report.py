@@ -27,6 +27,7 @@ TESTS = {
     "tests/ops/test_attention.py tests/layers/test_harness.py",
     "models": "tests/models/test_architectures.py tests/models/test_recurrent.py "
     "tests/models/test_training.py tests/models/test_side_by_side.py "
+    "tests/models/test_packed_attention.py "
     "tests/streaming/test_stream.py tests/streaming/test_generate.py",
 }
 # The processes share the GPU, and the tests expect the precision of float32.

@@ -250,6 +250,19 @@ def task_of(name, **options):
     return getattr(keras_hub.models, f"{family}CausalLM")(randomize(backbone))
 
 
+@pytest.mark.sample(3)
+@pytest.mark.parametrize("name", DECODERS)
+def test_the_attention_of_a_decoder_runs_on_packed_rows(name):
+    model = task_of(name).backbone
+    ours = converted(model, mask="padding_mask")
+    assert_alone(ours, model, "pre", ours.predict_on_batch)
+    report = audit(
+        ours, families.inputs_of(model, pad(tokens([3, 6]), real_steps([3, 6], 6)), None)
+    )
+    way = "several sequences in a row" if "capped" in name else "only by attention"
+    assert sum(way in entry.reason for entry in report.layers) == 2
+
+
 def with_mask(ids):
     return {"token_ids": ids, "padding_mask": np.ones_like(ids)}
 

@@ -65,9 +65,7 @@ def test_a_mask_that_changes_beyond_the_first_reading(mask, window, jit_compile,
     ours.compile(jit_compile=jit_compile)
     for lengths in (5, 0, 9), (40, 3, 26):
         assert_alone(ours.predict_on_batch, stock, lengths)
-    assert ((True, 21) in runs) == (window == 21 and mask != "first and window") or (
-        BACKEND == "tensorflow" and not jit_compile  # whose graph is made once for both batches
-    )
+    assert ((True, 21) in runs) == (window == 21 and mask != "first and window")
 
 
 def capped(_, q, k, v, seen):
@@ -97,8 +95,29 @@ def otherwise_for_one_step(self, q, k, v, seen):
     "form", [capped, with_distances, by_length, over_queries, otherwise_for_one_step]
 )
 def test_what_only_looks_like_our_attention(form, runs):
-    assert_gradients(randomize(model_of(own.RotaryBlock(form))))
+    assert_gradients(randomize(model_of(own.RotaryBlock(form))), (4, 2))
     assert not runs
+
+
+def cut_after_softmax(_, q, k, v, seen):
+    weights = ko.softmax(ko.where(seen, ko.einsum("bthf,bskf->bhts", q, k), -1e9))
+    return ko.einsum("bhts,bskf->bthf", ko.triu(weights, -22), v)
+
+
+def with_far_distances(_, q, k, v, seen):
+    scores = ko.einsum("bthf,bskf->bhts", q, k) - ko.maximum(own.behind(q) - 20, 0)
+    return ko.einsum("bhts,bskf->bthf", ko.softmax(ko.where(seen, scores, -1e9)), v)
+
+
+def with_a_gated_window(self, q, k, v, seen):
+    return own.by_einsum(self, q, k, v, seen & ((own.behind(q) < 22) | (ko.max(self.gate) > 9)))
+
+
+@pytest.mark.sample(2)
+@pytest.mark.parametrize("form", [cut_after_softmax, with_far_distances, with_a_gated_window])
+def test_what_is_our_attention_only_on_short_sequences(form):
+    stock = randomize(model_of(own.RotaryBlock(form)))
+    assert_alone(converted(stock, value=np.nan).predict_on_batch, stock, (9, 2, 30))
 
 
 @pytest.mark.parametrize("jit_compile", COMPILED)
