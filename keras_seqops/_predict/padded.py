@@ -99,8 +99,8 @@ def _sorted(model: keras.Model, batches: Batches, size: int) -> Iterator[tuple[n
 
 
 def _rounded(width: int) -> int:
-    width = math.ceil(math.log2(max(width, 8)) * _WIDTHS_PER_DOUBLING - 1e-9)
-    return math.ceil(2 ** (width / _WIDTHS_PER_DOUBLING) - 1e-9)
+    power = math.ceil(math.log2(max(width, 8)) * _WIDTHS_PER_DOUBLING - 1e-9)
+    return math.ceil(2 ** (power / _WIDTHS_PER_DOUBLING) - 1e-9)
 
 
 def _with_lengths(step: Callable[..., Any]) -> Callable[..., Any]:

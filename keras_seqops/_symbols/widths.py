@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -110,7 +110,7 @@ def thresholds(short: Numbers, long: Numbers, read_up_to: int) -> set[int]:
 
 
 def masks_continue(
-    traces: Sequence[Trace], inputs: Sequence[Sequence[Symbols]], numbers: Numbers
+    traces: Sequence[Trace], inputs: Iterable[Sequence[Symbols]], numbers: Numbers
 ) -> bool:
     """Whether each mask of the second trace goes on as it ends in the first, which is narrower.
 
@@ -124,6 +124,8 @@ def masks_continue(
             return False
     if not wanted:
         return True
+    if any(math.prod(nodes[i][1].inputs[j].shape or ()) > field.MOST_ELEMENTS for i, j in wanted):
+        return False
     pairs = zip(traces, inputs, strict=True)
     found = (trace.evaluate_only(numbers.nodes, own, wanted) for trace, own in pairs)
     for place, *masks in zip(wanted, *found, strict=True):

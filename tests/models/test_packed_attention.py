@@ -68,6 +68,16 @@ def test_a_mask_that_changes_beyond_the_first_reading(mask, window, jit_compile,
     assert ((True, 21) in runs) == (window == 21 and mask != "first and window")
 
 
+@only("tensorflow")
+def test_an_export_for_any_width_keeps_a_window_beyond_the_reading(tmp_path):
+    import tensorflow as tf
+
+    stock = randomize(model_of(own.RotaryBlock(sees=own.MASKS["window"], window=170)))
+    converted(stock, value=np.nan).export(tmp_path, verbose=False)
+    loaded = tf.saved_model.load(str(tmp_path))
+    assert_alone(lambda x: loaded.serve(x).numpy(), stock, (3, 260))
+
+
 def capped(_, q, k, v, seen):
     scores = ko.tanh(ko.einsum("bthf,bskf->bhts", q, k))
     return ko.einsum("bhts,bskf->bthf", ko.softmax(ko.where(seen, scores, -1e9)), v)

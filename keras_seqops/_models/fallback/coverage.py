@@ -120,9 +120,8 @@ class Coverage:
         """Beside a short sequence, and a long one that has padding too."""
         if lengths not in self._proven:
             steps = block.subgraph.timelines[0].length(lengths[0])
-            long = [self._within(block, steps - 1, lengths)] * (
-                steps > self._shapes.tried_widths[-1]
-            )
+            is_long = steps > self._shapes.tried_widths[-1]
+            long = [self._within(block, steps - 1, lengths)] * is_long
             arrangement = Arrangement(
                 block.subgraph.roots, [self._first[-2], *long, lengths], self._placing
             )

@@ -10,8 +10,10 @@ from typing import Any, cast
 
 import keras
 
+from keras_seqops._backends import tracing
 from keras_seqops._models.fallback import attributes
 from keras_seqops._models.graph.overrides import class_behind, subclass
+from keras_seqops._symbols.field import Unreadable
 
 # (layer, its own method, args, kwargs). Keras has filled in `training` and the masks by then.
 Handler = Callable[[keras.Layer, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
@@ -52,6 +54,12 @@ def handled(
     """A call goes to the handler of each of `_LEVELS` in turn, and then to the layer."""
     with subclassed(layers), _handling(level, {id(vars(layer)): handler for layer in layers}):
         yield
+
+
+def require_one_run() -> None:
+    """For a handler that changes a call. A gradient checkpoint would repeat the call without it."""
+    if tracing.may_run_again():
+        raise Unreadable("runs again for its gradient")
 
 
 def unhandled() -> contextlib.AbstractContextManager[None]:

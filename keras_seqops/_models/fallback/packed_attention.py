@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-from keras_seqops._backends import arrays, tracing
+from keras_seqops._backends import arrays
 from keras_seqops._backends.base import Reader
 from keras_seqops._layout import Size, Tensor
 from keras_seqops._models import private
@@ -112,6 +112,7 @@ def attending(subgraph: Subgraph, ours: Ours, positions: Tensor) -> Iterator[Non
     attention = _Attention(ours)
 
     def handle(layer: keras.Layer, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        hooks.require_one_run()
         is_given = len(args) > _parameters(class_behind(type(layer))).index("positions")
         if not is_given and kwargs.get("positions") is None:
             kwargs = {**kwargs, "positions": positions}
@@ -238,8 +239,7 @@ class _Attention:
         return self._ours.ones(shape(result[1:]), arrays.dtype(query))
 
     def _attended(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-        if tracing.may_run_again():  # it would do that without us
-            raise Unreadable("runs again for its gradient")
+        hooks.require_one_run()
         self.count += 1
         with unreplaced():
             dtype = arrays.dtype(v)

@@ -293,7 +293,7 @@ class Prover:
 def masks_continue(block: Block, narrow: Reading, wide: Reading) -> bool:
     """Both are of a sequence alone, and the first has run on symbols."""
     assert block.sample is not None
-    inputs = [batch_of(block.subgraph, block.sample, x.arrangement) for x in (narrow, wide)]
+    inputs = (batch_of(block.subgraph, block.sample, x.arrangement) for x in (narrow, wide))
     with _reading_errors():
         return widths.masks_continue([narrow.trace, wide.trace], inputs, narrow.numbers)
 

@@ -24,7 +24,6 @@ from keras_seqops._models.graph.overrides import class_behind
 from keras_seqops._models.program.bins import Bins, bins_for
 from keras_seqops._models.program.packing import sizes_differ
 from keras_seqops._models.program.run import Run
-from keras_seqops._symbols.field import Unreadable
 
 _MASK = "attention_mask"  # as Keras calls it
 
@@ -56,8 +55,7 @@ def keeping_apart(
     innermost = {id(vars(x)) for x in attending if len(_attending(private.layers_in(x))) == 1}
 
     def handle(layer: keras.Layer, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if tracing.may_run_again():  # it would do that without us
-            raise Unreadable("runs again for its gradient")
+        hooks.require_one_run()
         place = _place_of_mask(class_behind(type(layer)))
         if bins and id(vars(layer)) in innermost:
             method = functools.partial(_with_nan_confined, method, bins)

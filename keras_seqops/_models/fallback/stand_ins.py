@@ -94,8 +94,8 @@ class StandIns:
         if program is None:
             return line
         if not _is_stepwise(program):
-            if may_follow and tracing.may_run_again():
-                raise Unreadable("runs again for its gradient")
+            if may_follow:
+                hooks.require_one_run()
             return line._replace(is_opaque=may_follow, is_followed=may_follow)
         # Packing pays only around a product.
         matters = inputs[0].is_packed and bool(

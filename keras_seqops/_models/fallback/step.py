@@ -180,6 +180,9 @@ class Fallback:
             hides_width = strategy is strategies.ON_ROWS and is_traced and not demand.has_spare_rows
             if hides_width and self.traits.reads_width:
                 continue
+            # Our attention leaves the code's masks out, so no width may go unchecked.
+            if strategy.attention and demand.has_any_width and not self._checks_each_width():
+                continue
             script = self.evidence.script(self.block, strategy, demand)
             if self._is_stale():
                 return
@@ -201,6 +204,10 @@ class Fallback:
         if results is not None:
             scope.commit(self.subgraph.layers() if scope.losses else [])
         return results
+
+    def _checks_each_width(self) -> bool:
+        """Of a trace that takes any: by a guard, or by a reading at the most that it can have."""
+        return tracing.can_call_eagerly() and (self._needs_guard() or not self.traits.reads_width)
 
     def _needs_guard(self) -> bool:
         traits = self.traits
