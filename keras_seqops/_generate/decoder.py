@@ -13,7 +13,7 @@ from keras_seqops._layout import Tensor
 from keras_seqops._models import private
 from keras_seqops._models.graph.calls import record, values_in
 from keras_seqops._models.graph.quiet import DROPPED_MASK, quietly
-from keras_seqops._models.graph.settings import describe_code
+from keras_seqops._models.graph.settings import Watch
 from keras_seqops._models.keras_versions import without_fixed_training
 from keras_seqops._models.program.run import Run
 from keras_seqops._models.program.steps import Program, Slot, Step
@@ -51,6 +51,7 @@ class Decoder:
         self._split(program, [program.inputs[i] for i in prompts.others])
         self._variables = [x for layer in self._layers for x in layer.variables]
         self._variables = list({id(x): x for x in self._variables}.values())
+        self._watch = Watch(lambda: self._layers)
         self._settings = self._described()
         self._steps: dict[Any, Callable[..., Any]] = {}
         self._encode = tracing.compiled(
@@ -58,8 +59,7 @@ class Decoder:
         )
 
     def _described(self) -> list[Any]:
-        numbers = {id(layer): i for i, layer in enumerate(self._layers)}
-        return [(describe_code(x, numbers), list(map(id, x.weights))) for x in self._layers]
+        return [self._watch.now().settings, [id(x) for own in self._layers for x in own.weights]]
 
     def suits(self, prompts: Prompts, longest: int) -> bool:
         last, *others = self._inputs

@@ -1,6 +1,7 @@
 """Code that no rule knows stays live, and gives each sequence its own result."""
 
 import concurrent.futures
+import queue
 import re
 import warnings
 
@@ -637,27 +638,38 @@ def test_threads_may_run_the_stock_and_the_converted_model_at_once():
 
 
 def test_reading_neither_shows_nor_undoes_an_assignment_in_another_thread():
-    seen = []
+    seen, options, asked, done = [], {"note": 0}, queue.SimpleQueue(), queue.SimpleQueue()
 
     def meanwhile():
-        seen.append((layer.last, list(layer.widths)))
-        layer.note = len(seen)
+        while asked.get():
+            seen.append((layer.last, list(layer.widths)))
+            layer.note = options["note"] = len(seen)
+            done.put(True)
+
+    def wait():
+        asked.put(options["note"] >= 0)
+        done.get()
 
     def call(self, x):
         self.last = x
         self.widths.append(x.shape[1])
-        with concurrent.futures.ThreadPoolExecutor(1) as thread:
-            thread.submit(meanwhile).result()
+        wait()
         return 2 * x
 
     layer = layer_of(call)
     layer.last, layer.widths = None, []
-    model = model_of(layer)
-    layer.last, layer.widths, seen[:] = None, [], []
-    converted(model, value=0)
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        thread.submit(meanwhile)
+        try:
+            model = model_of(layer)
+            layer.last, layer.widths, seen[:] = None, [], []
+            converted(model, value=0)
+        finally:
+            asked.put(False)
     assert seen
     assert seen == [(None, [])] * len(seen)
-    assert (layer.last, layer.widths, layer.note) == (None, [], len(seen))
+    assert (layer.last, layer.widths) == (None, [])
+    assert layer.note == options["note"] == len(seen)
 
 
 def test_an_output_without_a_batch_axis_is_refused_unless_it_is_constant():

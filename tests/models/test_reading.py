@@ -1,6 +1,7 @@
 """What symbols say of an op holds for the op itself, and rare values find no way around them."""
 
 import concurrent.futures
+import queue
 
 import keras
 import numpy as np
@@ -311,9 +312,9 @@ def test_a_number_that_makes_only_later_blocks_mix(name):
 def test_another_thread_finds_the_class_of_a_layer_that_is_being_read():
     def call(self, x):
         with concurrent.futures.ThreadPoolExecutor(1) as thread:
-            seen.add(thread.submit(lambda: self.__class__).result())
+            seen.put(thread.submit(lambda: self.__class__).result())
         return 2 * x
 
-    seen = set()
+    seen = queue.SimpleQueue()
     converted(model_of(layer := layer_of(call)), value=0)
-    assert seen == {type(layer)}
+    assert {seen.get() for _ in range(seen.qsize())} == {type(layer)}

@@ -23,6 +23,10 @@ class Tracing:
         """The values of `x`, or None if it is traced, or on a device and we may not `wait`."""
         return ops.convert_to_numpy(x)
 
+    def is_constant(self, x: Tensor) -> bool:
+        """False for good once it has been written to since this was first asked."""
+        return True
+
     def check_when_run(self, rule: Callable[..., None], name: str, values: Sequence[Any]) -> None:
         """Has a traced program call `rule(name, *arrays)` each time it runs, if it can."""
 

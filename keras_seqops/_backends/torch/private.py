@@ -1,6 +1,7 @@
 """All that we use of torch's that is not public. Any of it may go away."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -57,6 +58,13 @@ def dispatch_mode(handle: Callable[[Any, Any, Any], Any]) -> Any:
     return Mode()
 
 
+@contextlib.contextmanager
+def unintercepted() -> Iterator[None]:
+    """No mode of torch's sees the ops meanwhile."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        yield
+
+
 def described(op: Any, args: Any, kwargs: Any) -> tuple[str, dict[str, Any], list[Any]]:
     """Its name, all its arguments by theirs, and those that it writes to."""
     own = op._schema.arguments
@@ -64,6 +72,11 @@ def described(op: Any, args: Any, kwargs: Any) -> tuple[str, dict[str, Any], lis
     named = {x.name: given.get(x.name, x.default_value) for x in own}
     written = [named[x.name] for x in own if x.alias_info and x.alias_info.is_write]
     return op._schema.name.partition("::")[2], named, written
+
+
+def version_of(x: Tensor) -> int:
+    """It counts the writes to a tensor, except through `data` and in inference mode."""
+    return 0 if x.is_inference() else x._version
 
 
 def value_of(variable: Any) -> Tensor:

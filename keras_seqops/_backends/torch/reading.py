@@ -12,7 +12,7 @@ import torch
 
 from keras_seqops._backends import base
 from keras_seqops._backends.base.reading import Code, Spec
-from keras_seqops._backends.torch import lookups, meanings, private
+from keras_seqops._backends.torch import constants, lookups, meanings, private
 from keras_seqops._backends.torch.arrays import Arrays
 from keras_seqops._layout import Tensor
 from keras_seqops._symbols import field, mixing
@@ -95,7 +95,8 @@ class Reader(base.Reader):
             self._read_gradient_rule(x)
             return self._written(x)
         name = self._weights.get(memory)
-        if name is None and not x.requires_grad and x.numel() <= _LARGEST_CONSTANT:
+        is_fixed = name is None and not (x.requires_grad or constants.has_changed(x))
+        if is_fixed and x.numel() <= _LARGEST_CONSTANT:
             return self.trace.constant(x.detach().cpu().double().numpy())
         return self.trace.weights(
             (name or memory.data_ptr(), x.storage_offset()), x.shape, x.stride()

@@ -13,7 +13,7 @@ from torch.autograd import forward_ad
 from keras_seqops import _overflow
 from keras_seqops._backends import base
 from keras_seqops._backends.base.tracing import Function
-from keras_seqops._backends.torch import lookups, private, replay
+from keras_seqops._backends.torch import constants, lookups, private, replay
 from keras_seqops._layout import Size, Tensor
 from keras_seqops._overflow import Overflow
 
@@ -82,6 +82,9 @@ class Tracing(base.Tracing):
             return x.numpy(force=x.requires_grad or not x.is_cpu)
         except RuntimeError:  # under a transform that we could not see
             return None
+
+    def is_constant(self, x: Tensor) -> bool:
+        return constants.is_constant(x)
 
     def check_when_run(self, rule: Callable[..., None], name: str, values: Sequence[Any]) -> None:
         if torch.compiler.is_dynamo_compiling():

@@ -3,7 +3,6 @@
 The layers themselves never hold a value that came of example data, so nothing is put back.
 """
 
-import collections
 import contextlib
 import copy
 import functools
@@ -17,14 +16,12 @@ import keras
 from keras_seqops._models import private
 from keras_seqops._models.fallback import foreign
 from keras_seqops._models.graph.overrides import class_behind
-from keras_seqops._models.graph.settings import SIMPLE, looks_into_dicts, settings_of
+from keras_seqops._models.graph.places import ABSENT, SIMPLE
+from keras_seqops._models.graph.settings import CONTAINERS, MOST_ENTRIES, settings_of
 from keras_seqops._stock import top_package
 
 Shadows = dict[int, dict[str, Any]]  # by the identity of a layer's own attributes
 
-_CONTAINERS = list, dict, set, collections.deque
-_LARGEST = 256  # a container of more entries is data
-_ABSENT = object()
 _thread = threading.local()
 
 
@@ -47,13 +44,13 @@ def shadowed(layers: Sequence[keras.Layer]) -> Iterator[Shadows]:
         _thread.shadows = outer
         for layer, count in counts:
             for name, x in own[id(vars(layer))].items() if len(layer.variables) != count else ():
-                if x is not _ABSENT and not _is_same(x, getattr(layer, name, _ABSENT)):
+                if x is not ABSENT and not _is_same(x, getattr(layer, name, ABSENT)):
                     outer.get(id(vars(layer)), vars(layer))[name] = x
 
 
 def watchable(layer: keras.Layer) -> list[str]:
     """The numbers and flags of a layer of the user's, of which `reads` can tell."""
-    if top_package(class_behind(type(layer))) == "keras" or looks_into_dicts(layer):
+    if top_package(class_behind(type(layer))) == "keras":
         return []
     return [name for name, x in settings_of(layer).items() if isinstance(x, SIMPLE)]
 
@@ -91,20 +88,20 @@ def provide(layer: keras.Layer, name: str, x: Any) -> None:
 
 def changed(layer: keras.Layer, shadows: Shadows) -> list[str]:
     shadow = shadows.get(id(vars(layer)), {})
-    return [name for name, x in shadow.items() if not _is_same(x, vars(layer).get(name, _ABSENT))]
+    return [name for name, x in shadow.items() if not _is_same(x, vars(layer).get(name, ABSENT))]
 
 
 def members_for(kind: Any) -> dict[str, Callable[..., None]]:
     """For the subclass that a layer of this class has meanwhile."""
 
-    def assign(layer: keras.Layer, name: str, x: Any = _ABSENT) -> None:
+    def assign(layer: keras.Layer, name: str, x: Any = ABSENT) -> None:
         shadow = _shadow_of(layer)
         is_property = inspect.isdatadescriptor(inspect.getattr_static(kind, name, None))
         is_part = isinstance(x, (keras.Variable, keras.Operation))
         if shadow is not None and not (is_property or is_part or private.is_bookkeeping(name)):
             _intercept(type(layer), name)
             shadow[name] = x
-        elif x is _ABSENT:
+        elif x is ABSENT:
             kind.__delattr__(layer, name)
         else:
             kind.__setattr__(layer, name, x)
@@ -132,7 +129,7 @@ class _Attribute:
             note(self._name)
         for own in () if layer is None else (_shadow_of(layer) or {}, vars(layer)):
             if self._name in own:
-                if own[self._name] is _ABSENT:
+                if own[self._name] is ABSENT:
                     raise AttributeError(self._name)
                 return own[self._name]
         return getattr(super(self._kind, kind if layer is None else layer), self._name)
@@ -145,7 +142,7 @@ class _Attribute:
 
 
 def _is_mutable(x: Any) -> bool:
-    is_small = isinstance(x, _CONTAINERS) and len(x) <= _LARGEST
+    is_small = isinstance(x, CONTAINERS) and len(x) <= MOST_ENTRIES
     return is_small or foreign.is_variable(x)
 
 
@@ -155,9 +152,7 @@ def _copied(x: Any) -> Any:
     if foreign.is_variable(x):
         return foreign.copy_of(x)
     is_tracked = type(x).__module__.partition(".")[0] in ("keras", "tensorflow")
-    result: Any = (
-        next(k for k in _CONTAINERS if isinstance(x, k))(x) if is_tracked else copy.copy(x)
-    )
+    result: Any = next(k for k in CONTAINERS if isinstance(x, k))(x) if is_tracked else copy.copy(x)
     for key in () if isinstance(x, set) else list(x if isinstance(x, dict) else range(len(x))):
         result[key] = _copied(x[key])
     return result
@@ -166,7 +161,7 @@ def _copied(x: Any) -> Any:
 def _is_same(a: Any, b: Any) -> bool:
     if isinstance(a, dict) and isinstance(b, dict):
         return _is_same(list(a), list(b)) and _is_same(list(a.values()), list(b.values()))
-    if isinstance(a, _CONTAINERS) and isinstance(b, _CONTAINERS):
+    if isinstance(a, CONTAINERS) and isinstance(b, CONTAINERS):
         return len(a) == len(b) and all(map(_is_same, a, b))
     is_simple = type(a) is type(b) and isinstance(a, (int, float, str))
     return a is b or (is_simple and a == b) or foreign.is_variable(b)

@@ -39,7 +39,8 @@ def _run(subgraph: Subgraph, given: Sequence[np.ndarray], pick: Pick, how: Any) 
 
     try:
         pairs = zip(given, subgraph.operands, strict=True)
-        return how(function, [_tensor(x, slot.dtype) for x, slot in pairs])
+        with subgraph.watch.restored():
+            return how(function, [_tensor(x, slot.dtype) for x, slot in pairs])
     except Exception as error:  # code fails in any way on data that it was not written for
         raise_unless_refusal(error)
         return None

@@ -12,20 +12,17 @@ from keras_seqops._models.fallback.inlining import holds_code
 from keras_seqops._models.fallback.samples import Roles
 from keras_seqops._models.fallback.scopes import reading
 from keras_seqops._models.fallback.subgraph import Subgraph
-from keras_seqops._models.graph.settings import Watch, describe, describe_code
+from keras_seqops._models.graph.settings import Name, Settings, Snapshot, describe
 from keras_seqops._models.program.steps import Slot
 from keras_seqops._stock import Layer
 
 _KEPT = 256  # an attribute that changes with each batch must not fill the memory
 
 
-Settings = dict[Hashable, Hashable]  # by the number of a layer and the name of an attribute
-
-
 class _Entry(NamedTuple):
     evidence: Evidence
     read: Settings  # the watchable ones on which it rests
-    changed: set[Hashable]  # by the code, while it was read
+    changed: set[Name]  # by the code, while it was read
 
 
 class Knowledge:
@@ -34,12 +31,16 @@ class Knowledge:
     def __init__(self) -> None:
         self._entries: dict[Hashable, list[_Entry]] = {}
 
-    def about(self, identity: "Identity", roles: Roles) -> Evidence:
+    def about(self, identity: "Identity", roles: Roles, is_first: bool = True) -> Evidence:
         subgraph, before = identity.subgraph, identity.described()
-        fixed = (
-            (name, name in identity.watchable or x) for name, x in before.items() if x is not None
-        )
-        entries = self._entries.setdefault((identity.calls, frozenset(fixed)), [])
+        if identity.entries is None:
+            fixed = frozenset(
+                (name, name in identity.watchable or x)
+                for name, x in before.items()
+                if x is not None
+            )
+            identity.entries = self._entries.setdefault((identity.calls, fixed), [])
+        entries = identity.entries
         entry = next((x for x in entries if x.read.items() <= before.items()), None)
         read = entry.read if entry else {}
         subgraph.note_read = lambda name: name in before and read.setdefault(name, before[name])
@@ -48,12 +49,15 @@ class Knowledge:
                 found = Evidence(subgraph, roles)
             after = identity.described()
             changed = {name for name in before | after if before.get(name) != after.get(name)}
+            if changed and is_first:  # it may happen only once, as an import does
+                return self.about(identity, roles, is_first=False)
             for i, layer in enumerate(subgraph.layers()):
                 changed |= {(i, name) for name in attributes.changed(layer, shadows)}
             entries.append(entry := _Entry(found, read, changed))
             del entries[:-_KEPT]
             if len(self._entries) > _KEPT:
                 del self._entries[next(iter(self._entries))]
+        entry.changed.update(subgraph.watch.written)
         identity.volatile |= {name: before.get(name) for name in entry.changed}
         return entry.evidence
 
@@ -63,7 +67,7 @@ class Identity:
         self.subgraph = subgraph
         self.calls = tuple(
             (
-                isinstance(call.operation, Layer) or tuple(describe_code(call.operation).items()),
+                isinstance(call.operation, Layer) or _settings(call.operation),
                 *(
                     (path, self._operand(x) if isinstance(x, Slot) else describe(x))
                     for path, x in keras.tree.flatten_with_path((call.args, call.kwargs))
@@ -72,33 +76,27 @@ class Identity:
             )
             for call in subgraph.calls
         )
-        self._watch = Watch(subgraph.layers)
+        self._snapshot: Snapshot | None = None
         self._stock: Settings = {}
-        self._own: list[tuple[int, keras.Layer]] = []
-        self._numbers: dict[int, int] = {}
-        self.watchable: set[Hashable] = set()  # the settings that count only once they are read
+        self._described: Settings = {}
+        self.entries: list[_Entry] | None = None  # for code that is described so
+        self.watchable: set[Name] = set()  # the settings that count only once they are read
         self.version = 0  # of the stock layers inside
         # What the code itself changes, such as a counter or a cache, counts as it was at first.
         self.volatile: Settings = {}
 
     def described(self) -> Settings:
-        """The user's own layers may read lists, closures and globals, which no watch sees."""
-        if self._watch.changed():
-            layers = list(enumerate(self.subgraph.layers()))
-            self._numbers = {id(layer): i for i, layer in layers}
-            self._own = [(i, layer) for i, layer in layers if _is_live(layer)]
-            self.watchable = {(i, name) for i, x in self._own for name in attributes.watchable(x)}
-            stock = self._described([pair for pair in layers if not _is_live(pair[1])])
+        if (snapshot := self.subgraph.watch.now()) is not self._snapshot:
+            own = {i: layer for i, layer in enumerate(snapshot.layers) if holds_code(layer)}
+            watched = {} if snapshot.looks_into_dicts else own
+            self.watchable = {(i, n) for i, x in watched.items() for n in attributes.watchable(x)}
+            stock = {name: x for name, x in snapshot.settings.items() if name[0] not in own}
             self.version += stock != self._stock
-            self._stock = stock
-        return self._stock | self._described(self._own) | self.volatile
-
-    def _described(self, layers: list[tuple[int, keras.Layer]]) -> Settings:
-        return {
-            (i, name): setting
-            for i, layer in layers
-            for name, setting in describe_code(layer, self._numbers).items()
-        }
+            self._snapshot, self._stock = snapshot, stock
+        described = snapshot.settings | self.volatile if self.volatile else snapshot.settings
+        if described is not self._described:
+            self._described, self.entries = described, None
+        return described
 
     def _operand(self, x: Slot) -> Any:
         if x.is_deferred:
@@ -118,5 +116,5 @@ class Identity:
         )
 
 
-def _is_live(layer: keras.Layer) -> bool:
-    return holds_code(layer) or isinstance(layer, keras.layers.TorchModuleWrapper)
+def _settings(op: keras.Operation) -> Hashable:
+    return tuple(Snapshot([op]).settings.items())

@@ -175,8 +175,12 @@ def read(
     ]
     specs += [(x.shape, x.dtype.name) for x in extras]
     current_flag(training=block.training)  # an earlier run may have left another
-    with _reading_errors(), keeping_attributes(subgraph.layers()), scope:
+    places = subgraph.watch.now().places
+    random_states = places.random_states()
+    with _reading_errors(), keeping_attributes(subgraph.watch), scope:
         reader.read(code, specs, lambda: [*examples_of(sample, inputs()[:count]), *extras])
+    if places.random_states() != random_states:  # so another call may run other ops
+        raise Unreadable("draws random numbers in Python")
     if script is not None and len(script) != len(stand_ins.lines):
         raise Unreadable("calls other layers for other batches")
     made = stand_ins.lines, arrangement, stand_ins.timelines, counts[0], counts[1]

@@ -21,6 +21,7 @@ from keras_seqops._models.fallback.subgraph import Replay, Subgraph, ancestry, h
 from keras_seqops._models.graph.calls import is_tensor
 from keras_seqops._models.graph.masks import with_mask
 from keras_seqops._models.graph.quiet import quietly
+from keras_seqops._models.graph.settings import Watch
 from keras_seqops._models.program.steps import Slot
 from keras_seqops._models.program.timelines import Timeline
 from keras_seqops._symbols import field
@@ -131,11 +132,11 @@ def sample_of(
     def through_the_model(given: list[tuple[Tensor, Tensor]]) -> Any:
         with Isolated([*subgraph.layers(), *earlier]), quietly():
             replay = Replay({slot: with_mask(*x) for slot, x in zip(starts, given, strict=True)})
-            with keeping_attributes(earlier):
+            with keeping_attributes(Watch(lambda: earlier)):
                 replay.run(calls)
             operands = [replay[x] for x in subgraph.operands]
             seen.clear()
-            with hooks.handled(watched, note):
+            with subgraph.watch.restored(), hooks.handled(watched, note):
                 results = subgraph.structured(operands)
         specs[:] = keras.tree.map_structure(_spec, [operands, results])
         return list(itertools.compress(operands, has_values)), [x for _, x in seen]

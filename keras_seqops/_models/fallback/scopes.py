@@ -15,6 +15,7 @@ from keras_seqops._models.fallback import attributes, foreign, hooks
 from keras_seqops._models.fallback.subgraph import Subgraph
 from keras_seqops._models.graph.flag import current_flag
 from keras_seqops._models.graph.quiet import quietly
+from keras_seqops._models.graph.settings import Watch
 from keras_seqops._stock import Layer
 
 
@@ -109,8 +110,10 @@ class Reads(DeferredUpdates):
 
 
 @contextlib.contextmanager
-def keeping_attributes(layers: Sequence[keras.Layer]) -> Iterator[attributes.Shadows]:
-    with hooks.subclassed(layers), attributes.shadowed(layers) as shadows:
+def keeping_attributes(watch: Watch) -> Iterator[attributes.Shadows]:
+    """What the code of these layers assigns meanwhile does not last."""
+    layers = watch.now().layers
+    with watch.restored(), hooks.subclassed(layers), attributes.shadowed(layers) as shadows:
         yield shadows
 
 
@@ -119,7 +122,7 @@ def reading(subgraph: Subgraph) -> Iterator[attributes.Shadows]:
     """Runs eagerly even inside a trace, and leaves the user's attributes and flag as they were."""
     layers = subgraph.layers()
     with (
-        keeping_attributes(layers) as shadows,
+        keeping_attributes(subgraph.watch) as shadows,
         attributes.reads(layers, lambda i, name: subgraph.note_read((i, name))),
         tracing.outside_traces(),
         hooks.unhandled(),

@@ -11,6 +11,7 @@ from keras_seqops._models import private
 from keras_seqops._models.graph.calls import Call, Value, is_tensor, map_values, values_in
 from keras_seqops._models.graph.masks import mask_or_ones, with_mask
 from keras_seqops._models.graph.quiet import DROPPED_MASK, quietly
+from keras_seqops._models.graph.settings import Watch
 from keras_seqops._models.program.builder import Builder
 from keras_seqops._models.program.steps import Slot
 from keras_seqops._models.program.timelines import Timeline
@@ -76,6 +77,7 @@ class Subgraph:
         self.roots: list[Timeline] = list(dict.fromkeys(t.root for t in self.timelines))
         # Hears of each attribute that the code reads while it is read, by layer number and name.
         self.note_read: Callable[[tuple[int, str]], Any] = lambda _: None
+        self.watch = Watch(self.layers)
         self.masks_itself = any(map(_makes_masks, self.layers()))
         # An example may not hit the values that these leave out.
         self.masks_any_value = has_rule(call.operation) or isinstance(

@@ -1,11 +1,20 @@
-"""What the behaviour of layers may depend on: their attributes, and what their code reads."""
+"""All Python state that the code of some layers can reach, by the names that stand in that code.
 
+It tells when the code may have changed. Tracing it in each call would cost more than the call.
+"""
+
+import collections
+import contextlib
+import contextvars
 import dataclasses
+import enum
 import functools
 import math
-import operator
+import os
+import random
+import sys
 import types
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from typing import Any
 
 import keras
@@ -13,18 +22,35 @@ import numpy as np
 
 from keras_seqops._backends import tracing
 from keras_seqops._models import private
+from keras_seqops._models.graph.names import Path, is_installed, names_in
 from keras_seqops._models.graph.overrides import class_behind
+from keras_seqops._models.graph.places import ABSENT, SIMPLE, Places
 from keras_seqops._stock import Layer, top_package
 
-SIMPLE = (bool, int, float, str, bytes, type(None), np.generic)
-_CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
-_CONTAINERS = dict, list, tuple, set, frozenset
-_OURS_AND_KERAS = "keras", "keras_seqops", "logging"  # whose helpers do not decide what code mixes
-_FRAMEWORKS = "keras", "torch", "tensorflow", "builtins"
-_DEPTH, _ENTRIES, _VALUES = 4, 256, 2**14  # beyond these it is data
+Name = tuple[int, str]  # the number of a layer, and the name of an attribute
+Settings = dict[Name, Hashable]
+Parts = Iterable[tuple[Any, Any]]
 
-Numbers = Mapping[int, int]  # of layers, by their identity
-_NONE: Numbers = {}
+CONTAINERS = list, dict, set, collections.deque
+MOST_ENTRIES = 256  # a larger container is data
+_MOST_VALUES = 2**14  # a larger tensor equals only itself
+_DEPTH = 3  # of objects from libraries, which lead on without end
+_GENERATORS = random.Random, np.random.RandomState, np.random.Generator
+# What these keep for themselves does not decide what code mixes.
+_FRAMEWORKS = {"keras", "keras_seqops", "jax", "tensorflow", "torch", "logging", "sys", "warnings"}
+_CALLS = {"call", "__call__", "quantized_call", "compute_mask"}
+_NOT_CALLED = {*dir(keras.Model), "__post_init__"} - _CALLS - {"__getattr__", "__getattribute__"}
+_BY_DICT = {"vars", "__dict__"}
+_BY_ANY_NAME = {"getattr", "attrgetter", "asdict", *_BY_DICT}
+
+
+def settings_of(operation: keras.Operation) -> dict[str, Any]:
+    return {name: x for name, x in vars(operation).items() if not private.is_bookkeeping(name)}
+
+
+def describe(x: Any) -> Hashable:
+    """Equal only for equal settings, so what we cannot look into equals nothing but itself."""
+    return repr(x) if isinstance(x, SIMPLE) else Snapshot([], x).other
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,122 +59,208 @@ class _Itself:
     kept: Any = dataclasses.field(compare=False)  # or another object could get its identity
 
 
-def describe(x: Any, depth: int = _DEPTH, numbers: Numbers = _NONE) -> Any:
-    """Equal only for equal settings, so what we cannot look into equals nothing but itself.
-
-    The values of variables do not count. Nor do the layers in `numbers`, which are described apart.
+class Snapshot:
+    """The values of variables do not count. Installed packages count as plain functions, but for
+    those that the layers' own classes and functions come from.
     """
-    if isinstance(x, SIMPLE):
-        return repr(x)
-    if id(x) in numbers:
-        return keras.Layer, numbers[id(x)]
-    if isinstance(x, keras.Variable):
-        return tuple(x.shape), x.dtype
-    if (values := _small_constant(x)) is not None:
-        return values.shape, values.dtype, values.tobytes()
-    if isinstance(x, keras.DTypePolicy):
-        return x.name
-    if top_package(type(x)) in _OURS_AND_KERAS and not isinstance(
-        x, (keras.Operation, *_CONTAINERS)
-    ):
-        return type(x)
-    if depth and (parts := _parts(x)) is not None:
+
+    def __init__(self, layers: list[keras.Layer], other: Any = None) -> None:
+        self.layers, self._numbers = layers, {id(vars(x)): i for i, x in enumerate(layers)}
+        held = (x for layer in layers for x in (*type(layer).__mro__, *vars(layer).values()))
+        self._own = {top_package(x) for x in held if isinstance(x, (type, types.FunctionType))}
+        self._names, count = set(_CALLS), 0
+        while count != len(self._names):  # new names lead further from objects already seen
+            count, self.places = len(self._names), Places()
+            self._roots: dict[int, Hashable] = {}
+            self.other = self._root(None, other)
+            self.settings: Settings = {
+                (i, name): self._root(name, x)
+                for i, layer in enumerate(layers)
+                for name, x in [("__class__", class_behind(type(layer))), *self._of_layer(layer)]
+            }
+
+    @property
+    def looks_into_dicts(self) -> bool:
+        """Whether the code may read attributes without asking for them."""
+        return not self._names.isdisjoint(_BY_DICT)
+
+    def _root(self, name: str | None, x: Any) -> Hashable:
+        size = x.size if isinstance(x, np.ndarray) else len(x) if isinstance(x, CONTAINERS) else 0
+        if size > MOST_ENTRIES and name and name not in self._names:
+            return _Itself(id(x), x)
+        if id(x) not in self._roots:
+            self._seen: dict[int, int] = {}
+            # While code is read, it gets copies of the small containers that its layers hold.
+            self._roots[id(x)] = self._described(x, name if size > MOST_ENTRIES else None, _DEPTH)
+        return self._roots[id(x)]
+
+    def _described(self, x: Any, name: str | None, depth: int) -> Hashable:
+        """`name` is the last on the way to it."""
+        if isinstance(x, SIMPLE):
+            return repr(x)
+        if isinstance(x, Layer) and id(vars(x)) in self._numbers:
+            return Layer, self._numbers[id(vars(x))]
+        if isinstance(x, keras.Variable):
+            return tuple(x.shape), x.dtype
+        if isinstance(x, keras.DTypePolicy):
+            return x.name
+        if isinstance(x, np.ndarray):
+            return x.shape, x.dtype, self.places.array(x, name)
+        if keras.ops.is_tensor(x):
+            return self._tensor(x)
+        if id(x) in self._seen:
+            return "as before", self._seen[id(x)]
+        if not isinstance(x, tuple):  # of which equal ones may or may not be one object
+            self._seen[id(x)] = len(self._seen)
+        is_foreign = not (callable(x) or isinstance(x, (*CONTAINERS, tuple, types.ModuleType)))
+        depth -= is_foreign and not self._is_own(top_package(type(x)))
+        parts = self._parts(x, name) if depth >= 0 else None
+        if parts is None:
+            return _Itself(id(x), x)
         kind = x.__code__ if isinstance(x, types.FunctionType) else class_behind(type(x))
-        return kind, *((str(name), describe(part, depth - 1, numbers)) for name, part in parts)
-    return x if isinstance(x, _CODE) else _Itself(id(x), x)
+        keeps_name = isinstance(x, (*CONTAINERS, tuple))
+        return x if isinstance(x, (type, types.ModuleType)) else kind, *(
+            (str(key), self._described(part, name if keeps_name else key, depth))
+            for key, part in parts
+        )
+
+    def _tensor(self, x: Any) -> Hashable:
+        if hasattr(x, "assign") or getattr(x, "requires_grad", False):
+            return _Itself(id(x), x)
+        (is_constant,) = self.places.watch(lambda: [tracing.is_constant(x)])
+        with contextlib.suppress(Exception):  # sparse tensors and random keys refuse in any way
+            is_small = is_constant and math.prod(x.shape) <= _MOST_VALUES
+            if is_small and (values := tracing.host_values(x, wait=False)) is not None:
+                return values.shape, values.dtype, values.tobytes()
+        return _Itself(id(x), x), is_constant
+
+    def _is_own(self, package: str) -> bool:
+        is_held = package in self._own and package not in sys.stdlib_module_names
+        return package not in _FRAMEWORKS and (is_held or not is_installed(package))
+
+    def _parts(self, x: Any, name: str | None) -> Parts | None:
+        """None for what has no parts that we can see."""
+        if x is os.getenv:
+            return [(None, os.environ)]
+        if isinstance(x, types.FunctionType):
+            return self._of_function(x)
+        if isinstance(x, (types.MethodType, types.BuiltinMethodType)):
+            owner = None if isinstance(x.__self__, types.ModuleType) else x.__self__
+            function = getattr(x, "__func__", None) or (x.__module__, x.__qualname__)
+            return [(None, function), (name, owner)]
+        if isinstance(x, functools.partial):
+            return [(None, x.func), (None, x.args), *x.keywords.items()]
+        if isinstance(x, (property, classmethod, staticmethod)):
+            return [(None, x.fget if isinstance(x, property) else x.__func__)]
+        if isinstance(x, slice):
+            return enumerate((x.start, x.stop, x.step))
+        if isinstance(x, contextvars.ContextVar):
+            return enumerate(self.places.watch(lambda: [x.get(x)]))
+        if isinstance(x, _GENERATORS):
+            self.places.generators.append(x)
+            return ()
+        if isinstance(x, type):
+            return self._of_class(x, may_be_called=name != "__class__")
+        if isinstance(x, types.ModuleType):
+            names = self._named(vars(x), self._is_own(x.__name__.partition(".")[0]))
+            return () if _is_framework(x) else self.places.attributes(x, names)
+        own = [("__class__", class_behind(type(x)))]
+        if isinstance(x, (*CONTAINERS, tuple, frozenset)):
+            return [*own, *self.places.entries(x, name)]
+        if isinstance(x, keras.Operation):
+            return [*own, ("identity", id(x)), *self._of_layer(x)]
+        if top_package(type(x)) in ("keras", "keras_seqops", "logging"):
+            return ()
+        return None if isinstance(x, enum.Enum) or hasattr(type(x), "shape") else self._of_object(x)
+
+    def _named(self, names: Collection[str], may_be_any: bool = True) -> Collection[str]:
+        is_any = may_be_any and not self._names.isdisjoint(_BY_ANY_NAME)
+        return self._names | {x for x in names if is_any and x[:2] != "__"}
+
+    def _of_object(self, x: Any) -> Parts | None:
+        kind, names = type(x), getattr(x, "__dict__", {})
+        slots = [
+            name
+            for base in kind.__mro__
+            for name, member in (vars(base).items() if "__slots__" in vars(base) else ())
+            if isinstance(member, types.MemberDescriptorType)
+        ]
+        if not (slots or hasattr(x, "__dict__")):
+            return None
+        if hasattr(kind, "cache_clear"):
+            self.places.caches.append(x)
+        # The methods of a library may read any attribute.
+        is_open = any(map(self._is_from_a_library, kind.__mro__))
+        found = self.places.attributes(x, {*names, *self._names} if is_open else self._named(names))
+        found += self.places.slots(x, slots)
+        return [("__class__", kind), *found, *([] if found else [(None, id(x))])]
+
+    def _is_from_a_library(self, kind: type) -> bool:
+        package = top_package(kind)
+        return package not in ("builtins", "abc", "typing", "keras") and not self._is_own(package)
+
+    def _of_function(self, function: types.FunctionType) -> Parts:
+        """That of a library may wrap one of the user's."""
+        found = self.places.closure(function)
+        if not self._is_own(str(function.__globals__.get("__name__")).partition(".")[0]):
+            return found
+        names = names_in(function.__code__)
+        self._names |= names.used
+        self.places.may_be_written(names)
+        found += self.places.slots(function, ["__defaults__", "__kwdefaults__"])
+        found += self.places.attributes(function, names.used)
+        found += self.places.variables(sys.modules, names.imported)
+        wanted = names.assigned | {first for first, *_ in names.dotted}
+        outside = dict(self.places.variables(function.__globals__, wanted))
+        ends = dict(self._end_of(x, outside) for x in sorted(names.dotted) if x[0] in outside)
+        return found + [(path[-1], x) for path, x in ends.items()]
+
+    def _end_of(self, path: Path, outside: dict[str, Any]) -> tuple[Path, Any]:
+        """Through modules, so that `np.pi` beside `keras.random` does not lead to `np.random`."""
+        x, count = outside[path[0]], 1
+        while count < len(path) and isinstance(x, types.ModuleType) and not _is_framework(x):
+            x, count = dict(self.places.attributes(x, [path[count]])).get(path[count]), count + 1
+        return path[:count], x
+
+    def _of_class(self, kind: type, may_be_called: bool) -> Parts:
+        bases = {base: self._is_own(top_package(base)) for base in kind.__mro__}
+        found = []
+        for base in filter(bases.get, bases):
+            overrides = {
+                name
+                for name, x in vars(base).items()
+                if isinstance(x, (types.FunctionType, property))
+                and (name[:2] == "__" or any(name in vars(b) for b in bases if not bases[b]))
+            }
+            wanted = self._names | ({*self._named(vars(base)), *overrides} - _NOT_CALLED)
+            if may_be_called and not issubclass(kind, keras.Operation):
+                wanted |= {"__init__", "__post_init__"}
+            found += self.places.attributes(base, wanted - _BY_DICT)
+        return found
+
+    def _of_layer(self, layer: keras.Operation) -> Parts:
+        # Some of what Keras keeps for itself counts too if the code names it: `training`, `name`.
+        named = _names_in_calls(class_behind(type(layer)))
+        kept = {n: x for n, x in vars(layer).items() if n in named and isinstance(x, SIMPLE)}
+        settings = settings_of(layer) | kept
+        if isinstance(layer, keras.Model):  # whose `train_step` may keep a tensor of each batch
+            settings = {
+                n: x for n, x in settings.items() if n in named or not keras.ops.is_tensor(x)
+            }
+        own, names = vars(layer), list(settings)
+        self.places.watch(lambda: [len(own), *map(own.get, names), *private.hooks_of(layer)])
+        if hooks := private.hooks_of(layer):
+            settings["hooks"] = hooks
+        if isinstance(layer, keras.Function):
+            settings["graph"] = id(layer)
+        if isinstance(layer, keras.layers.TorchModuleWrapper):
+            settings["module"] = layer.module
+        self.places.kept.append(settings)
+        return settings.items()
 
 
-def _parts(x: Any) -> Iterable[tuple[Any, Any]] | None:
-    if isinstance(x, _CONTAINERS):
-        entries = x.items() if isinstance(x, dict) else enumerate(x)
-        return entries if len(x) <= _ENTRIES else None
-    if isinstance(x, types.FunctionType) and top_package(x) != "keras":
-        return enumerate(read() for read in _readers(x))
-    if isinstance(x, types.MethodType):
-        return enumerate((x.__func__, x.__self__))
-    if isinstance(x, functools.partial):
-        return [*enumerate((x.func, *x.args)), *x.keywords.items()]
-    if isinstance(x, slice):
-        return enumerate((x.start, x.stop, x.step))
-    if isinstance(x, keras.Operation):
-        return [("identity", id(x)), *settings_of(x).items()]
-    is_plain = hasattr(x, "__dict__") and not (hasattr(x, "shape") or isinstance(x, _CODE))
-    return vars(x).items() if is_plain else None
-
-
-def _small_constant(x: Any) -> np.ndarray | None:
-    if isinstance(x, np.ndarray):
-        return x if x.size <= _VALUES else None
-    if not keras.ops.is_tensor(x) or hasattr(x, "assign") or getattr(x, "requires_grad", False):
-        return None
-    try:
-        values = tracing.host_values(x, wait=False) if math.prod(x.shape) <= _VALUES else None
-    except Exception:  # sparse tensors and random keys refuse in any way
-        return None
-    return None if values is None else np.asarray(values)
-
-
-@functools.lru_cache(4096)
-def _readers(function: types.FunctionType) -> list[Callable[[], Any]]:
-    """For each global and closed-over value of it, and of the functions that it names."""
-    readers, todo, seen = list[Callable[[], Any]](), [function], {function}
-    while todo:
-        for read in _outside(todo.pop()):
-            x = read()
-            if read.func is _content or not isinstance(x, (*_CODE, Layer)):
-                readers.append(read)
-            if (
-                isinstance(x, types.FunctionType)
-                and x.__module__ == function.__module__
-                and x not in seen
-            ):
-                seen.add(x)
-                todo.append(x)
-    return readers
-
-
-def _outside(function: types.FunctionType) -> Iterator[functools.partial[Any]]:
-    if top_package(function) == "keras":
-        return
-    names = list(dict.fromkeys(_names(function.__code__)))
-    for name in filter(function.__globals__.__contains__, names):
-        yield functools.partial(function.__globals__.get, name)
-        if isinstance(space := function.__globals__[name], (type, types.ModuleType)):
-            flags = [flag for flag in names if isinstance(vars(space).get(flag, ()), SIMPLE)]
-            yield from (functools.partial(getattr, space, flag, None) for flag in flags)
-    for cell in function.__closure__ or ():
-        yield functools.partial(_content, cell)
-    if function.__defaults__:
-        yield functools.partial(getattr, function, "__defaults__")
-    if function.__kwdefaults__:
-        yield functools.partial(getattr, function, "__kwdefaults__")
-
-
-def _names(code: types.CodeType) -> Iterator[str]:
-    """With those of its lambdas and comprehensions."""
-    yield from code.co_names
-    for inner in code.co_consts:
-        yield from _names(inner) if isinstance(inner, types.CodeType) else ()
-
-
-def _content(cell: types.CellType) -> Any:
-    return None if cell == types.CellType() else cell.cell_contents
-
-
-@functools.lru_cache(1024)
-def _class_readers(kind: type) -> dict[str, Callable[[], Any]]:
-    readers: dict[str, Callable[[], Any]] = {}
-    for base in kind.__mro__:
-        if top_package(base) in _FRAMEWORKS:
-            continue
-        for name, member in vars(base).items():
-            function = getattr(member, "fget", getattr(member, "__func__", member))
-            if isinstance(function, types.FunctionType):
-                for i, read in enumerate(_readers(function)):
-                    readers[f"{base.__name__}.{name} {i}"] = read
-            elif name[:2] != "__" and isinstance(member, (*SIMPLE, *_CONTAINERS)):
-                readers[name] = functools.partial(getattr, kind, name)
-    return readers
+def _is_framework(module: types.ModuleType) -> bool:
+    return module.__name__.partition(".")[0] in _FRAMEWORKS
 
 
 @functools.lru_cache(1024)
@@ -159,61 +271,34 @@ def _names_in_calls(kind: type) -> set[str]:
         name = todo.pop()
         for method in (vars(base).get(name) for base in kind.__mro__):
             if isinstance(method, types.FunctionType) and top_package(method) not in _FRAMEWORKS:
-                todo += (new := set(_names(method.__code__)) - names)
+                todo += (new := names_in(method.__code__).used - names)
                 names |= new
     return names
 
 
-def looks_into_dicts(layer: keras.Layer) -> bool:
-    """Whether its code, or a function that it holds or names, may read attributes unnoticed."""
-    kind = class_behind(type(layer))
-    members = [*(x for base in kind.__mro__ for x in vars(base).values()), *vars(layer).values()]
-    functions = {x for x in members if isinstance(x, types.FunctionType)}
-    own = [x for x in functions if top_package(x) not in _FRAMEWORKS]
-    named = (read() for function in own for read in _outside(function))
-    own += [x for x in named if isinstance(x, types.FunctionType)]
-    return any(name in ("vars", "__dict__") for x in own for name in _names(x.__code__))
-
-
-def settings_of(operation: keras.Operation) -> dict[str, Any]:
-    return {name: x for name, x in vars(operation).items() if not private.is_bookkeeping(name)}
-
-
-def describe_code(operation: keras.Operation, numbers: Numbers = _NONE) -> dict[str, Hashable]:
-    """By attribute, with its class and all that the methods of that read from outside."""
-    kind = class_behind(type(operation))
-    shared = {name: read() for name, read in _class_readers(kind).items()}
-    settings = {**shared, "__class__": kind, **settings_of(operation)}
-    # Some of what Keras keeps for itself counts too if the code names it: `training`, `name`.
-    named = vars(operation).keys() & _names_in_calls(kind)
-    settings |= {n: x for n in named if isinstance(x := vars(operation)[n], SIMPLE)}
-    if isinstance(operation, keras.Model):  # whose `train_step` may keep a tensor of each batch
-        settings = {n: x for n, x in settings.items() if n in named or not keras.ops.is_tensor(x)}
-    if hooks := private.hooks_of(operation):
-        settings["hooks"] = hooks
-    if isinstance(operation, keras.Function):
-        settings["graph"] = id(operation)
-    if isinstance(operation, keras.layers.TorchModuleWrapper):
-        for path, module in operation.module.named_modules():
-            settings |= {f"{path}.{n}": x for n, x in vars(module).items() if n[0] != "_"}
-            settings[f"{path}."] = id(module)
-    return {name: describe(x, numbers=numbers) for name, x in settings.items()}
-
-
-@dataclasses.dataclass
 class Watch:
-    """Says at little cost whether a layer has a new hook, or another object as an attribute."""
+    """Has the snapshot of some layers, which is one object for as long as nothing changes."""
 
-    layers: Callable[[], Iterable[Any]]
-    _seen: list[tuple[Any, list[Any], list[Any]]] | None = None
+    def __init__(self, layers: Callable[[], list[keras.Layer]]) -> None:
+        self._layers = layers
+        self._snapshot: Snapshot | None = None
+        self.written: set[Name] = set()  # the settings that the code has been seen to change
 
-    def changed(self) -> bool:
-        if self._seen is not None and all(
-            len(now := vars(layer)) == len(then)
-            and all(map(operator.is_, now.values(), then))
-            and private.hooks_of(layer) == hooks
-            for layer, then, hooks in self._seen
-        ):
-            return False
-        self._seen = [(x, list(vars(x).values()), private.hooks_of(x)) for x in self.layers()]
-        return True
+    def now(self) -> Snapshot:
+        if self._snapshot is None or self._snapshot.places.have_changed():
+            self._snapshot = Snapshot(self._layers())
+        return self._snapshot
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        """Takes back what the code writes outside its layers, as to a global or a helper."""
+        before = self.now()
+        try:
+            with before.places.caches_cleared():
+                yield
+        finally:
+            if before.places.have_changed():
+                after = Snapshot(before.layers).settings
+                before.places.restore()
+                now = self.now().settings
+                self.written |= {name for name in now if now[name] != after.get(name, ABSENT)}

@@ -18,7 +18,7 @@ from keras_seqops._models.fallback.step import Fallback
 from keras_seqops._models.fallback.strategies import SIDE_BY_SIDE
 from keras_seqops._models.graph.calls import Graph, Value, values_in
 from keras_seqops._models.graph.quiet import DROPPED_MASK, quietly
-from keras_seqops._models.graph.settings import Watch, describe_code
+from keras_seqops._models.graph.settings import Settings, Watch
 from keras_seqops._models.plan import second_axis
 from keras_seqops._models.plan.outputs import Output, record
 from keras_seqops._models.plan.padding import Padding, Uses
@@ -56,8 +56,9 @@ class Conversion:
         self._planning = threading.RLock()
         self.second_axes: second_axis.Axes = {}
         self._every_layer = [x for call in graph.calls for x in private.layers_in(call.operation)]
-        self._layers = list(filter(has_rule, self._every_layer))
-        self._watch, self._settings = Watch(lambda: self._layers), list[Any]()
+        stock = list(filter(has_rule, self._every_layer))
+        self._watch = Watch(lambda: stock)
+        self._settings: Settings = {}
 
     @property
     def padding(self) -> dict[Value, Padding]:
@@ -144,10 +145,8 @@ class Conversion:
         return Plan(search.program(self.graph, gone), search)
 
     def _settings_changed(self) -> bool:
-        if not self._watch.changed():
-            return False
-        before, self._settings = self._settings, list(map(describe_code, self._layers))
-        return before != self._settings
+        before, self._settings = self._settings, self._watch.now().settings
+        return before is not self._settings and before != self._settings
 
     def __call__(
         self, inputs: Sequence[Tensor], training: bool | None, known: Sequence[Tensor] | None = None

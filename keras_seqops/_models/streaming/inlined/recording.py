@@ -25,7 +25,7 @@ from keras_seqops._models.graph.flag import current_flag
 from keras_seqops._models.graph.masks import WithMask
 from keras_seqops._models.graph.overrides import class_behind
 from keras_seqops._models.graph.quiet import quietly
-from keras_seqops._models.graph.settings import settings_of
+from keras_seqops._models.graph.settings import Watch, settings_of
 from keras_seqops._models.rules.products import spelled_out
 from keras_seqops._models.rules.table import base_of_call, has_rule
 
@@ -105,7 +105,7 @@ def record(
     ops["scan"] = _unrolled_scan if unrolls else _scan
     ops |= {"arange": _arange} if mode.positions else {}
     current_flag(training=False)
-    with keeping_attributes(layers) as shadows, hooks.unhandled(), quietly():
+    with keeping_attributes(Watch(lambda: layers)) as shadows, hooks.unhandled(), quietly():
         for layer in layers if mode.weights else ():
             for name, x in settings_of(layer).items():
                 if (symbolic := _with_symbolic_weights(x, layer)) is not x:
