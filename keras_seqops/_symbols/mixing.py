@@ -174,6 +174,10 @@ def convolution(
     return apply("mul", sums, np.moveaxis(folded(kernel, range(1, x.ndim)), 0, 1))
 
 
+def reach_of(kernel: Sequence[int], dilation: Sequence[int]) -> int:
+    return max((n - 1) * rate for n, rate in zip(kernel, dilation, strict=True))
+
+
 def moved(run: Callable[..., Sequence[np.ndarray]], *sources: Symbols) -> list[Symbols]:
     """An op that only copies. `run` does it to the numbers of the elements, and 0 is a fill."""
     ends = np.cumsum([1, *(x.size for x in sources)])

@@ -42,6 +42,7 @@ class Meaning(NamedTuple):
     kind: Kind = Kind.OTHER
     axes: Sequence[int] = ()  # of its first input, along which it combines elements
     run: Callable[..., Sequence[np.ndarray]] | None = None  # the op itself, for known inputs
+    reach: int = 0  # how far apart the elements that it combines may be, if its options say that
 
 
 class Node(NamedTuple):
@@ -143,7 +144,7 @@ class Trace:
 
 
 def _results(node: Node, xs: list[Symbols]) -> list[Symbols]:
-    function, _, _, run = node.meaning
+    function, run = node.meaning.function, node.meaning.run
     with np.errstate(all="ignore"):
         if run and all(not field.is_weights(x) and field.is_known(x).all() for x in xs):
             return list(map(field.numbers, run(*xs)))

@@ -186,7 +186,7 @@ def _product(equation: Any, dimension_numbers: Any, **_: Any) -> Meaning:
     return Meaning(lambda a, b: mixing.product(bilinear, a, b, summed), axes=summed[0])
 
 
-def _convolution(_: Any, dimension_numbers: Any, **options: Any) -> Meaning:
+def _convolution(equation: Any, dimension_numbers: Any, **options: Any) -> Meaning:
     if set(options["lhs_dilation"]) != {1} or options["batch_group_count"] != 1:
         return Meaning()
     ours, theirs, result = dimension_numbers
@@ -196,7 +196,8 @@ def _convolution(_: Any, dimension_numbers: Any, **options: Any) -> Meaning:
         y = mixing.convolution(x.transpose(ours), kernel.transpose(theirs), *settings)
         return y.transpose(np.argsort(result))
 
-    return Meaning(function, axes=ours[1:])
+    sizes = [equation.invars[1].aval.shape[axis] for axis in theirs[2:]]
+    return Meaning(function, axes=ours[1:], reach=mixing.reach_of(sizes, settings[2]))
 
 
 def _cudnn_attention(equation: Any, mask_type: Any, layout: int, **options: Any) -> Meaning:
@@ -232,7 +233,10 @@ _SPECIAL: dict[str, Callable[..., Meaning]] = {
     "slice": _moving(_slice),
     "dynamic_slice": _moving(_dynamic_slice),
     "dynamic_update_slice": _moving(mixing.updated),
-    "pad": _moving(_pad),
+    "pad": lambda _, padding_config: Meaning(
+        functools.partial(_pad, padding_config=padding_config),
+        reach=-np.min(padding_config, initial=0),
+    ),
     "gather": _gather,
     "dot_general": _product,
     CUDNN_ATTENTION: _cudnn_attention,

@@ -96,11 +96,18 @@ def of(op: Any, outputs: Sequence[Ref]) -> Meaning:
         return along(name, [-1], outputs)._replace(run=functools.partial(_run, op))
     if name in _SPECIAL:
         axes = [-1] if "Softmax" in name or "MatMul" in name else []
-        return Meaning(functools.partial(_SPECIAL[name], op), axes=axes)
+        return Meaning(functools.partial(_SPECIAL[name], op), axes=axes, reach=_reach(op))
     is_pure = not op.op_def.is_stateful and hasattr(tf.raw_ops, name) and name != "Placeholder"
     is_pure &= all(x.dtype.is_numeric or x.dtype.is_bool for x in (*op.inputs, *op.outputs))
     is_pure &= not any(x.type_list_attr for x in op.op_def.input_arg)
     return Meaning(run=functools.partial(_run, op) if is_pure else None)
+
+
+def _reach(op: Any) -> int:
+    if _SPECIAL[op.type] is _convolution:
+        return mixing.reach_of(op.inputs[1].shape[:2], op.get_attr("dilations")[1:3])
+    limits = op.inputs[1:] if op.type == "MatrixBandPart" else ()
+    return max((int(tf.get_static_value(x) or 0) for x in limits), default=0)
 
 
 def _reduction(op: Any) -> Meaning:

@@ -255,7 +255,7 @@ def _pad(named: Named, _: Any) -> Found:
         x = x[tuple(slice(-min(a, 0), min(b, 0) or None) for a, b in ends)]
         return np.pad(x, np.maximum(ends, 0), constant_values=value)
 
-    return Meaning(function), [named["self"], named["value"]]
+    return Meaning(function, reach=-widths.min(initial=0)), [named["self"], named["value"]]
 
 
 def _index(named: Named, _: Any) -> Found:
@@ -291,7 +291,8 @@ def _convolution(named: Named, _: Any) -> Found:
         y = mixing.convolution(x, kernel, strides, [(n, n) for n in ends], rates)
         return y if bias is None else apply("add", y, bias.reshape(-1, *[1] * count))
 
-    return Meaning(function, axes=range(1, count + 2)), None
+    reach = mixing.reach_of(named["weight"].shape[2:], rates)
+    return Meaning(function, axes=range(1, count + 2), reach=reach), None
 
 
 def _lookup(function: Callable[..., Symbols]) -> Callable[..., Found]:

@@ -1,5 +1,6 @@
 """The lengths for which a strategy is shown to be right. New batches add to them."""
 
+import math
 import operator
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,7 +8,7 @@ from typing import NamedTuple
 from keras_seqops._models.fallback.alone import Traits
 from keras_seqops._models.fallback.arrangement import Arrangement, Placing, RootLengths
 from keras_seqops._models.fallback.block import Block
-from keras_seqops._models.fallback.proofs import Prover, masks_continue
+from keras_seqops._models.fallback.proofs import Prover, Reading, patterns_continue
 from keras_seqops._models.fallback.scopes import reading
 from keras_seqops._models.fallback.shapes import Shapes
 from keras_seqops._models.fallback.strategies import ON_ROWS, Strategy
@@ -15,6 +16,7 @@ from keras_seqops._symbols import widths
 from keras_seqops._symbols.field import Unreadable
 
 ANY_ROWS = 2**20  # of a TensorFlow graph, for which code is only traced
+_MOST_PAIRS = 2**22  # of steps, in a batch that attention is read on
 _EXACT_ROWS = 512  # code that reads its width is read at each number of rows up to this
 
 
@@ -50,12 +52,21 @@ class Coverage:
                 raise Unreadable("does not suit this strategy")
             self.script = prover.prove(block, strategy, arrangement, None, traits.losses)
             short, long = (prover.reading_alone(block, self.script, own) for own in lengths[-2:])
-        self._trace = long.trace
-        thresholds = widths.thresholds(short.numbers, long.numbers, shapes.tried_widths[-1])
+        self._trace, self._has_pairs = long.trace, widths.has_pairs(short.trace, long.trace)
         window = strategy.attention and strategy.attention.window
-        self._thresholds = sorted(thresholds | ({window} if window else set()))
+        self._thresholds = {window} if window else set[int]()
+        self._horizon = 0  # up to this many steps, a longer sequence may show something new
+        self._look_ahead(block, short, long)
         self._proven = set(lengths)  # on symbols
         self._lengths = set(lengths)  # those, and others at which the code runs the same ops
+
+    def _look_ahead(self, block: Block, short: Reading, long: Reading) -> None:
+        """Finds where the code may act otherwise while it runs the same ops as for these two."""
+        a, b = (_steps(block, x.arrangement.sequences[0]) for x in (short, long))
+        self._thresholds |= widths.thresholds(short.numbers, long.numbers, b)
+        self._is_stable = widths.have_same_ops(short.trace, long.trace)
+        if self._is_stable:
+            self._horizon = max(self._horizon, widths.reach(short.trace, long.trace, (a, b)) + 2)
 
     def is_outdated(self, block: Block) -> bool:
         """Whether the code now runs other ops."""
@@ -71,6 +82,10 @@ class Coverage:
         reads_width, is_on_rows = self._traits.reads_width, self._strategy is ON_ROWS
         for lengths in self._new_lengths(demand):
             self._extend_to(block, lengths, is_real=True)
+        if demand.has_any_width and self._horizon > self._shapes.tried_widths[-1]:
+            far = self._shapes.roots_at(block.subgraph, self._horizon)
+            if self._is_beyond(far):
+                self._extend_to(block, far, is_real=False)
         if is_on_rows or (demand.has_any_width and not reads_width):
             seen = demand.rows
         elif self._placing is Placing.SIDE_BY_SIDE:
@@ -92,24 +107,29 @@ class Coverage:
         return [demand.widths] * is_new
 
     def _is_beyond(self, lengths: RootLengths) -> bool:
-        return any(map(operator.gt, lengths, map(max, zip(*self._lengths, strict=True))))
+        return _exceeds(lengths, self._lengths)
 
     def _extend_to(self, block: Block, lengths: RootLengths, is_real: bool) -> None:
-        steps = block.subgraph.timelines[0].length(lengths[0])
-        reached = [n for n in self._thresholds if self._shapes.tried_widths[0] <= n <= steps]
+        steps, spread = _steps(block, lengths), self._shapes.spread(block.subgraph)
+        reached = [
+            n for n in sorted(self._thresholds) if self._shapes.tried_widths[0] <= n <= steps
+        ]
         with reading(block.subgraph):
+            for width in (n + more for n in reached for more in (0, 2 + spread)):
+                self._prove(block, self._within(block, width, lengths))
+            while _exceeds(
+                near := self._within(block, self._horizon + spread, lengths), self._proven
+            ):
+                self._prove(block, near)
             try:
-                for width in (n + more for n in reached for more in (0, 2)):
-                    self._prove(block, self._within(block, width, lengths))
-                reached = []
-                if not self._is_like_a_proven_one(block, lengths):
+                is_unknown = not self._is_stable and _exceeds(lengths, self._proven)
+                if is_unknown or not self._is_like_a_proven_one(block, lengths):
                     self._prove(block, lengths)
             except Unreadable:
                 # A sequence without a result of its own says nothing against the strategy.
                 # But code that sees one step would not notice one that is too long.
                 is_hidden = self._strategy.attention and self._is_beyond(lengths)
-                is_harmless = is_real and not (reached or is_hidden)
-                if not is_harmless or self._shapes.has_result(block.subgraph, lengths):
+                if not is_real or is_hidden or self._shapes.has_result(block.subgraph, lengths):
                     raise
         self._lengths.add(lengths)
 
@@ -118,15 +138,19 @@ class Coverage:
 
     def _prove(self, block: Block, lengths: RootLengths) -> None:
         """Beside a short sequence, and a long one that has padding too."""
-        if lengths not in self._proven:
-            steps = block.subgraph.timelines[0].length(lengths[0])
-            is_long = steps > self._shapes.tried_widths[-1]
-            long = [self._within(block, steps - 1, lengths)] * is_long
-            arrangement = Arrangement(
-                block.subgraph.roots, [self._first[-2], *long, lengths], self._placing
-            )
-            self._prover.prove(block, self._strategy, arrangement, self.script, self._traits.losses)
-            self._proven.add(lengths)
+        if lengths in self._proven:
+            return
+        subgraph, prover, steps = block.subgraph, self._prover, _steps(block, lengths)
+        long = [self._within(block, steps - 1, lengths)] * (steps > self._shapes.tried_widths[-1])
+        batch = Arrangement(subgraph.roots, [self._first[-2], *long, lengths], self._placing)
+        pairs = max(math.prod(batch.shape(t)) * batch.lengths(t).max() for t in subgraph.timelines)
+        if self._has_pairs and not batch.is_packed and pairs > _MOST_PAIRS:
+            raise Unreadable("changes with the width, beyond any that can be read")
+        prover.prove(block, self._strategy, batch, self.script, self._traits.losses)
+        if long and _exceeds(lengths, self._proven):
+            readings = (prover.reading_alone(block, self.script, x) for x in (*long, lengths))
+            self._look_ahead(block, *readings)
+        self._proven.add(lengths)
 
     def _is_like_a_proven_one(self, block: Block, lengths: RootLengths) -> bool:
         nearest = max([self._first[-1], *(x for x in self._proven if x <= lengths)])
@@ -142,5 +166,16 @@ class Coverage:
         if not widths.are_alike(ours.trace, theirs.trace, sizes):
             return False
         # Our attention leaves the code's masks out, so they must hold nothing new.
-        is_new = self._strategy.attention and self._is_beyond(lengths)
-        return not is_new or masks_continue(block, theirs, ours)
+        is_strict = bool(self._strategy.attention)
+        return not self._is_beyond(lengths) or patterns_continue(block, theirs, ours, is_strict)
+
+
+def _steps(block: Block, lengths: RootLengths) -> int:
+    """Of the longest of the first operands of each root."""
+    timelines, roots = block.subgraph.timelines, block.subgraph.roots
+    firsts = (next(x for x in timelines if x.root is root) for root in roots)
+    return max(x.length(n) for x, n in zip(firsts, lengths, strict=True))
+
+
+def _exceeds(lengths: RootLengths, others: set[RootLengths]) -> bool:
+    return any(map(operator.gt, lengths, map(max, zip(*others, strict=True))))

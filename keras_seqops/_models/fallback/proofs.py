@@ -7,7 +7,6 @@ the answer holds for all data and weights.
 import contextlib
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -33,8 +32,6 @@ from keras_seqops._symbols import field, mixing, widths
 from keras_seqops._symbols.elementwise import apply
 from keras_seqops._symbols.field import Symbols, Unreadable
 from keras_seqops._symbols.trace import Trace
-
-_MOST_PAIRS = 2**22  # of steps in a batch that is not packed
 
 
 class Expressions(NamedTuple):
@@ -229,12 +226,6 @@ class Prover:
         losses: Sequence[LossKind],
     ) -> Script:
         """Raises `Unreadable` unless the strategy gives these sequences what each gets alone."""
-        pairs = (
-            math.prod(arrangement.shape(t)) * arrangement.lengths(t).max()
-            for t in block.subgraph.timelines
-        )
-        if not arrangement.is_packed and max(pairs) > _MOST_PAIRS:
-            raise Unreadable("changes with the width, beyond any that can be read")
         if strategy.is_inlined:
             return self._prove_inlined(block, arrangement, script)
         reading, inputs = read(block, arrangement, strategy, script)
@@ -294,12 +285,14 @@ class Prover:
         return reading.script, _are_same(found, self.alone(block, reading.script, lengths).results)
 
 
-def masks_continue(block: Block, narrow: Reading, wide: Reading) -> bool:
+def patterns_continue(block: Block, narrow: Reading, wide: Reading, is_strict: bool) -> bool:
     """Both are of a sequence alone, and the first has run on symbols."""
     assert block.sample is not None
     inputs = (batch_of(block.subgraph, block.sample, x.arrangement) for x in (narrow, wide))
     with _reading_errors():
-        return widths.masks_continue([narrow.trace, wide.trace], inputs, narrow.numbers)
+        return widths.patterns_continue(
+            [narrow.trace, wide.trace], inputs, narrow.numbers, is_strict
+        )
 
 
 def _parts(block: Block, reading: Reading, outcome: Expressions, i: int) -> list[Symbols | None]:

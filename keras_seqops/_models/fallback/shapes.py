@@ -77,6 +77,10 @@ class Shapes:
     def first_lengths(self, subgraph: Subgraph) -> list[RootLengths]:
         return [self.roots_at(subgraph, width) for width in self.tried_widths]
 
+    def spread(self, subgraph: Subgraph) -> int:
+        """By how many steps the other roots may be shorter than the first in `roots_at`."""
+        return 3 * (len(subgraph.roots) - 1) * self.lengths_may_differ
+
     def roots_at(self, subgraph: Subgraph, width: int) -> RootLengths:
         lengths = []
         for i, root in enumerate(subgraph.roots):
