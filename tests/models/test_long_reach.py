@@ -53,6 +53,7 @@ FAR = {
     "table of pairs": by_pairs,
     "table of indices": lambda x: ko.take(x, tensor(STEPS % 40)[: ko.shape(x)[1]], 1),
     "scaled positions": lambda x: gated(x, ko.log(places(x) + 1) < 3.7),
+    "clipped length": lambda x: x * ko.maximum(ko.sqrt(ko.cast(ko.shape(x)[1], "float32")) / 6, 1),
     "last steps": lambda x: gated(x, ko.flip(places(x), 0) * 0.25 < 10),
 }
 
@@ -89,3 +90,9 @@ def test_only_the_second_input_is_long():
     for x, y, row in zip(xs, ys, numpy(found[1]), strict=True):
         expected = numpy(model([tensor(x[None]), tensor(y[None])])[1])[0]
         np.testing.assert_allclose(row[: len(y)], expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["delay", "scaled positions"])
+def test_it_is_refused_before_the_layer_that_marks_the_padding(name):
+    with pytest.raises(ValueError, match="before the layer that marks"):
+        converted(model_of(layer_of(lambda _, x: FAR[name](x)), keras.layers.Masking()))

@@ -9,6 +9,8 @@ from keras import ops as ko
 from keras_seqops import stream
 from tests.frameworks import BACKEND, numpy, on_a_cpu, reads_ops
 from tests.models.alone import floats, randomize
+from tests.models.test_long_reach import FAR
+from tests.models.test_own_code import layer_of
 from tests.streaming import blocks
 from tests.streaming.blocks import Own, behind, steps
 from tests.streaming.cutting import assert_streams
@@ -186,3 +188,10 @@ def test_the_functions_of_keras_are_its_own_afterwards():
     before = keras.ops.arange, keras.ops.scan
     stream(model_of(blocks.OTHERS["scan"]()))
     assert (keras.ops.arange, keras.ops.scan) == before
+
+
+@pytest.mark.parametrize(
+    "name", ["causal convolution", "short delays in a row", "look ahead", "table of gates"]
+)
+def test_code_that_only_a_long_stream_shows_to_need_a_state(name):
+    assert_streams(model_of(layer_of(lambda _, x: FAR[name](x))), [floats([70], 4)], width=24)

@@ -12,7 +12,7 @@ from keras_seqops._models.fallback.proofs import Prover, Reading, patterns_conti
 from keras_seqops._models.fallback.scopes import reading
 from keras_seqops._models.fallback.shapes import Shapes
 from keras_seqops._models.fallback.strategies import ON_ROWS, Strategy
-from keras_seqops._symbols import widths
+from keras_seqops._symbols import beyond, widths
 from keras_seqops._symbols.field import Unreadable
 
 ANY_ROWS = 2**20  # of a TensorFlow graph, for which code is only traced
@@ -52,7 +52,7 @@ class Coverage:
                 raise Unreadable("does not suit this strategy")
             self.script = prover.prove(block, strategy, arrangement, None, traits.losses)
             short, long = (prover.reading_alone(block, self.script, own) for own in lengths[-2:])
-        self._trace, self._has_pairs = long.trace, widths.has_pairs(short.trace, long.trace)
+        self._trace, self._has_pairs = long.trace, beyond.has_pairs(short.trace, long.trace)
         window = strategy.attention and strategy.attention.window
         self._thresholds = {window} if window else set[int]()
         self._horizon = 0  # up to this many steps, a longer sequence may show something new
@@ -63,10 +63,12 @@ class Coverage:
     def _look_ahead(self, block: Block, short: Reading, long: Reading) -> None:
         """Finds where the code may act otherwise while it runs the same ops as for these two."""
         a, b = (_steps(block, x.arrangement.sequences[0]) for x in (short, long))
-        self._thresholds |= widths.thresholds(short.numbers, long.numbers, b)
+        self._thresholds |= beyond.thresholds(short.numbers, long.numbers, b)
         self._is_stable = widths.have_same_ops(short.trace, long.trace)
+        self._steady = set[beyond.Place]()
         if self._is_stable:
-            self._horizon = max(self._horizon, widths.reach(short.trace, long.trace, (a, b)) + 2)
+            self._steady = beyond.steady([short.trace, long.trace], short.numbers, long.numbers)
+            self._horizon = max(self._horizon, beyond.reach(short.trace, long.trace, (a, b)) + 2)
 
     def is_outdated(self, block: Block) -> bool:
         """Whether the code now runs other ops."""
@@ -167,7 +169,9 @@ class Coverage:
             return False
         # Our attention leaves the code's masks out, so they must hold nothing new.
         is_strict = bool(self._strategy.attention)
-        return not self._is_beyond(lengths) or patterns_continue(block, theirs, ours, is_strict)
+        return not self._is_beyond(lengths) or patterns_continue(
+            block, theirs, ours, self._steady, is_strict
+        )
 
 
 def _steps(block: Block, lengths: RootLengths) -> int:

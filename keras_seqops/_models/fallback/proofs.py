@@ -28,7 +28,7 @@ from keras_seqops._models.fallback.strategies import INLINED, WITH_ZEROS, Strate
 from keras_seqops._models.fallback.subgraph import Subgraph
 from keras_seqops._models.graph.flag import current_flag
 from keras_seqops._stock import causes
-from keras_seqops._symbols import field, mixing, widths
+from keras_seqops._symbols import beyond, field, mixing
 from keras_seqops._symbols.elementwise import apply
 from keras_seqops._symbols.field import Symbols, Unreadable
 from keras_seqops._symbols.trace import Trace
@@ -49,7 +49,7 @@ class Reading(NamedTuple):
     timelines: list[Any]  # those of the operands, and those that stock layers made
     loss_count: int
     result_count: int
-    numbers: widths.Numbers  # filled by the first run on symbols
+    numbers: beyond.Numbers  # filled by the first run on symbols
 
     def on(self, inputs: Sequence[Symbols], names: Sequence[int] = ()) -> Expressions:
         arrangement = dataclasses.replace(self.arrangement, names=names)
@@ -181,7 +181,7 @@ def read(
     if script is not None and len(script) != len(stand_ins.lines):
         raise Unreadable("calls other layers for other batches")
     made = stand_ins.lines, arrangement, stand_ins.timelines, counts[0], counts[1]
-    return Reading(reader.trace, *made, widths.Numbers()), inputs
+    return Reading(reader.trace, *made, beyond.Numbers()), inputs
 
 
 def _shape(arrangement: Arrangement, slot: Any, operand: Any) -> tuple[int, ...]:
@@ -285,13 +285,15 @@ class Prover:
         return reading.script, _are_same(found, self.alone(block, reading.script, lengths).results)
 
 
-def patterns_continue(block: Block, narrow: Reading, wide: Reading, is_strict: bool) -> bool:
+def patterns_continue(
+    block: Block, narrow: Reading, wide: Reading, steady: set[beyond.Place], is_strict: bool
+) -> bool:
     """Both are of a sequence alone, and the first has run on symbols."""
     assert block.sample is not None
     inputs = (batch_of(block.subgraph, block.sample, x.arrangement) for x in (narrow, wide))
     with _reading_errors():
-        return widths.patterns_continue(
-            [narrow.trace, wide.trace], inputs, narrow.numbers, is_strict
+        return beyond.patterns_continue(
+            [narrow.trace, wide.trace], inputs, narrow.numbers, steady, is_strict
         )
 
 

@@ -89,7 +89,7 @@ class Fallback:
         return "is not read, as `exact` asks" if self._exact else self.evidence.obstacle(self.block)
 
     def works_step_by_step(self) -> bool:
-        demand = Demand((0,) * len(self.subgraph.roots), None, 0, has_spare_rows=True)
+        demand = Demand((160,) * len(self.subgraph.roots), None, 0, True, has_any_width=True)
         return self.evidence.works_step_by_step(self.block, demand)
 
     @property

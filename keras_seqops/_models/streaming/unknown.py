@@ -31,7 +31,7 @@ from keras_seqops._stock import Layer
 from keras_seqops._symbols import field
 from keras_seqops._symbols.field import Symbols, Unreadable
 
-_CHUNKS = Demand((160,), None, 2**11, has_spare_rows=True)
+_CHUNKS = Demand((160,), None, 2**11, has_spare_rows=True, has_any_width=True)
 _LONGEST_TABLE = 2**14
 
 

@@ -1,6 +1,7 @@
 """Makes one node of each op of several recordings, whose sizes show what each axis is."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -121,6 +122,11 @@ class Merger:
             numbers = keras.KerasTensor(tuple(range(1, len(x.axes) + 1)))
             order = [n - 1 for n in operation.compute_output_spec(numbers).shape]
             return self.node("Transpose", like, order, x)
+        if kind == "Take" and operation.axis is None and len(inputs) == 2:
+            if nodes.varying(x.axes):
+                raise Unstreamable("has the op `Take` over all steps and sequences")
+            flat = self.node("Reshape", Node("", (math.prod(x.axes),), x.dtype), None, x)  # type: ignore[arg-type]
+            return self.node(kind, like, _Take(0), flat, inputs[1])
         if kind == "Softmax" and len(inputs) > 1:
             kept, flags = inputs[1], dataclasses.replace(inputs[1], dtype="bool", index=None)
             if kept.dtype != "bool":
