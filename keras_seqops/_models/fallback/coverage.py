@@ -57,6 +57,8 @@ class Coverage:
         self._thresholds = {window} if window else set[int]()
         self._horizon = 0  # up to this many steps, a longer sequence may show something new
         self._look_ahead(block, short, long)
+        if not self._is_stable:  # the ops may settle, as TensorFlow's do beyond small constants
+            self._horizon = shapes.tried_widths[-1] + 1
         self._proven = set(lengths)  # on symbols
         self._lengths = set(lengths)  # those, and others at which the code runs the same ops
 
