@@ -5,9 +5,11 @@ import contextvars
 import dataclasses
 import functools
 import os
+import queue
 import random
 import threading
 import types
+import weakref
 
 import keras
 import numpy as np
@@ -62,6 +64,7 @@ def helper():
     return Helper
 
 
+KEPT = helper()()
 # What makes the state, reads it and changes it.
 STATES = {
     "deep": (
@@ -76,6 +79,16 @@ STATES = {
     ),
     "large array": (lambda: np.zeros(2**15), lambda x: x[5], lambda x: x.fill(1)),
     "deque": (lambda: collections.deque([0]), lambda x: x[-1], lambda x: x.append(1)),
+    "dict with dots": (
+        lambda: type("Config", (dict,), {"__getattr__": dict.__getitem__})(on=False),
+        lambda x: x.on,
+        lambda x: x.update(on=True),
+    ),
+    "weak reference": (
+        lambda: weakref.ref(KEPT),
+        lambda x: x().on,
+        lambda x: set_on(x()),
+    ),
     "slots": (Slotted, lambda x: x.on, set_on),
     "by a made name": (lambda: helper()(), lambda x: getattr(x, "no"[::-1]), set_on),
     "class of a helper": (lambda: helper()(), lambda x: x(), lambda x: set_on(type(x))),
@@ -233,3 +246,26 @@ def test_a_tensor_of_a_torch_module_that_is_written_to(size, is_frozen_weight):
     assert_result(ours, False)
     module.load_state_dict({"gate": torch.ones(size)})
     assert_result(ours, True)
+
+
+def test_a_cache_that_is_filled_once_is_not_read_in_each_call():
+    cache, calls = {}, queue.SimpleQueue()
+
+    def call(_, x):
+        calls.put(None)
+        return x * cache.setdefault("scale", 1)
+
+    ours = converted(model_of(layer_of(call)), value=0)
+    for _ in range(2):
+        assert_result(ours, False)
+    before = calls.qsize()
+    assert_result(ours, False)
+    assert calls.qsize() == before + 1
+
+
+def test_state_that_leads_on_and_on():
+    chain = None
+    for _ in range(5000):
+        chain = [chain]
+    ours = converted(model_of(centred_if(lambda: not chain)), value=0)
+    assert_result(ours, False)

@@ -20,6 +20,7 @@ from keras_seqops._models.fallback.samples import Roles
 from keras_seqops._models.fallback.scopes import DeferredUpdates, Reads
 from keras_seqops._models.fallback.strategies import Strategy
 from keras_seqops._models.fallback.subgraph import Subgraph
+from keras_seqops._models.graph.settings import Snapshot
 from keras_seqops._models.program.run import Run
 from keras_seqops._models.program.steps import Program
 from keras_seqops._stock import Layer
@@ -50,6 +51,7 @@ class Fallback:
         self.caveat = caveats.ONE_WIDTH if is_fixed and self.evidence.has_one_width else None
         self.runs_as_stock = False  # for an output without a batch axis
         self._version = self._identity.version
+        self._state: Snapshot | None = None  # at the last call
         self._ahead: Program | None = None
 
     def __call__(self, run: Run, tensors: Sequence[Tensor], inputs: Sequence[Tensor]) -> Any:
@@ -101,7 +103,9 @@ class Fallback:
 
     def _refresh(self) -> None:
         self.evidence = self._look_up()
-        if self._identity.volatile and self.evidence.is_outdated(self.block):
+        before, self._state = self._state, self.subgraph.watch.now()
+        may_differ = self._identity.volatile and self._state is not before
+        if may_differ and self.evidence.is_outdated(self.block):
             self._identity.volatile = {}
             self.evidence = self._look_up()
         self.block.sample = self.evidence.sample

@@ -76,25 +76,27 @@ class Places:
             lambda name, x: _assign(cells[name], "cell_contents", x),
         )
 
-    def entries(self, x: Any, name: str | None) -> Parts:
-        """Of a container that code knows by this name."""
-        parts = list(x.items() if isinstance(x, dict) else enumerate(x))
+    def entries(self, x: Any, name: str | None) -> list[Any]:
+        """Of a container that code knows by this name. A dict gives its keys, then its values."""
 
         def restore(_: list[Any]) -> None:
             if name not in self._mutated:
                 return
             if isinstance(x, dict):
-                for key in x.keys() - dict(parts).keys():
+                half = len(values) // 2
+                for key in x.keys() - values[:half]:
                     del x[key]
-                for key, part in parts:
-                    x[key] = part
+                for key, value in zip(values[:half], values[half:], strict=True):
+                    x[key] = value
             else:
                 x.clear()
-                (x.update if isinstance(x, set) else x.extend)(part for _, part in parts)
+                (x.update if isinstance(x, set) else x.extend)(values)
 
-        if not isinstance(x, (tuple, frozenset)):
-            self.watch(lambda: [*x, *x.values()] if isinstance(x, dict) else list(x), restore)
-        return parts
+        def read() -> list[Any]:
+            return [*x, *x.values()] if isinstance(x, dict) else list(x)
+
+        values = read() if isinstance(x, (tuple, frozenset)) else self.watch(read, restore)
+        return values
 
     def array(self, x: np.ndarray, name: str | None) -> bytes:
         def restore(_: list[Any]) -> None:

@@ -14,6 +14,7 @@ import os
 import random
 import sys
 import types
+import weakref
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from typing import Any
 
@@ -34,7 +35,11 @@ Parts = Iterable[tuple[Any, Any]]
 CONTAINERS = list, dict, set, collections.deque
 MOST_ENTRIES = 256  # a larger container is data
 _MOST_VALUES = 2**14  # a larger tensor equals only itself
-_DEPTH = 3  # of objects from libraries, which lead on without end
+_MOST_COMPARED = 2**22  # values of an array, in each call
+_DEPTH, _IN_A_LIBRARY = (
+    100,
+    25,
+)  # an object of a library leads on without end, so it counts for more
 _GENERATORS = random.Random, np.random.RandomState, np.random.Generator
 # What these keep for themselves does not decide what code mixes.
 _FRAMEWORKS = {"keras", "keras_seqops", "jax", "tensorflow", "torch", "logging", "sys", "warnings"}
@@ -105,15 +110,19 @@ class Snapshot:
         if isinstance(x, keras.DTypePolicy):
             return x.name
         if isinstance(x, np.ndarray):
-            return x.shape, x.dtype, self.places.array(x, name)
-        if keras.ops.is_tensor(x):
+            is_small = x.size <= _MOST_COMPARED
+            return (x.shape, x.dtype, self.places.array(x, name)) if is_small else _Itself(id(x), x)
+        if isinstance(x, (*CONTAINERS, tuple)) and len(x) > MOST_ENTRIES:
+            entries = self.places.entries(x, name)
+            return _Itself(id(x), (x, entries)), tuple(map(id, entries))
+        if _is_tensor(x):
             return self._tensor(x)
         if id(x) in self._seen:
             return "as before", self._seen[id(x)]
         if not isinstance(x, tuple):  # of which equal ones may or may not be one object
             self._seen[id(x)] = len(self._seen)
         is_foreign = not (callable(x) or isinstance(x, (*CONTAINERS, tuple, types.ModuleType)))
-        depth -= is_foreign and not self._is_own(top_package(type(x)))
+        depth -= _IN_A_LIBRARY if is_foreign and not self._is_own(top_package(type(x))) else 1
         parts = self._parts(x, name) if depth >= 0 else None
         if parts is None:
             return _Itself(id(x), x)
@@ -152,6 +161,8 @@ class Snapshot:
             return [(None, x.func), (None, x.args), *x.keywords.items()]
         if isinstance(x, (property, classmethod, staticmethod)):
             return [(None, x.fget if isinstance(x, property) else x.__func__)]
+        if isinstance(x, weakref.ref):
+            return [(name, x())]
         if isinstance(x, slice):
             return enumerate((x.start, x.stop, x.step))
         if isinstance(x, contextvars.ContextVar):
@@ -166,7 +177,8 @@ class Snapshot:
             return () if _is_framework(x) else self.places.attributes(x, names)
         own = [("__class__", class_behind(type(x)))]
         if isinstance(x, (*CONTAINERS, tuple, frozenset)):
-            return [*own, *self.places.entries(x, name)]
+            entries = self.places.entries(x, name)
+            return [*own, *(x.items() if isinstance(x, dict) else enumerate(entries))]
         if isinstance(x, keras.Operation):
             return [*own, ("identity", id(x)), *self._of_layer(x)]
         if top_package(type(x)) in ("keras", "keras_seqops", "logging"):
@@ -209,7 +221,8 @@ class Snapshot:
         self.places.may_be_written(names)
         found += self.places.slots(function, ["__defaults__", "__kwdefaults__"])
         found += self.places.attributes(function, names.used)
-        found += self.places.variables(sys.modules, names.imported)
+        imported = sorted(names.imported)
+        found += enumerate(self.places.watch(lambda: list(map(sys.modules.get, imported))))
         wanted = names.assigned | {first for first, *_ in names.dotted}
         outside = dict(self.places.variables(function.__globals__, wanted))
         ends = dict(self._end_of(x, outside) for x in sorted(names.dotted) if x[0] in outside)
@@ -244,9 +257,7 @@ class Snapshot:
         kept = {n: x for n, x in vars(layer).items() if n in named and isinstance(x, SIMPLE)}
         settings = settings_of(layer) | kept
         if isinstance(layer, keras.Model):  # whose `train_step` may keep a tensor of each batch
-            settings = {
-                n: x for n, x in settings.items() if n in named or not keras.ops.is_tensor(x)
-            }
+            settings = {n: x for n, x in settings.items() if n in named or not _is_tensor(x)}
         own, names = vars(layer), list(settings)
         self.places.watch(lambda: [len(own), *map(own.get, names), *private.hooks_of(layer)])
         if hooks := private.hooks_of(layer):
@@ -257,6 +268,11 @@ class Snapshot:
             settings["module"] = layer.module
         self.places.kept.append(settings)
         return settings.items()
+
+
+def _is_tensor(x: Any) -> bool:
+    """TensorFlow would ask the object, whose `__getattr__` may raise anything."""
+    return hasattr(type(x), "shape") and keras.ops.is_tensor(x)
 
 
 def _is_framework(module: types.ModuleType) -> bool:
