@@ -780,3 +780,11 @@ def test_own_code_stays_in_one_graph_and_reads_the_weights_of_the_moment():
         y = numpy(function(tensor(pad(sequences, mask))))
         expected = np.concatenate([gain * (x - x.mean(0)) for x in sequences])
         np.testing.assert_allclose(y[mask], expected, atol=1e-5)
+
+
+@only("torch")
+@pytest.mark.skipif(IS_OLDEST_KERAS, reason="its own layers break the graph")
+def test_code_that_cannot_be_part_of_one_graph_is_named():
+    ours = converted(model_of(layer_of(lambda _, x: ko.sort(x, 1))), value=0)
+    with pytest.raises(Exception, match="own has code without a rule"):
+        compiled(ours, "compile")(tensor(pad(floats([2, 3], 4), real_steps([2, 3], 3))))

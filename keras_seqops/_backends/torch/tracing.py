@@ -25,7 +25,9 @@ _in_torch_export = getattr(torch.compiler, "is_exporting", lambda: False)  # sin
 
 @torch.compiler.assume_constant_result
 def _planned_ahead(step: Any) -> bool:
-    return private.needs_one_graph() and step.plan_ahead()
+    if needs_one_graph := private.needs_one_graph():
+        step.plan_ahead()
+    return needs_one_graph
 
 
 def _has_memory(x: Tensor) -> bool:

@@ -61,18 +61,22 @@ class Fallback:
             return strategies.run_inlined(self.block, self._ahead, run, tensors)
         return tracing.uncompiled(self._with_fresh_evidence)(run, tensors, inputs)
 
-    def plan_ahead(self) -> bool:
+    def plan_ahead(self) -> None:
         """For a compiler that can neither read the code nor leave this step to Python."""
-        if self._exact:
-            return False
         self._refresh()
         widths = (self.evidence.wide(self.block),) * len(self.subgraph.roots)
-        script = self.evidence.script(self.block, strategies.INLINED, Demand(widths, None, 0, True))
-        if self._is_stale() or script is None:
-            return False
+        demand = Demand(widths, None, 0, has_spare_rows=True)
+        script = (
+            None if self._exact else self.evidence.script(self.block, strategies.INLINED, demand)
+        )
         with Reads() as scope:
-            self._ahead = strategies.plan_inlined(self.block)
-        return self._ahead is not None and not scope.has_read
+            is_proven = script is not None and not self._is_stale()
+            self._ahead = strategies.plan_inlined(self.block) if is_proven else None
+        if self._ahead is None or scope.has_read:
+            raise ValueError(
+                f"{self.subgraph.name} has code without a rule for each op, which cannot be part "
+                "of one graph. Compile without `fullgraph=True`."
+            )
 
     def outlook(self, under_xla: bool) -> Outlook:
         """How it will run and why, as far as the first reading can tell."""
