@@ -13,7 +13,7 @@ from keras_seqops._layout import Tensor
 from keras_seqops._models import private
 from keras_seqops._models.graph.calls import record, values_in
 from keras_seqops._models.graph.quiet import DROPPED_MASK, quietly
-from keras_seqops._models.graph.settings import Watch
+from keras_seqops._models.graph.watch import Watch
 from keras_seqops._models.keras_versions import without_fixed_training
 from keras_seqops._models.program.run import Run
 from keras_seqops._models.program.steps import Program, Slot, Step

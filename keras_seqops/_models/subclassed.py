@@ -8,7 +8,7 @@ import keras
 from keras_seqops._backends import arrays, tracing
 from keras_seqops._layout import Tensor
 from keras_seqops._models import private
-from keras_seqops._models.graph.calls import Call, Graph, Value, has_graph, is_tensor
+from keras_seqops._models.graph.calls import Call, Graph, Value, has_graph, is_tensor, spec_of
 from keras_seqops._models.graph.flag import current_flag
 from keras_seqops._models.graph.overrides import fixed, overridden
 from keras_seqops._models.graph.settings import describe
@@ -73,7 +73,7 @@ class SubclassedRunner:
         """Matches the leaves of `x` with the inputs. `like` is a batch of that structure."""
         like = _as_tensors(like)
         if not self._is_built():  # without the weights, which JAX may be holding elsewhere
-            keras.Model.compute_output_spec(self._stock, keras.tree.map_structure(_spec, like))
+            keras.Model.compute_output_spec(self._stock, keras.tree.map_structure(spec_of, like))
             self._has_run = True
         conversion = self.conversion_for((like,), {})
         pairs = zip(keras.tree.flatten(x), keras.tree.flatten(like), strict=True)
@@ -147,7 +147,3 @@ def _value(x: Tensor, is_sequence: bool) -> Value:
 
 def _as_tensors(tree: Any) -> Any:
     return keras.tree.map_structure(lambda x: arrays.convert(x) if is_tensor(x) else x, tree)
-
-
-def _spec(x: Any) -> Any:
-    return keras.KerasTensor(tuple(x.shape), arrays.dtype(x)) if is_tensor(x) else x

@@ -115,16 +115,16 @@ class Coverage:
 
     def _extend_to(self, block: Block, lengths: RootLengths, is_real: bool) -> None:
         steps, spread = _steps(block, lengths), self._shapes.spread(block.subgraph)
-        reached = [
-            n for n in sorted(self._thresholds) if self._shapes.tried_widths[0] <= n <= steps
-        ]
+        reached = [n for n in self._thresholds if self._shapes.tried_widths[0] <= n <= steps]
+
+        def to_the_horizon() -> RootLengths:
+            return self._within(block, self._horizon + spread, lengths)
+
         with reading(block.subgraph):
-            for width in (n + more for n in reached for more in (0, 2 + spread)):
+            for width in (n + more for n in sorted(reached) for more in (0, 2 + spread)):
                 self._prove(block, self._within(block, width, lengths))
-            while _exceeds(
-                near := self._within(block, self._horizon + spread, lengths), self._proven
-            ):
-                self._prove(block, near)
+            while _exceeds(to_the_horizon(), self._proven):  # a proof may move it
+                self._prove(block, to_the_horizon())
             try:
                 is_unknown = not self._is_stable and _exceeds(lengths, self._proven)
                 if is_unknown or not self._is_like_a_proven_one(block, lengths):

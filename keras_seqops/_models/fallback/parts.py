@@ -68,12 +68,10 @@ def tensors_in(args: Any, kwargs: Any) -> dict[str, Tensor]:
 
 def options_in(args: Any, kwargs: Any) -> Any:
     leaves = keras.tree.flatten_with_path((args, kwargs))
-    return describe(
-        [
-            (path, x)
-            for path, x in leaves
-            if x is not None and not (is_tensor(x) and arrays.is_tensor(x))
-        ]
+    return tuple(
+        (path, describe(x))
+        for path, x in leaves
+        if x is not None and not (is_tensor(x) and arrays.is_tensor(x))
     )
 
 

@@ -18,10 +18,10 @@ from keras_seqops._models.fallback import hooks
 from keras_seqops._models.fallback.refusals import raise_unless_refusal
 from keras_seqops._models.fallback.scopes import Isolated, keeping_attributes
 from keras_seqops._models.fallback.subgraph import Replay, Subgraph, ancestry, holds_positions
-from keras_seqops._models.graph.calls import is_tensor
+from keras_seqops._models.graph.calls import is_tensor, spec_of
 from keras_seqops._models.graph.masks import with_mask
 from keras_seqops._models.graph.quiet import quietly
-from keras_seqops._models.graph.settings import Watch
+from keras_seqops._models.graph.watch import Watch
 from keras_seqops._models.program.steps import Slot
 from keras_seqops._models.program.timelines import Timeline
 from keras_seqops._symbols import field
@@ -138,7 +138,7 @@ def sample_of(
             seen.clear()
             with subgraph.watch.restored(), hooks.handled(watched, note):
                 results = subgraph.structured(operands)
-        specs[:] = keras.tree.map_structure(_spec, [operands, results])
+        specs[:] = keras.tree.map_structure(spec_of, [operands, results])
         return list(itertools.compress(operands, has_values)), [x for _, x in seen]
 
     has_integers = any((x.rank == 2 or "int" in x.dtype) and not roles(x).is_mask for x in starts)
@@ -229,10 +229,6 @@ def _made_up(
         real[1:, (shape[1] + 1) // 2 :] = False
     x = arrays.convert(np.asarray(array).astype(slot.dtype), slot.dtype)
     return x, arrays.convert(real) if slot.mask_rank else None
-
-
-def _spec(x: Any) -> Any:
-    return keras.KerasTensor(tuple(x.shape), arrays.dtype(x)) if is_tensor(x) else x
 
 
 def _is_float(slot: Slot) -> bool:

@@ -15,7 +15,7 @@ from keras_seqops._models.fallback import attributes, foreign, hooks
 from keras_seqops._models.fallback.subgraph import Subgraph
 from keras_seqops._models.graph.flag import current_flag
 from keras_seqops._models.graph.quiet import quietly
-from keras_seqops._models.graph.settings import Watch
+from keras_seqops._models.graph.watch import Watch
 from keras_seqops._stock import Layer
 
 

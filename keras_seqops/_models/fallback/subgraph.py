@@ -11,7 +11,7 @@ from keras_seqops._models import private
 from keras_seqops._models.graph.calls import Call, Value, is_tensor, map_values, values_in
 from keras_seqops._models.graph.masks import mask_or_ones, with_mask
 from keras_seqops._models.graph.quiet import DROPPED_MASK, quietly
-from keras_seqops._models.graph.settings import Watch
+from keras_seqops._models.graph.watch import Watch
 from keras_seqops._models.program.builder import Builder
 from keras_seqops._models.program.steps import Slot
 from keras_seqops._models.program.timelines import Timeline

@@ -2,32 +2,80 @@
 
 import contextlib
 import functools
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
+import keras
 import numpy as np
 
-from keras_seqops._models.fallback import examples, packed_attention, proofs
+from keras_seqops._backends import tracing
+from keras_seqops._layout import Tensor
+from keras_seqops._models.fallback import examples, hooks, packed_attention, proofs
 from keras_seqops._models.fallback.alone import LossKind, Traits
 from keras_seqops._models.fallback.arrangement import Arrangement, RootLengths
 from keras_seqops._models.fallback.block import Block
 from keras_seqops._models.fallback.proofs import Prover
+from keras_seqops._models.fallback.scopes import Isolated
+from keras_seqops._models.rules.recurrent import has_batch_statistics
 from keras_seqops._symbols import field
 from keras_seqops._symbols.elementwise import apply
 from keras_seqops._symbols.field import Symbols, Unreadable
 
+_FRAMEWORKS = {"keras", "keras_seqops", "jax", "jaxlib", "numpy", "tensorflow", "torch"}
+_SIZE_NAMES = {"shape", "get_shape", "size", "numel", "len"}
+
 
 def traits_of(block: Block, prover: Prover, lengths: RootLengths) -> Traits:
-    assert block.sample is not None
-    operands = proofs.sequence_of(block.subgraph, block.sample, lengths, 0)
-    habits = examples.habits_of(block.subgraph, proofs.examples_of(block.sample, operands))
-    has_statistics = habits.normalizes_batches or (
-        habits.has_state and _keeps_data(block, prover, lengths)
-    )
-    kinds = _loss_kinds(block, prover, lengths, operands) if habits.loss_count else ()
-    attention = packed_attention.guesses(block.subgraph) if habits.attends else ()
+    subgraph, sample = block.subgraph, block.sample
+    assert sample is not None
+    operands = proofs.sequence_of(subgraph, sample, lengths, 0)
+    names, flags, scopes = set[str](), list[bool | None](), list[Isolated]()
+
+    def note(layer: keras.Layer, method: Any, args: Any, kwargs: Any) -> Any:
+        flags.append(kwargs.get("training"))
+        return method(*args, **kwargs)
+
+    def watched(function: Callable[..., Any], tensors: list[Tensor]) -> Any:
+        with hooks.handled(list(filter(has_batch_statistics, subgraph.layers())), note):
+            return tracing.shapes_only(_names_read(names)(function), tensors)
+
+    def keep_scope(results: list[Tensor], scope: Isolated) -> list[Tensor]:
+        scopes.append(scope)
+        return results
+
+    if examples.run(subgraph, proofs.examples_of(sample, operands), keep_scope, watched) is None:
+        return Traits()
+    scope, has_state = scopes[-1], bool(scopes[-1].kept())
+    has_softmax = any(isinstance(x, keras.layers.Softmax) for x in subgraph.layers())
+    attends = has_softmax or not names.isdisjoint(packed_attention.OPS)
     return Traits(
-        kinds, has_statistics, habits.has_state, habits.reads_width, habits.variables, attention
+        losses=_loss_kinds(block, prover, lengths, operands) if scope.losses else (),
+        has_statistics=any(flags) or (has_state and _keeps_data(block, prover, lengths)),
+        has_state=has_state,
+        reads_width=not _SIZE_NAMES.isdisjoint(names),
+        variables=[*scope.read.values()],
+        attention=packed_attention.guesses(subgraph) if attends else (),
     )
+
+
+@contextlib.contextmanager
+def _names_read(names: set[str]) -> Iterator[None]:
+    """Collects the names in all of the user's functions that run."""
+
+    def note(frame: Any, event: str, _: Any) -> None:
+        if event == "call":
+            package = str(frame.f_globals.get("__name__")).partition(".")[0]
+            if package not in _FRAMEWORKS and package not in sys.stdlib_module_names:
+                is_ours = package == "optree" or frame.f_code.co_filename.startswith("<")
+                names.update(() if is_ours and package != "__main__" else frame.f_code.co_names)
+
+    outer = sys.getprofile()
+    sys.setprofile(note)
+    try:
+        yield
+    finally:
+        sys.setprofile(outer if callable(outer) else None)
 
 
 def _keeps_data(block: Block, prover: Prover, lengths: RootLengths) -> bool:

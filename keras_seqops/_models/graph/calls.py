@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import keras
 
+from keras_seqops._backends import arrays
 from keras_seqops._layout import Tensor
 from keras_seqops._models.graph.masks import MaskOf, WithMask
 from keras_seqops._models.graph.quiet import quietly
@@ -149,6 +150,10 @@ def inputs_of_graph(call: Call) -> list[Any] | None:
 
 def is_tensor(x: Any) -> bool:
     return hasattr(x, "shape") and hasattr(x, "dtype") and not isinstance(x, keras.Variable)
+
+
+def spec_of(x: Any) -> Any:
+    return keras.KerasTensor(tuple(x.shape), arrays.dtype(x)) if is_tensor(x) else x
 
 
 class _End(keras.Operation):

@@ -15,7 +15,7 @@ import random
 import sys
 import types
 import weakref
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
+from collections.abc import Collection, Hashable, Iterable
 from typing import Any
 
 import keras
@@ -25,7 +25,7 @@ from keras_seqops._backends import tracing
 from keras_seqops._models import private
 from keras_seqops._models.graph.names import Path, is_installed, names_in
 from keras_seqops._models.graph.overrides import class_behind
-from keras_seqops._models.graph.places import ABSENT, SIMPLE, Places
+from keras_seqops._models.graph.places import SIMPLE, Places
 from keras_seqops._stock import Layer, top_package
 
 Name = tuple[int, str]  # the number of a layer, and the name of an attribute
@@ -36,10 +36,8 @@ CONTAINERS = list, dict, set, collections.deque
 MOST_ENTRIES = 256  # a larger container is data
 _MOST_VALUES = 2**14  # a larger tensor equals only itself
 _MOST_COMPARED = 2**22  # values of an array, in each call
-_DEPTH, _IN_A_LIBRARY = (
-    100,
-    25,
-)  # an object of a library leads on without end, so it counts for more
+_DEPTH = 100
+_IN_A_LIBRARY = 25  # levels for an object of a library, which may lead on without end
 _GENERATORS = random.Random, np.random.RandomState, np.random.Generator
 # What these keep for themselves does not decide what code mixes.
 _FRAMEWORKS = {"keras", "keras_seqops", "jax", "tensorflow", "torch", "logging", "sys", "warnings"}
@@ -65,8 +63,10 @@ class _Itself:
 
 
 class Snapshot:
-    """The values of variables do not count. Installed packages count as plain functions, but for
-    those that the layers' own classes and functions come from.
+    """Describes that state as `settings`, and lists the `places` that hold it.
+
+    The values of variables do not count. Nor do the globals of installed packages, but for those
+    that the layers' own classes and functions come from.
     """
 
     def __init__(self, layers: list[keras.Layer], other: Any = None) -> None:
@@ -290,31 +290,3 @@ def _names_in_calls(kind: type) -> set[str]:
                 todo += (new := names_in(method.__code__).used - names)
                 names |= new
     return names
-
-
-class Watch:
-    """Has the snapshot of some layers, which is one object for as long as nothing changes."""
-
-    def __init__(self, layers: Callable[[], list[keras.Layer]]) -> None:
-        self._layers = layers
-        self._snapshot: Snapshot | None = None
-        self.written: set[Name] = set()  # the settings that the code has been seen to change
-
-    def now(self) -> Snapshot:
-        if self._snapshot is None or self._snapshot.places.have_changed():
-            self._snapshot = Snapshot(self._layers())
-        return self._snapshot
-
-    @contextlib.contextmanager
-    def restored(self) -> Iterator[None]:
-        """Takes back what the code writes outside its layers, as to a global or a helper."""
-        before = self.now()
-        try:
-            with before.places.caches_cleared():
-                yield
-        finally:
-            if before.places.have_changed():
-                after = Snapshot(before.layers).settings
-                before.places.restore()
-                now = self.now().settings
-                self.written |= {name for name in now if now[name] != after.get(name, ABSENT)}

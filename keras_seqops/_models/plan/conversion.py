@@ -18,7 +18,8 @@ from keras_seqops._models.fallback.step import Fallback
 from keras_seqops._models.fallback.strategies import SIDE_BY_SIDE
 from keras_seqops._models.graph.calls import Graph, Value, values_in
 from keras_seqops._models.graph.quiet import DROPPED_MASK, quietly
-from keras_seqops._models.graph.settings import Settings, Watch
+from keras_seqops._models.graph.settings import Settings
+from keras_seqops._models.graph.watch import Watch
 from keras_seqops._models.plan import second_axis
 from keras_seqops._models.plan.outputs import Output, record
 from keras_seqops._models.plan.padding import Padding, Uses

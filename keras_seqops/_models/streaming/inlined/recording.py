@@ -25,7 +25,8 @@ from keras_seqops._models.graph.flag import current_flag
 from keras_seqops._models.graph.masks import WithMask
 from keras_seqops._models.graph.overrides import class_behind
 from keras_seqops._models.graph.quiet import quietly
-from keras_seqops._models.graph.settings import Watch, settings_of
+from keras_seqops._models.graph.settings import settings_of
+from keras_seqops._models.graph.watch import Watch
 from keras_seqops._models.rules.products import spelled_out
 from keras_seqops._models.rules.table import base_of_call, has_rule
 
