@@ -562,7 +562,8 @@ def test_sequences_that_are_empty_or_too_short_for_a_window():
         return ko.max_pool(x - ko.mean(x, 1, keepdims=True) / own.width_of(x), 3, 1)
 
     model = model_of(layer_of(call, compute_output_shape=lambda _, shape: (None, None, 4)))
-    sequences, mask = floats([0, 2, 5], 4), real_steps([0, 2, 5], 5)
+    lengths = [0, 1 if IS_OLDEST_KERAS else 2, 5]  # TensorFlow 2.19 crashes on one step too few
+    sequences, mask = floats(lengths, 4), real_steps(lengths, 5)
     found = without_xla(converted(model, value=0))(pad(sequences, mask))
     assert not found[:2].any()
     assert_row(found[2], *run_alone(model, sequences[2]), mask[2])
