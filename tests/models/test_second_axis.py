@@ -48,7 +48,7 @@ def test_a_training_step_is_over_the_real_pixels():
     ours, real = converted(model, value=0), X[X != 0]
     ours.compile(keras.optimizers.SGD(1.0), "mse")
     loss = ours.train_on_batch(X, np.zeros_like(X))
-    y, samples = 2 * real + 1, 1 if keras.__version__.startswith("3.12") else 3
+    y, samples = 2 * real + 1, len(X)
     assert loss == pytest.approx((y**2).mean() + 0.1 * abs(y).sum() / samples, rel=1e-4)
     bias = 1 - 2 * y.mean() - 0.1 * np.sign(y).sum() / samples
     assert model.get_weights()[1] == pytest.approx(bias, rel=1e-4)

@@ -104,13 +104,17 @@ def by_size(
 
     with DeferredUpdates():
         whole = run(taken(np.zeros(1, "int32"), {}))
-    groups = []
+    groups, scopes = [], []
     for number, own in enumerate(sizes.reshape(len(sizes), -1, 2).tolist()):
         rows = np.flatnonzero(numbers.ravel() == number)
         crops = {key: slice(*ends) for key, ends in zip(real, own, strict=True)}
         with DeferredUpdates() as scope:
             groups.append(_Group(rows, crops, keras.tree.flatten(run(taken(rows, crops)))))
-        scope.commit(layers, share=len(rows) / len(bounds))
+        scope.apply_updates()
+        scopes.append(scope)
+    # Only now, since a layer that is called again may forget its losses.
+    for scope, group in zip(scopes, groups, strict=True):
+        scope.commit(layers, share=len(group.rows) / len(bounds))
     widths = {(x, axis): given[x].shape[axis] for x, axis in real}
     results = [
         _joined(groups, i, tuple(x.shape), widths) for i, x in enumerate(keras.tree.flatten(whole))
