@@ -245,7 +245,7 @@ def test_a_copy_goes_on_training_as_the_stock_model_would():
     def trained(convert):
         model, optimizer = sequential(), keras.optimizers.AdamW(Falling(), weight_decay=2.0)
         optimizer.exclude_from_weight_decay(var_names=["bias"])
-        model.compile(optimizer, lambda y, p: (y - p) ** 4, metrics=[lambda y, p: y + p])
+        model.compile(optimizer, lambda y, p: (y - p) ** 4, metrics=[lambda y, p: ko.add(y, p)])
         model.train_on_batch(*batch)
         other = convert(model)
         logs = other.fit(*batch, epochs=2, verbose=0).history

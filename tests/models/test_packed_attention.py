@@ -8,7 +8,7 @@ from keras import ops as ko
 
 from keras_seqops import audit
 from keras_seqops._models.fallback import packed_attention
-from tests.frameworks import BACKEND, needs_autodiff, only
+from tests.frameworks import BACKEND, IS_OLDEST_KERAS, needs_autodiff, only
 from tests.models import misbehaving as own
 from tests.models import random_models as laws
 from tests.models.alone import assert_row, floats, pad, randomize, real_steps, run_alone
@@ -60,6 +60,8 @@ def test_values_and_gradients(form, mask, runs):
 @pytest.mark.parametrize("mask", ["window", "triangles", "table", "first and window"])
 def test_a_mask_that_changes_beyond_the_first_reading(mask, window, jit_compile, runs):
     """Only an attribute can suggest the window."""
+    if IS_OLDEST_KERAS and BACKEND == "tensorflow" and mask == "triangles":
+        pytest.skip("its own `triu` fails on a sequence that is shorter than the window")
     stock = randomize(model_of(own.RotaryBlock(sees=own.MASKS[mask], window=window)))
     ours = converted(stock, value=np.nan)
     ours.compile(jit_compile=jit_compile)

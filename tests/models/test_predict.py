@@ -54,9 +54,9 @@ def test_groups_of_a_table_with_further_inputs():
     pandas = pytest.importorskip("pandas")
     table = pandas.DataFrame({"user": list("babab"), "n": [1, 2, 3, 4, 5], "paid": [True] * 5})
     x, extra = keras.Input((None, 2), name="x"), keras.Input((1,), name="extra")
-    ours = converted(keras.Model({"x": x, "extra": extra}, ko.sum(x, 1) + extra), value=0)
+    ours = converted(keras.Model({"x": x, "extra": extra}, ko.sum(x, 1) * extra), value=0)
     found = predict(ours, {"x": table.groupby("user"), "extra": np.float32([[10], [20]])})
-    assert found.tolist() == [[16, 12], [29, 23]]
+    assert found.tolist() == [[60, 20], [180, 60]]
 
 
 @pytest.mark.parametrize("width", [None, 9])

@@ -324,7 +324,7 @@ def test_a_copy_scales_its_loss_like_the_stock_model():
 
 def test_outputs_with_and_without_steps_beside_a_regularizer_and_a_short_last_batch():
     x = keras.Input((None, 1))
-    steps = kl.Dense(1, kernel_initializer="ones", kernel_regularizer=keras.regularizers.L1(5))(x)
+    steps = kl.Dense(1, kernel_initializer="ones", kernel_regularizer=keras.regularizers.L1(5.0))(x)
     ours = converted(keras.Model(x, [steps, kl.GlobalMaxPooling1D()(x)]), value=0)
     ours.compile(loss=["mae", "mae"])
     x = np.float32([[1, 1, 1], [2, 0, 0], [9, 0, 0]])[..., None]
