@@ -16,6 +16,7 @@ from tests.frameworks import (
     BACKEND,
     COMPILERS,
     IS_OLDEST_KERAS,
+    STATIC_COMPILER,
     compiled,
     needs_autodiff,
     numpy,
@@ -784,7 +785,7 @@ def test_own_code_stays_in_one_graph_and_reads_the_weights_of_the_moment():
 
 
 @only("torch")
-@pytest.mark.skipif(IS_OLDEST_KERAS, reason="its own layers break the graph")
+@pytest.mark.skipif(not STATIC_COMPILER, reason="the graph breaks before that layer")
 def test_code_that_cannot_be_part_of_one_graph_is_named():
     ours = converted(model_of(layer_of(lambda _, x: ko.sort(x, 1))), value=0)
     with pytest.raises(Exception, match="own has code without a rule"):
