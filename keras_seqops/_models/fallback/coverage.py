@@ -178,9 +178,7 @@ class Coverage:
 
 def _steps(block: Block, lengths: RootLengths) -> int:
     """Of the longest of the first operands of each root."""
-    timelines, roots = block.subgraph.timelines, block.subgraph.roots
-    firsts = (next(x for x in timelines if x.root is root) for root in roots)
-    return max(x.length(n) for x, n in zip(firsts, lengths, strict=True))
+    return max(x.length(n) for x, n in zip(block.subgraph.first_timelines, lengths, strict=True))
 
 
 def _exceeds(lengths: RootLengths, others: set[RootLengths]) -> bool:

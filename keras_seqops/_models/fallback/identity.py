@@ -76,7 +76,7 @@ class Identity:
             )
             for call in subgraph.calls
         )
-        self._snapshot: Snapshot | None = None
+        self.snapshot: Snapshot | None = None  # as of the last `described`
         self._stock: Settings = {}
         self._described: Settings = {}
         self.entries: list[_Entry] | None = None  # for code that is described so
@@ -86,13 +86,13 @@ class Identity:
         self.volatile: Settings = {}
 
     def described(self) -> Settings:
-        if (snapshot := self.subgraph.watch.now()) is not self._snapshot:
+        if (snapshot := self.subgraph.watch.now()) is not self.snapshot:
             own = {i: layer for i, layer in enumerate(snapshot.layers) if holds_code(layer)}
             watched = {} if snapshot.looks_into_dicts else own
             self.watchable = {(i, n) for i, x in watched.items() for n in attributes.watchable(x)}
             stock = {name: x for name, x in snapshot.settings.items() if name[0] not in own}
             self.version += stock != self._stock
-            self._snapshot, self._stock = snapshot, stock
+            self.snapshot, self._stock = snapshot, stock
         described = snapshot.settings | self.volatile if self.volatile else snapshot.settings
         if described is not self._described:
             self._described, self.entries = described, None

@@ -83,9 +83,8 @@ class Shapes:
 
     def roots_at(self, subgraph: Subgraph, width: int) -> RootLengths:
         lengths = []
-        for i, root in enumerate(subgraph.roots):
+        for i, own in enumerate(subgraph.first_timelines):
             wanted = max(width - i * (1 + width % 3) * self.lengths_may_differ, 1)
-            own = next(timeline for timeline in subgraph.timelines if timeline.root is root)
             lengths.append(bisect.bisect_left(range(2**31), wanted, key=own.length))
         return tuple(lengths)
 

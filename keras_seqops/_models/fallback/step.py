@@ -107,7 +107,7 @@ class Fallback:
 
     def _refresh(self) -> None:
         self.evidence = self._look_up()
-        before, self._state = self._state, self.subgraph.watch.now()
+        before, self._state = self._state, self._identity.snapshot
         may_differ = self._identity.volatile and self._state is not before
         if may_differ and self.evidence.is_outdated(self.block):
             self._identity.volatile = {}

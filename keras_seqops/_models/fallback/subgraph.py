@@ -75,6 +75,7 @@ class Subgraph:
         self.operands = [*self.data, *map(plan.keras_mask, own)]
         self.timelines = list(dict.fromkeys(t for x in self.operands for t in x.times.values()))
         self.roots: list[Timeline] = list(dict.fromkeys(t.root for t in self.timelines))
+        self.first_timelines = [next(t for t in self.timelines if t.root is x) for x in self.roots]
         # Hears of each attribute that the code reads while it is read, by layer number and name.
         self.note_read: Callable[[tuple[int, str]], Any] = lambda _: None
         self.watch = Watch(self.layers)
